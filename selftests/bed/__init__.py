@@ -1,0 +1,33 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The test bed: QEMU guests joined by software RDMA. See Documentation/testing.md."""
+
+from .builds import Driver
+from .channel import CommandError, Job, Result
+from .cluster import BOND, PAIR, RAILS, ROUTER, TRIO, Bed, Topology
+from .guest import Guest
+from .registry import test
+from .util import CACHE, TOP, BedError, Skip, Timeout, host, parallel, wait_for
+
+__all__ = [
+    "BOND",
+    "CACHE",
+    "PAIR",
+    "RAILS",
+    "ROUTER",
+    "TOP",
+    "TRIO",
+    "Bed",
+    "BedError",
+    "CommandError",
+    "Driver",
+    "Guest",
+    "Job",
+    "Result",
+    "Skip",
+    "Timeout",
+    "Topology",
+    "host",
+    "parallel",
+    "test",
+    "wait_for",
+]

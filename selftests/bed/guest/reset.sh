@@ -1,0 +1,54 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+# Functions that bring a guest back to a known state between tests.
+
+# Unload the driver and whatever of Lustre is loaded.
+unload_modules() {
+	local name users state progress=1 left
+	if [ -d /sys/module/obdclass ]; then
+		umount -a -f -t lustre,lustre_tgt
+	fi
+	[ ! -d /sys/module/lnet_selftest ] || rmmod lnet_selftest
+	while ((progress)); do
+		progress=0 left=()
+		while read -r name _ users _ _ _ state; do
+			[[ $state == *O* ]] || continue
+			if ((users == 0)) && rmmod "$name"; then
+				progress=1
+			else
+				left+=("$name")
+			fi
+		done <<<"$(</proc/modules)"
+		if ((!progress)) && [ -d /sys/module/lnet ] && [ -z "${unconfigured:-}" ]; then
+			local unconfigured=1
+			lnetctl lnet unconfigure
+			progress=1
+		fi
+	done
+	((${#left[@]} == 0)) || { echo "still loaded: ${left[*]}" >&2; return 1; }
+}
+
+# Print what a test may have changed about the network.
+network_state() {
+	ip -4 -oneline -batch - <<<$'link\naddress\nroute show table all\nrule'
+	tc qdisc
+	echo /sys/class/infiniband/* /run/netns/*
+}
+
+clear_network() {
+	local path
+	for path in /sys/class/infiniband/*; do
+		[ ! -e "$path" ] || rdma link delete "${path##*/}"
+	done
+	[ ! -d /run/netns ] || ip -all netns delete
+	for path in /sys/class/net/*; do
+		if [ -e "$path/device" ]; then
+			tc qdisc del dev "${path##*/}" root 2>/dev/null
+			ip -batch - <<<"link set ${path##*/} down nomaster
+				address flush dev ${path##*/}"
+		elif [ -d "$path" ] && [ "${path##*/}" != lo ]; then
+			ip link delete "${path##*/}"
+		fi
+	done
+	return 0
+}

@@ -1,0 +1,103 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Declaring and finding tests."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from . import kernels
+from .cluster import PAIR, Topology
+from .guest import Hardware
+from .kernels import System
+from .util import TOP, BedError
+
+
+@dataclass(frozen=True)
+class Test:
+    """A test function and the guests that it needs."""
+
+    name: str
+    function: Callable[..., None]
+    arguments: tuple[object, ...]
+    topology: Topology
+    hardware: Hardware
+    fabric: str
+    lustre: bool
+    kernel: str | None
+    foreign_peer: bool
+    timeout: float
+    spoils: bool
+    on_request: bool
+
+    def systems(self) -> list[System]:
+        """Return what each guest runs, or raise Skip."""
+        systems = [kernels.system(lustre=self.lustre, only=self.kernel)] * len(self.topology.wiring)
+        if self.foreign_peer:
+            systems[-1] = kernels.foreign_peer()
+        return systems
+
+    def matches(self, pattern: str) -> bool:
+        """Match a glob against the whole name, the file, the function or the case."""
+        whole = self.name.split(":")[0]
+        names = (self.name, whole, *whole.split("."), self.name.partition(".")[2])
+        return any(fnmatchcase(name, pattern) for name in names)
+
+
+_tests: list[Test] = []
+
+
+def test[F: Callable[..., None]](
+    *,
+    topology: Topology = PAIR,
+    fabric: Literal["rxe", "siw"] = "rxe",
+    lustre: bool = False,
+    kernel: str | None = None,
+    foreign_peer: bool = False,
+    cpus: int = 1,
+    memory: int = 1024,
+    cmdline: str = "",
+    timeout: float = 300,
+    spoils: bool = False,
+    on_request: bool = False,
+    cases: Mapping[str, object] | None = None,
+    suffix: str = "",
+) -> Callable[[F], F]:
+    """Declare a test, which is called with a Bed. Documentation/testing.md has the arguments."""
+
+    def declare(function: F) -> F:
+        base = f"{function.__module__.removeprefix('tests.')}.{function.__name__}"
+        variants = {name: (value,) for name, value in cases.items()} if cases else {"": ()}
+        for case, arguments in variants.items():
+            _tests.append(
+                Test(
+                    name=":".join(filter(None, (base, case, suffix))),
+                    function=function,
+                    arguments=arguments,
+                    topology=topology,
+                    hardware=Hardware(cpus, memory, cmdline),
+                    fabric=fabric,
+                    lustre=lustre or foreign_peer,
+                    kernel=kernel,
+                    foreign_peer=foreign_peer,
+                    timeout=timeout,
+                    spoils=spoils,
+                    on_request=on_request,
+                )
+            )
+        return function
+
+    return declare
+
+
+def find(patterns: Sequence[str]) -> list[Test]:
+    """Return the tests that match any pattern; without patterns, the usual suite."""
+    for path in sorted((TOP / "selftests/tests").glob("[a-z]*.py")):
+        importlib.import_module(f"tests.{path.stem}")
+    if not patterns:
+        return [each for each in _tests if not each.on_request]
+    for pattern in patterns:
+        if not any(each.matches(pattern) for each in _tests):
+            raise BedError(f"no test matches '{pattern}'; `selftests/run list` names them")
+    return [each for each in _tests if any(map(each.matches, patterns))]

@@ -1,0 +1,153 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Runs guest tests, booting as few guests as it can."""
+
+import signal
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from . import qemu
+from .cluster import Bed, log_directory
+from .guest import KERNEL_REPORT, Guest
+from .kernels import System
+from .ktap import Report
+from .registry import Test
+from .util import Skip, Timeout
+
+CONSOLE_LINES = 40
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    def expire(*_: object) -> None:
+        raise Timeout(f"the test took more than {seconds:g} s")
+
+    signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, seconds, 5)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _describe(error: Exception) -> str:
+    """Format an error without the bed's own frames, and with an assertion's variables."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if Path(frame.filename).parent != Path(__file__).parent and "/usr/" not in frame.filename
+    ]
+    text = "".join(traceback.format_list(frames) + traceback.format_exception_only(error))
+    if isinstance(error, AssertionError):
+        *_, (innermost, _line) = traceback.walk_tb(error.__traceback__)
+        text += "".join(f"  {k} = {v!r:.300}\n" for k, v in innermost.f_locals.items())
+    return text
+
+
+def console_excerpt(guest: Guest) -> str:
+    """Return the first kernel report, or else the end of the log."""
+    lines = guest.dmesg().splitlines()
+    reports = (index for index, line in enumerate(lines) if KERNEL_REPORT.search(line))
+    first = next(reports, max(len(lines) - CONSOLE_LINES // 2, 0))
+    shown = "".join(f"  {line}\n" for line in lines[first : first + CONSOLE_LINES])
+    return f"console of {guest.name} ({guest.console}):\n{shown}"
+
+
+def _attempt(test: Test, bed: Bed) -> str:
+    """Run a test and clean up after it. Return what went wrong, if anything."""
+    problem = ""
+    skip = None
+    try:
+        try:
+            with _time_limit(test.timeout):
+                test.function(bed, *test.arguments)
+        except Skip as reason:
+            skip = reason
+        if not test.spoils:
+            bed.clean()
+    except Exception as error:
+        problem = _describe(error)
+        if isinstance(error, Timeout):
+            problem += "".join(map(console_excerpt, bed))
+            bed.each(Guest.dump_state)
+            return problem + "The consoles end with a list of the blocked tasks.\n"
+    for guest in bed:
+        problem += "".join(f"kernel report in {guest.name}: {x}\n" for x in guest.reports()[:5])
+    if problem:
+        return problem + "".join(map(console_excerpt, bed))
+    if skip:
+        raise skip
+    return ""
+
+
+class Runner:
+    """Runs tests in the guests of the test before, when it can."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._logs = log_directory("test")
+        self._bed: Bed | None = None
+        self._boots = 0
+
+    def run(self, tests: Sequence[Test]) -> None:
+        groups: dict[object, list[tuple[Test, list[System]]]] = {}
+        for test in tests:
+            try:
+                systems = test.systems()
+            except Skip as reason:
+                self._report.skip(test.name, str(reason))
+                continue
+            key = (tuple(system.kernel for system in systems), test.topology.wiring, test.hardware)
+            groups.setdefault(key, []).append((test, systems))
+        for group in groups.values():
+            # Changing the network takes time, and a spoiled bed needs a boot.
+            group.sort(key=lambda each: (each[0].spoils, each[0].fabric, each[0].topology.links))
+            try:
+                for test, systems in group:
+                    self._one(test, systems)
+            finally:
+                self._discard()
+
+    def _discard(self) -> None:
+        if self._bed:
+            self._bed.close()
+        self._bed = None
+
+    def _prepare(self, test: Test, systems: list[System]) -> Bed:
+        start = time.monotonic()
+        booting = not self._bed
+        if not self._bed:
+            self._boots += 1
+            self._bed = Bed(systems, self._logs / str(self._boots), test.topology, test.hardware)
+        bed = self._bed
+        bed.topology = test.topology
+        for guest, system in zip(bed, systems, strict=True):
+            guest.system = system
+        bed.start(test.fabric)
+        if booting:
+            names = ", ".join(system.kernel.name for system in systems)
+            how = qemu.accelerator(systems[0].kernel)
+            self._report.note(f"booted {names} ({how}) in {time.monotonic() - start:.0f} s")
+        bed.each(lambda guest: guest.write("/dev/kmsg", f"test {test.name}\n"))
+        return bed
+
+    def _one(self, test: Test, systems: list[System]) -> None:
+        problem = ""
+        start = time.monotonic()
+        try:
+            bed = self._prepare(test, systems)
+            start = time.monotonic()
+            problem = _attempt(test, bed)
+        except Skip as reason:
+            self._report.skip(test.name, str(reason))
+        except Exception as error:
+            problem = _describe(error) + "".join(map(console_excerpt, self._bed or ()))
+            self._report.result(test.name, problem)
+        else:
+            self._report.result(test.name, problem, time.monotonic() - start)
+        if problem or test.spoils:
+            self._discard()
+        for guest in self._bed or ():
+            guest.next_test()

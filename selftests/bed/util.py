@@ -1,0 +1,76 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Locations, errors and small helpers shared by the test bed."""
+
+import fcntl
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+TOP = Path(__file__).resolve().parents[2]
+CACHE = Path(os.environ.get("KO2IBLND_CACHE", Path.home() / ".cache/ko2iblnd"))
+
+
+class BedError(Exception):
+    """The test bed could not do what was asked."""
+
+
+class Timeout(BedError):
+    """Something took longer than it was allowed."""
+
+
+class Skip(Exception):
+    """Raised, with the reason, by a test that cannot run here."""
+
+
+def say(text: str) -> None:
+    """Report progress."""
+    print(f"==> {text}", file=sys.stderr, flush=True)
+
+
+def host(*command: str | Path, cwd: Path | None = None) -> str:
+    """Run a command in the build root and return its output."""
+    env = {k: v for k, v in os.environ.items() if k not in _MAKE_VARIABLES}
+    done = subprocess.run(command, cwd=cwd, env=env, text=True, capture_output=True, check=False)
+    if done.returncode:
+        words = " ".join(map(str, command))
+        raise BedError(f"{words} failed:\n{done.stdout[-2000:]}{done.stderr[-8000:]}")
+    return done.stdout
+
+
+# What the `make` that started us would otherwise pass on to a module build.
+_MAKE_VARIABLES = {"MAKEFLAGS", "MFLAGS", "MAKELEVEL", "LUSTRE", "FAULTS", "KDIR"}
+
+
+@contextmanager
+def locked(name: str) -> Iterator[None]:
+    """Exclude other users of the cache from the thing called `name`."""
+    (CACHE / "locks").mkdir(parents=True, exist_ok=True)
+    with (CACHE / "locks" / name).open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def wait_for[T](
+    probe: Callable[[], T | None], what: str = "", timeout: float = 60, interval: float = 0.1
+) -> T:
+    """Call `probe` until it returns something true, and return that."""
+    deadline = time.monotonic() + timeout
+    while not (value := probe()):
+        if time.monotonic() > deadline:
+            raise Timeout(f"waited {timeout:g} s for {what or 'a condition'}")
+        time.sleep(interval)
+    return value
+
+
+def parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Apply `function` to all items at once."""
+    pool = ThreadPoolExecutor(16)
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(wait=False)

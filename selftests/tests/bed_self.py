@@ -1,0 +1,57 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The test bed itself: what the other tests take for granted."""
+
+from bed import BOND, RAILS, ROUTER, Timeout, test, wait_for
+
+
+def reaches(guest, address):
+    return guest.run(f"ping -c1 -W1 -M do -s 8972 {address}", check=False).ok
+
+
+@test()
+def commands(bed):
+    a, _ = bed
+    result = a.run("cat; echo oh >&2; exit 3", stdin="x" * 300_000, check=False)
+    assert (result.status, len(result.out), result.err) == (3, 300_000, "oh\n")
+    job = a.spawn("cat")
+    job.send("one\n")
+    assert job.readline() == "one"
+    try:
+        job.wait(0.1)
+    except Timeout:
+        job.kill()
+    assert job.wait(check=False).status == 137
+    clock = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
+    wait_for(lambda: a.read(clock).strip() in {"tsc", "kvm-clock"}, "a cheap clocksource")
+
+
+@test()
+def kernel_reports_are_noticed(bed):
+    a, _ = bed
+    a.write("/dev/kmsg", "WARNING: made up by this test\n")
+    a.wait_log("made up")
+    assert len(a.reports()) == 1
+    a.allow("made up by this test")
+
+
+@test(topology=RAILS)
+def carrier(bed):
+    a, b = bed
+    assert a.sh("rdma link").count("state ACTIVE") == 2
+    a.carrier(1, up=False)
+    wait_for(lambda: a.read("/sys/class/net/eth1/carrier") == "0\n", "the carrier to drop")
+    assert not reaches(b, a.address(1))
+    wait_for(lambda: reaches(b, a.ip), "the first rail")
+    a.carrier(1, up=True)
+    wait_for(lambda: reaches(b, a.address(1)), "the second rail")
+
+
+@test(topology=BOND, kernel="plain", on_request=True, suffix="switch")
+@test(topology=ROUTER, kernel="plain", fabric="siw", on_request=True, suffix="cable")
+def reboot(bed):
+    a, b = bed[0], bed[1]
+    for guest in (a, b):
+        guest.write("/left-behind", "")
+        guest.reboot()
+        assert not guest.run("test -e /left-behind", check=False).ok
+        wait_for(lambda: reaches(a, b.ip), "the link")
