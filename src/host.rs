@@ -1,0 +1,7 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The crate root for `cargo test`: the driver's protocol code, on the host.
+
+#![no_std]
+
+pub mod proto;

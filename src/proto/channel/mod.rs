@@ -1,0 +1,349 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An established connection: its credits, its queues and the course of each transfer.
+//!
+//! The caller feeds in requests from LNet ([`Channel::submit`]), the peer's messages
+//! ([`Channel::receive`]), LNet's answers ([`Channel::answer`]) and completions
+//! ([`Channel::completed`]). After any of them it calls [`Channel::pump`] to post what can leave,
+//! and collects what has ended from [`Channel::pop_finished`]. Every item of type `T` that goes in
+//! comes back exactly once.
+//!
+//! | Transfer | Posts | Then awaits | Then posts |
+//! |---|---|---|---|
+//! | immediate | IMMEDIATE | | |
+//! | PUT source | PUT_REQ | PUT_ACK or PUT_NAK | writes, PUT_DONE |
+//! | GET sink | GET_REQ | GET_DONE | invalidation |
+//! | PUT sink | PUT_ACK | PUT_DONE | invalidation |
+//! | GET source | writes, GET_DONE | | |
+//!
+//! A peer's request gets its slot on arrival, so answering it never needs memory.
+
+mod pump;
+mod receive;
+mod slots;
+mod watch;
+
+use super::credits::Credits;
+use super::handshake::Agreement;
+use super::outcome::{Errno, Outcome};
+use super::time::{Instant, Span, Stopwatch};
+use super::wire::{Cookie, Features};
+use core::ops::DerefMut;
+pub use pump::{Blocked, Op, Outgoing, Stall, Tag, Transmit, Written};
+pub use receive::{Received, Violation};
+pub use slots::Slot;
+use slots::{Fifo, Index, Stage};
+pub use watch::{Census, Pending, Wait};
+
+/// A transfer's part in moving one LNet message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Immediate,
+    PutSource,
+    GetSink,
+    PutSink,
+    GetSource,
+}
+
+impl Role {
+    /// Whether this side began the transfer.
+    pub fn is_ours(self) -> bool {
+        matches!(self, Self::Immediate | Self::PutSource | Self::GetSink)
+    }
+
+    fn is_sink(self) -> bool {
+        matches!(self, Self::GetSink | Self::PutSink)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Immediate => "immediate",
+            Self::PutSource => "put_source",
+            Self::GetSink => "get_sink",
+            Self::PutSink => "put_sink",
+            Self::GetSource => "get_source",
+        }
+    }
+}
+
+/// How a message from LNet travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    Immediate,
+    Put,
+    Get,
+}
+
+/// The right to answer one received message, once its buffer is posted again.
+#[derive(Debug)]
+#[must_use]
+pub struct Ticket(Option<Index>);
+
+#[derive(Debug)]
+pub enum Answer<T> {
+    /// Move no data. `Ok` is for an immediate message, or when no bytes are wanted.
+    Decline(Result<(), Errno>),
+    /// Move this many bytes into or out of the item.
+    Accept(T, u32),
+}
+
+/// A transfer that has ended.
+#[derive(Debug)]
+pub struct Finished<T> {
+    pub item: T,
+    pub role: Role,
+    pub outcome: Outcome,
+    pub began: Instant,
+}
+
+/// The time, and how long anything begun now may take.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    pub now: Instant,
+    pub timeout: Span,
+}
+
+/// The local limits of a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Owed credits that make a NOOP due.
+    pub mark: u16,
+    /// Uncompleted SENDs, NOOPs apart.
+    pub sends: u16,
+    /// Transfers begun by this side.
+    pub requests: u16,
+}
+
+impl Limits {
+    /// The slots that a channel of this depth needs.
+    ///
+    /// The peer can have `depth` PUTs that hold a credit, `depth` requests unanswered, and one
+    /// for each answer whose completion we have yet to see.
+    pub fn slots(&self, depth: u16) -> usize {
+        let theirs = depth.saturating_mul(2).saturating_add(self.sends);
+        theirs.saturating_add(self.requests).into()
+    }
+}
+
+pub struct Channel<S> {
+    agreement: Agreement,
+    limits: Limits,
+    credits: Credits,
+    slots: S,
+    free: Fifo,
+    /// Requests that lack a reserved credit.
+    unreserved: Fifo,
+    /// Requests that lack a credit.
+    credited: Fifo,
+    /// Answers and invalidations, which need none.
+    control: Fifo,
+    /// Sources with data to write.
+    bulk: Fifo,
+    finished: Fifo,
+    /// Slots taken by our transfers, and by the peer's.
+    ours: u16,
+    theirs: u16,
+    serial: u64,
+    /// Uncompleted SENDs other than NOOPs.
+    sends: u16,
+    noops: u8,
+    /// When the oldest uncompleted NOOP left, and its deadline.
+    noop_wait: (Instant, Instant),
+    /// Features that the peer has yet to hear.
+    greeting: Features,
+    keepalive_due: bool,
+    last_sent: Instant,
+    starved: Stopwatch,
+}
+
+impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
+    /// `slots` holds [`Limits::slots`] default values. A `greeting` goes out in a first NOOP.
+    pub fn new(
+        agreement: Agreement,
+        limits: Limits,
+        mut slots: S,
+        greeting: Features,
+        now: Instant,
+    ) -> Self {
+        Self {
+            agreement,
+            limits,
+            credits: Credits::new(agreement.version, agreement.depth, limits.mark),
+            free: Fifo::of_all(&mut slots),
+            slots,
+            unreserved: Fifo::EMPTY,
+            credited: Fifo::EMPTY,
+            control: Fifo::EMPTY,
+            bulk: Fifo::EMPTY,
+            finished: Fifo::EMPTY,
+            ours: 0,
+            theirs: 0,
+            serial: 0,
+            sends: 0,
+            noops: 0,
+            noop_wait: (now, now),
+            greeting,
+            keepalive_due: false,
+            last_sent: now,
+            starved: Stopwatch::default(),
+        }
+    }
+
+    pub fn agreement(&self) -> &Agreement {
+        &self.agreement
+    }
+
+    pub fn credits(&self) -> &Credits {
+        &self.credits
+    }
+
+    /// Queues a message of `len` bytes that has waited since `clock.now`, or gives it back if
+    /// [`Limits::requests`] are under way.
+    pub fn submit(&mut self, request: Request, item: T, len: u32, clock: Clock) -> Result<(), T> {
+        let role = match request {
+            Request::Immediate => Role::Immediate,
+            Request::Put => Role::PutSource,
+            Request::Get => Role::GetSink,
+        };
+        let Some((index, slot)) = self.occupy(role) else {
+            return Err(item);
+        };
+        slot.item = Some(item);
+        slot.len = len;
+        slot.outcome = Ok(len);
+        slot.begin(clock);
+        slot.stage = Stage::Request;
+        match request {
+            Request::Immediate => self.credited.push(&mut self.slots, index),
+            Request::Put | Request::Get => self.unreserved.push(&mut self.slots, index),
+        }
+        Ok(())
+    }
+
+    /// Answers a message that [`Channel::receive`] handed out. Gives back an item that the ticket
+    /// has no use for.
+    pub fn answer(&mut self, ticket: Ticket, answer: Answer<T>, clock: Clock) -> Option<T> {
+        let Some((index, slot)) = slots::lookup(&mut self.slots, ticket.0) else {
+            self.credits.owe();
+            return match answer {
+                Answer::Accept(item, _) => Some(item),
+                Answer::Decline(_) => None,
+            };
+        };
+        match slot.role {
+            Role::PutSource => slot.deadline = clock.now.after(clock.timeout),
+            _ => slot.begin(clock),
+        }
+        slot.stage = match answer {
+            Answer::Decline(result) => Stage::Report(result.map_or_else(Errno::status, |()| 0)),
+            Answer::Accept(item, len) => {
+                slot.item = Some(item);
+                slot.len = len;
+                slot.outcome = Ok(len);
+                if slot.role == Role::PutSink {
+                    Stage::Offer
+                } else {
+                    Stage::Write
+                }
+            }
+        };
+        match (slot.role, slot.stage) {
+            (Role::PutSource, _) => self.credits.unreserve(),
+            // The buffer is now promised to the PUT_DONE.
+            (_, Stage::Offer) => {}
+            _ => self.credits.owe(),
+        }
+        match slot.stage {
+            Stage::Write => self.bulk.push(&mut self.slots, index),
+            _ => self.control.push(&mut self.slots, index),
+        }
+        None
+    }
+
+    /// The item of the transfer that `cookie` names.
+    pub fn item_mut(&mut self, cookie: Cookie) -> Option<&mut T> {
+        slots::named(&mut self.slots, cookie)?.1.item.as_mut()
+    }
+
+    /// Takes a transfer that has ended, and frees its slot.
+    pub fn pop_finished(&mut self) -> Option<Finished<T>> {
+        loop {
+            let index = self.finished.pop(&mut self.slots);
+            let (index, slot) = slots::lookup(&mut self.slots, index)?;
+            let Slot {
+                item,
+                role,
+                outcome,
+                began,
+                ..
+            } = core::mem::take(slot);
+            let count = if role.is_ours() {
+                &mut self.ours
+            } else {
+                &mut self.theirs
+            };
+            *count = count.saturating_sub(1);
+            self.free.push_front(&mut self.slots, index);
+            if let Some(item) = item {
+                return Some(Finished {
+                    item,
+                    role,
+                    outcome,
+                    began,
+                });
+            }
+        }
+    }
+
+    /// Takes a free slot, unless the side that `role` belongs to has its share.
+    fn occupy(&mut self, role: Role) -> Option<(Index, &mut Slot<T>)> {
+        let (count, share) = if role.is_ours() {
+            (&mut self.ours, self.limits.requests.into())
+        } else {
+            (
+                &mut self.theirs,
+                self.slots.len().saturating_sub(self.limits.requests.into()),
+            )
+        };
+        if usize::from(*count) >= share {
+            return None;
+        }
+        let index = self.free.pop(&mut self.slots);
+        let (index, slot) = slots::lookup(&mut self.slots, index)?;
+        *count = count.saturating_add(1);
+        self.serial = self.serial.wrapping_add(1);
+        slot.role = role;
+        slot.cookie = index.cookie(self.serial);
+        Some((index, slot))
+    }
+
+    /// Moves a transfer on if it was waiting only for completions, and has had them all.
+    fn advance(&mut self, index: Index) {
+        let Some((_, slot)) = slots::lookup(&mut self.slots, Some(index)) else {
+            return;
+        };
+        if slot.posted > 0 {
+            return;
+        }
+        let queue = match slot.stage {
+            Stage::Writing => {
+                slot.stage = Stage::Write;
+                &mut self.bulk
+            }
+            Stage::Filled => {
+                slot.stage = Stage::Revoke;
+                &mut self.control
+            }
+            Stage::Settled => {
+                // The PUT_REQ's credit, held until now so that it also bounds the slots in use.
+                if slot.role == Role::PutSink && slot.item.is_some() {
+                    self.credits.owe();
+                }
+                slot.stage = Stage::Finished;
+                &mut self.finished
+            }
+            _ => return,
+        };
+        queue.push(&mut self.slots, index);
+    }
+}

@@ -1,0 +1,262 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Choosing what to post next, and accounting for its completion.
+
+use super::slots::{self, Index, Slot, Stage};
+use super::{Channel, Clock, Role};
+use crate::proto::time::Span;
+use crate::proto::wire::{Cookie, Ending, Features};
+use core::ops::DerefMut;
+
+/// A message to send. What it says beyond this comes from the transfer's item.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outgoing {
+    Noop(Features),
+    Immediate,
+    PutReq(Cookie),
+    /// Follows the registration of the sink.
+    GetReq(Cookie),
+    /// Follows the registration of the sink.
+    PutAck {
+        source: Cookie,
+        cookie: Cookie,
+    },
+    End {
+        kind: Ending,
+        cookie: Cookie,
+        status: i32,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Send,
+    Write,
+    Invalidate,
+}
+
+/// Identifies a posted operation, to be given to [`Channel::completed`] exactly once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tag {
+    /// `None` for a NOOP.
+    slot: Option<Index>,
+    pub op: Op,
+}
+
+/// Nothing was posted. The channel tries again on the next [`Channel::pump`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Blocked;
+
+/// How much of a source is now posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Written {
+    Part,
+    All,
+}
+
+/// An ordered, reliable send queue.
+pub trait Transmit<T> {
+    /// Posts a message that hands back `credits`.
+    fn send(
+        &mut self,
+        tag: Tag,
+        credits: u8,
+        what: Outgoing,
+        item: Option<&mut T>,
+    ) -> Result<(), Blocked>;
+
+    /// Posts some or all of the writes that remain.
+    fn write(&mut self, tag: Tag, item: &mut T) -> Result<Written, Blocked>;
+
+    /// Posts the invalidation of a sink's key, or gives `false` if the key is dead already.
+    fn invalidate(&mut self, tag: Tag, item: &mut T) -> Result<bool, Blocked>;
+}
+
+/// A change in whether requests are waiting for credits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stall {
+    Began,
+    Ended(Span),
+}
+
+/// Whether a step posted something, or at least moved a transfer on.
+type Progress = Result<(), Blocked>;
+
+impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
+    /// Posts all that can leave.
+    ///
+    /// Answers go first, so that they never wait behind a request that lacks a credit. Writes go
+    /// last, so that they cannot keep small messages out of the send queue.
+    pub fn pump(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Option<Stall> {
+        while self.unreserved.head.is_some() && self.credits.reserve() {
+            if let Some(index) = self.unreserved.pop(&mut self.slots) {
+                self.credited.push(&mut self.slots, index);
+            }
+        }
+        while self
+            .post_control(wire, clock)
+            .or_else(|_| self.post_request(wire, clock))
+            .or_else(|_| self.post_write(wire))
+            .or_else(|_| self.post_noop(wire, clock))
+            .is_ok()
+        {}
+
+        if self.unreserved.head.is_some()
+            || (self.credited.head.is_some() && !self.credits.may_spend())
+        {
+            self.starved.start(clock.now).then_some(Stall::Began)
+        } else {
+            self.starved.stop(clock.now).map(Stall::Ended)
+        }
+    }
+
+    /// Records that an operation succeeded, and gives its item so that what was lent to the
+    /// device can be put back.
+    pub fn completed(&mut self, tag: Tag, clock: Clock) -> Option<&mut T> {
+        let Some((index, slot)) = slots::lookup(&mut self.slots, tag.slot) else {
+            self.noops = self.noops.saturating_sub(1);
+            self.noop_wait = (clock.now, clock.now.after(clock.timeout));
+            return None;
+        };
+        slot.posted = slot.posted.saturating_sub(1);
+        if tag.op == Op::Send {
+            self.sends = self.sends.saturating_sub(1);
+        }
+        self.advance(index);
+        self.item_of(tag)
+    }
+
+    /// The item that an operation was posted for.
+    pub fn item_of(&mut self, tag: Tag) -> Option<&mut T> {
+        slots::lookup(&mut self.slots, tag.slot)?.1.item.as_mut()
+    }
+
+    /// Sends `what` for a transfer, which then enters stage `next`.
+    fn send(
+        &mut self,
+        wire: &mut impl Transmit<T>,
+        index: Index,
+        what: Outgoing,
+        next: Stage,
+        clock: Clock,
+    ) -> Progress {
+        let (_, slot) = slots::lookup(&mut self.slots, Some(index)).ok_or(Blocked)?;
+        if self.sends >= self.limits.sends {
+            return Err(Blocked);
+        }
+        let tag = Tag {
+            slot: Some(index),
+            op: Op::Send,
+        };
+        wire.send(tag, self.credits.to_return(), what, slot.item.as_mut())?;
+        self.credits.sent(slot.stage == Stage::Request);
+        slot.stage = next;
+        slot.posted = slot.posted.saturating_add(1);
+        self.sends = self.sends.saturating_add(1);
+        self.last_sent = clock.now;
+        self.keepalive_due = false;
+        Ok(())
+    }
+
+    fn post_control(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
+        let (index, slot) = slots::lookup(&mut self.slots, self.control.head).ok_or(Blocked)?;
+        match slot.stage {
+            Stage::Offer => {
+                let what = Outgoing::PutAck {
+                    source: slot.peer_cookie,
+                    cookie: slot.cookie,
+                };
+                self.send(wire, index, what, Stage::Awaiting, clock)?;
+            }
+            Stage::Report(status) => {
+                let kind = match slot.role {
+                    Role::PutSource => Ending::PutDone,
+                    Role::PutSink => Ending::PutNak,
+                    _ => Ending::GetDone,
+                };
+                let what = Outgoing::End {
+                    kind,
+                    cookie: slot.peer_cookie,
+                    status,
+                };
+                self.send(wire, index, what, Stage::Settled, clock)?;
+            }
+            _ => {
+                let tag = Tag {
+                    slot: Some(index),
+                    op: Op::Invalidate,
+                };
+                slot.posted = wire
+                    .invalidate(tag, slot.item.as_mut().ok_or(Blocked)?)?
+                    .into();
+                slot.stage = Stage::Settled;
+            }
+        }
+        self.control.pop(&mut self.slots);
+        self.advance(index);
+        Ok(())
+    }
+
+    fn post_request(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
+        let (index, slot) = slots::lookup(&mut self.slots, self.credited.head).ok_or(Blocked)?;
+        if !self.credits.may_spend() {
+            return Err(Blocked);
+        }
+        let (what, next) = match slot.role {
+            Role::PutSource => (Outgoing::PutReq(slot.cookie), Stage::Awaiting),
+            Role::GetSink => (Outgoing::GetReq(slot.cookie), Stage::Awaiting),
+            _ => (Outgoing::Immediate, Stage::Settled),
+        };
+        self.send(wire, index, what, next, clock)?;
+        self.credited.pop(&mut self.slots);
+        Ok(())
+    }
+
+    fn post_write(&mut self, wire: &mut impl Transmit<T>) -> Progress {
+        let (index, slot) = slots::lookup(&mut self.slots, self.bulk.head).ok_or(Blocked)?;
+        let tag = Tag {
+            slot: Some(index),
+            op: Op::Write,
+        };
+        let written = wire.write(tag, slot.item.as_mut().ok_or(Blocked)?)?;
+        slot.posted = slot.posted.saturating_add(1);
+        slot.stage = match written {
+            Written::Part => Stage::Writing,
+            Written::All => Stage::Report(slot.len as i32),
+        };
+        self.bulk.pop(&mut self.slots);
+        if written == Written::All {
+            self.control.push(&mut self.slots, index);
+        }
+        Ok(())
+    }
+
+    fn post_noop(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
+        // A message that waits only for room in the send queue will carry the credits soon.
+        let carrier = self.control.head.is_some()
+            || (self.credited.head.is_some() && self.credits.may_spend());
+        let prompted = self.keepalive_due || self.greeting != Features::NONE;
+        if carrier || !self.credits.noop_due(prompted, self.noops) {
+            return Err(Blocked);
+        }
+        let tag = Tag {
+            slot: None,
+            op: Op::Send,
+        };
+        wire.send(
+            tag,
+            self.credits.to_return(),
+            Outgoing::Noop(self.greeting),
+            None,
+        )?;
+        self.credits.sent(self.credits.noop_is_credited());
+        if self.noops == 0 {
+            self.noop_wait = (clock.now, clock.now.after(clock.timeout));
+        }
+        self.noops = self.noops.saturating_add(1);
+        self.greeting = Features::NONE;
+        self.last_sent = clock.now;
+        self.keepalive_due = false;
+        Ok(())
+    }
+}

@@ -1,0 +1,177 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Acting on the peer's messages, and refusing those that are out of turn.
+
+use super::slots::{self, Index, Slot, Stage};
+use super::{Channel, Role, Ticket};
+use crate::proto::credits::Breach;
+use crate::proto::outcome::{Errno, Failure, Health};
+use crate::proto::wire::{Body, Cookie, Ending, Features, Malformed, Message, Type};
+use core::fmt;
+use core::ops::DerefMut;
+
+/// What the caller must do with a message.
+#[derive(Debug)]
+pub enum Received<T> {
+    /// Post its buffer again before the next [`Channel::pump`].
+    Handled,
+    /// Give it to LNet, then [`Channel::answer`] it.
+    Request(Ticket),
+    /// Aim this source at the PUT_ACK's sink, then [`Channel::answer`] with it.
+    Acked(Ticket, T),
+}
+
+/// A broken rule. It costs the peer its connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Violation {
+    Malformed(Malformed),
+    /// Its NIDs or incarnations are not this connection's.
+    Misaddressed,
+    Credits(Breach),
+    Unexpected(Type),
+    Cookie(Type, Cookie),
+    Count {
+        kind: Type,
+        count: u32,
+        sink: u32,
+    },
+    TooManyRequests,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Malformed(why) => why.fmt(f),
+            Self::Misaddressed => f.write_str("stale message: wrong NID or incarnation"),
+            Self::Credits(Breach::Overspent) => f.write_str("message sent without a credit"),
+            Self::Credits(Breach::Overpaid {
+                held,
+                returned,
+                depth,
+            }) => {
+                write!(
+                    f,
+                    "{returned} credits returned while we hold {held} of {depth}"
+                )
+            }
+            Self::Unexpected(kind) => write!(f, "unexpected {}", kind.name()),
+            Self::Cookie(kind, cookie) => {
+                write!(
+                    f,
+                    "{} with cookie {:#x}, which awaits none",
+                    kind.name(),
+                    cookie.0
+                )
+            }
+            Self::Count { kind, count, sink } => {
+                write!(
+                    f,
+                    "{} counts {count} bytes for a sink of {sink}",
+                    kind.name()
+                )
+            }
+            Self::TooManyRequests => f.write_str("more requests outstanding than the queue depth"),
+        }
+    }
+}
+
+impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
+    /// Takes in one message. After an error the only thing left to do is [`Channel::abort`].
+    pub fn receive(&mut self, message: &Message<'_>) -> Result<Received<T>, Violation> {
+        if message.src != self.agreement.peer || message.dst != self.agreement.local {
+            return Err(Violation::Misaddressed);
+        }
+        let kind = message.body.kind();
+        let credited = match kind {
+            Type::Immediate | Type::PutReq | Type::GetReq => true,
+            Type::Noop => self.credits.noop_is_credited(),
+            _ => false,
+        };
+        self.credits
+            .received(message.credits, credited)
+            .map_err(Violation::Credits)?;
+
+        match message.body {
+            Body::ConnReq(_) | Body::ConnAck(..) => Err(Violation::Unexpected(kind)),
+            Body::Noop(features) => {
+                if self.agreement.announce {
+                    self.agreement.features = self.agreement.features.with(features);
+                }
+                if credited {
+                    self.credits.owe();
+                }
+                Ok(Received::Handled)
+            }
+            Body::Immediate { .. } => Ok(Received::Request(Ticket(None))),
+            Body::PutReq { cookie, .. } => self.admit(Role::PutSink, cookie),
+            Body::GetReq { cookie, .. } => self.admit(Role::GetSource, cookie),
+            Body::PutAck { source, cookie, .. } => {
+                let (index, slot) = self.awaiting(Role::PutSource, kind, source)?;
+                let item = slot.item.take().ok_or(Violation::Cookie(kind, source))?;
+                slot.stage = Stage::Lent;
+                slot.peer_cookie = cookie;
+                Ok(Received::Acked(Ticket(Some(index)), item))
+            }
+            Body::End {
+                kind: ending,
+                cookie,
+                status,
+            } => self.end(ending, kind, cookie, status),
+        }
+    }
+
+    fn admit(&mut self, role: Role, cookie: Cookie) -> Result<Received<T>, Violation> {
+        let (index, slot) = self.occupy(role).ok_or(Violation::TooManyRequests)?;
+        slot.stage = Stage::Lent;
+        slot.peer_cookie = cookie;
+        Ok(Received::Request(Ticket(Some(index))))
+    }
+
+    fn awaiting(
+        &mut self,
+        role: Role,
+        kind: Type,
+        cookie: Cookie,
+    ) -> Result<(Index, &mut Slot<T>), Violation> {
+        slots::named(&mut self.slots, cookie)
+            .filter(|(_, slot)| slot.role == role && slot.stage == Stage::Awaiting)
+            .ok_or(Violation::Cookie(kind, cookie))
+    }
+
+    fn end(
+        &mut self,
+        ending: Ending,
+        kind: Type,
+        cookie: Cookie,
+        status: i32,
+    ) -> Result<Received<T>, Violation> {
+        let role = match ending {
+            Ending::PutNak => Role::PutSource,
+            Ending::PutDone => Role::PutSink,
+            Ending::GetDone => Role::GetSink,
+        };
+        let short_is_safe = self.agreement.features.has(Features::SHORT_GET);
+        let (index, slot) = self.awaiting(role, kind, cookie)?;
+        let sink = slot.len;
+        slot.outcome = match (ending, Errno::check(status)) {
+            (_, Err(errno)) => Err(Failure(errno, Health::RemoteError)),
+            (Ending::PutNak, Ok(_)) => Ok(0),
+            (_, Ok(count)) if count == sink => Ok(count),
+            (Ending::GetDone, Ok(0)) => Ok(0),
+            (Ending::GetDone, Ok(count)) if count < sink && short_is_safe => Ok(count),
+            // The C driver reports a short reply's length, but does not write it.
+            (Ending::GetDone, Ok(count)) if count < sink => Err(Failure(Errno::EIO, Health::Ok)),
+            (_, Ok(count)) => return Err(Violation::Count { kind, count, sink }),
+        };
+        slot.stage = if role.is_sink() {
+            Stage::Filled
+        } else {
+            Stage::Settled
+        };
+        if role.is_ours() {
+            self.credits.unreserve();
+        }
+        self.advance(index);
+        Ok(Received::Handled)
+    }
+}

@@ -1,0 +1,153 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Deadlines, keepalives, and the verdict on what a closing connection leaves undone.
+
+use super::slots::{Slot, Stage};
+use super::{Channel, Finished, Role};
+use crate::proto::outcome::{Errno, Failure, Health};
+use crate::proto::time::{Instant, Span};
+use core::ops::DerefMut;
+
+/// What an operation is waiting for, which tells whose fault a timeout is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    Credit,
+    SendQueue,
+    Completion,
+    Answer,
+}
+
+impl Wait {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Credit => "credits",
+            Self::SendQueue => "send_queue",
+            Self::Completion => "completion",
+            Self::Answer => "answer",
+        }
+    }
+
+    /// How an operation in this wait ends when its connection closes.
+    pub fn failure(self, timed_out: bool) -> Failure {
+        let health = match (self, timed_out) {
+            (Self::Credit | Self::SendQueue, true) => Health::LocalTimeout,
+            (Self::Credit | Self::SendQueue, false) => Health::LocalError,
+            (Self::Completion, true) => Health::NetworkTimeout,
+            (Self::Completion, false) => return Failure(Errno::EIO, Health::RemoteDropped),
+            (Self::Answer, true) => Health::RemoteTimeout,
+            (Self::Answer, false) => Health::Ok,
+        };
+        Failure(Errno::ECONNABORTED, health)
+    }
+}
+
+/// An operation with a deadline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pending {
+    /// `None` for a NOOP.
+    pub role: Option<Role>,
+    pub wait: Wait,
+    pub began: Instant,
+    pub deadline: Instant,
+}
+
+/// How many transfers are where.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Census {
+    pub queued: usize,
+    pub active: usize,
+}
+
+impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
+    fn wait_of(&self, slot: &Slot<T>) -> Option<Wait> {
+        let starved = !self.credits.may_spend()
+            || (slot.role != Role::Immediate && self.credits.reserved() == 0);
+        Some(match slot.stage {
+            Stage::Free | Stage::Lent | Stage::Finished => return None,
+            _ if slot.posted > 0 => Wait::Completion,
+            Stage::Awaiting => Wait::Answer,
+            Stage::Request if starved => Wait::Credit,
+            _ => Wait::SendQueue,
+        })
+    }
+
+    fn transfers(&self) -> impl Iterator<Item = Pending> + '_ {
+        (0..self.slots.len()).filter_map(|index| {
+            let slot = self.slots.get(index)?;
+            let Slot {
+                role,
+                began,
+                deadline,
+                ..
+            } = *slot;
+            Some(Pending {
+                role: Some(role),
+                wait: self.wait_of(slot)?,
+                began,
+                deadline,
+            })
+        })
+    }
+
+    /// The operation whose deadline comes first.
+    pub fn most_urgent(&self) -> Option<Pending> {
+        let (began, deadline) = self.noop_wait;
+        let noop = Pending {
+            role: None,
+            wait: Wait::Completion,
+            began,
+            deadline,
+        };
+        let noop = (self.noops > 0).then_some(noop);
+        self.transfers()
+            .chain(noop)
+            .min_by_key(|pending| pending.deadline)
+    }
+
+    pub fn census(&self) -> Census {
+        let is_active = |pending: &Pending| matches!(pending.wait, Wait::Completion | Wait::Answer);
+        let active = self.transfers().filter(is_active).count();
+        Census {
+            active,
+            queued: self.transfers().count().saturating_sub(active),
+        }
+    }
+
+    /// How long requests have had to wait for credits, in all.
+    pub fn starved(&self, now: Instant) -> Span {
+        self.starved.read(now)
+    }
+
+    /// Makes a NOOP due if nothing has left for `interval`, and says when to ask again.
+    pub fn keep_alive(&mut self, interval: Span, now: Instant) -> Instant {
+        let due = self.last_sent.after(interval);
+        if due > now {
+            return due;
+        }
+        self.keepalive_due = true;
+        now.after(interval)
+    }
+
+    /// Ends every transfer. The device must have stopped, and a sink's key must be made dead
+    /// before its pages are released.
+    pub fn abort(mut self, timed_out: bool) -> impl Iterator<Item = Finished<T>> {
+        (0..self.slots.len()).filter_map(move |index| {
+            let wait = self.wait_of(self.slots.get(index)?);
+            let slot = self.slots.get_mut(index)?;
+            let answered = match slot.stage {
+                Stage::Filled | Stage::Revoke | Stage::Settled => slot.role.is_sink(),
+                _ => false,
+            };
+            let outcome = match wait {
+                Some(wait) if !answered && slot.outcome.is_ok() => Err(wait.failure(timed_out)),
+                _ => slot.outcome,
+            };
+            Some(Finished {
+                item: slot.item.take()?,
+                role: slot.role,
+                outcome,
+                began: slot.began,
+            })
+        })
+    }
+}

@@ -1,0 +1,18 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Version 1: there are no spare buffers, so a NOOP costs a credit and the last is kept for one.
+
+use super::Credits;
+
+pub(super) fn mark(depth: u16) -> u16 {
+    depth.saturating_sub(1)
+}
+
+pub(super) fn may_spend(credits: &Credits) -> bool {
+    credits.held > 1
+}
+
+/// The last credit goes only to a NOOP that returns some; otherwise both sides could run dry.
+pub(super) fn may_noop(credits: &Credits, noops: u8) -> bool {
+    noops == 0 && (credits.held > 1 || (credits.held == 1 && credits.owed > 0))
+}

@@ -1,0 +1,345 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Agreeing on a connection: what to ask, what to accept, and what to make of a refusal.
+
+use super::nid::{Endpoint, Incarnation, Nid};
+use super::outcome::Errno;
+use super::wire::{
+    Body, Features, Malformed, Message, Order, Params, Reject, Type, Version, Why, MAX_FRAGS,
+    MAX_MESSAGE,
+};
+use core::fmt;
+
+/// Version 1 has this depth and no way to negotiate.
+pub const V1_DEPTH: u16 = 8;
+/// With less, version 1 could never spend a credit.
+const MIN_DEPTH: u16 = 2;
+/// In a CONNREQ's credit field: "I understand trailers".
+const TRAILERS_UNDERSTOOD: u8 = 0x80;
+
+/// What the dialling side asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer {
+    pub version: Version,
+    pub depth: u16,
+    pub max_frags: u16,
+    /// The peer's incarnation, if we have heard it.
+    pub stamp: Incarnation,
+}
+
+/// What both sides settled on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Agreement {
+    pub version: Version,
+    pub depth: u16,
+    pub max_frags: u16,
+    pub local: Endpoint,
+    pub peer: Endpoint,
+    /// What the peer has announced so far.
+    pub features: Features,
+    /// Whether the peer reads trailers, and so should hear our features.
+    pub announce: bool,
+}
+
+/// The interface that a request names.
+#[derive(Clone, Copy, Debug)]
+pub struct Host {
+    pub local: Endpoint,
+    pub max_depth: u16,
+}
+
+/// Why we refuse a request or an acceptance.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    UnprivilegedPort(u16),
+    Malformed(Malformed),
+    Early(Nid),
+    /// The request reached the interface with NID `actual`.
+    WrongNid {
+        wanted: Nid,
+        actual: Nid,
+    },
+    ForeignNet(Nid),
+    Stale,
+    Unexpected(Type),
+    Version {
+        theirs: Version,
+        ours: Version,
+    },
+    Depth {
+        theirs: u16,
+        ours: u16,
+    },
+    Frags {
+        theirs: u16,
+        ours: u16,
+    },
+    MessageSize(u32),
+    /// The named parameter's limit is reached.
+    Limit(&'static str),
+    WrongDevice,
+    NoResources(Errno),
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::UnprivilegedPort(port) => write!(f, "source port {port} is not privileged"),
+            Self::Malformed(why) => why.fmt(f),
+            Self::Early(nid) => write!(f, "{nid} is not ready"),
+            Self::WrongNid { wanted, actual } => {
+                write!(f, "meant for {wanted} but reached {actual}")
+            }
+            Self::ForeignNet(nid) => write!(f, "{nid} is on another net"),
+            Self::Stale => f.write_str("meant for an earlier incarnation"),
+            Self::Unexpected(kind) => write!(f, "unexpected {}", kind.name()),
+            Self::Version { theirs, ours } => {
+                write!(
+                    f,
+                    "version {:#x}, ours is {:#x}",
+                    *theirs as u16, *ours as u16
+                )
+            }
+            Self::Depth { theirs, ours } => {
+                write!(f, "queue depth {theirs}, we take {MIN_DEPTH} to {ours}")
+            }
+            Self::Frags { theirs, ours } => write!(f, "{theirs} fragments, we take 1 to {ours}"),
+            Self::MessageSize(size) => write!(f, "message size {size}, ours is {MAX_MESSAGE}"),
+            Self::Limit(name) => write!(f, "{name} reached"),
+            Self::WrongDevice => f.write_str("arrived on another RDMA device"),
+            Self::NoResources(errno) => write!(f, "out of resources ({errno})"),
+        }
+    }
+}
+
+fn params(depth: u16, max_frags: u16) -> Params {
+    Params {
+        depth,
+        max_frags,
+        max_message: MAX_MESSAGE as u32,
+    }
+}
+
+fn check_params(theirs: Params, depth: u16, max_frags: u16) -> Result<(), Refusal> {
+    if !(MIN_DEPTH..=depth).contains(&theirs.depth) {
+        return Err(Refusal::Depth {
+            theirs: theirs.depth,
+            ours: depth,
+        });
+    }
+    if !(1..=max_frags).contains(&theirs.max_frags) {
+        return Err(Refusal::Frags {
+            theirs: theirs.max_frags,
+            ours: max_frags,
+        });
+    }
+    if theirs.max_message as usize > MAX_MESSAGE {
+        return Err(Refusal::MessageSize(theirs.max_message));
+    }
+    Ok(())
+}
+
+impl Refusal {
+    /// The reject to send, given the request's version and interface if it got that far.
+    pub fn reject(self, known: Option<(Version, Host)>) -> Reject {
+        let version = match known {
+            Some((version, _)) if self != Self::Stale => version,
+            _ => Version::V2,
+        };
+        let negotiable = version == Version::V2;
+        let why = match self {
+            Self::Early(_) => Why::EARLY,
+            Self::Stale => Why::CONN_STALE,
+            Self::Depth { theirs, ours } if negotiable && theirs > ours => Why::MSG_QUEUE_SIZE,
+            Self::Frags { theirs, ours } if negotiable && theirs > ours => Why::RDMA_FRAGS,
+            Self::Limit(_) | Self::WrongDevice | Self::NoResources(_) => Why::NO_RESOURCES,
+            _ => Why::FATAL,
+        };
+        let detail = match known {
+            Some((_, host)) => (host.local.stamp, params(host.depth_for(version), MAX_FRAGS)),
+            None => (Incarnation::UNKNOWN, params(0, 0)),
+        };
+        Reject {
+            version,
+            why,
+            detail: Some(detail),
+        }
+    }
+
+    /// Whether the peer is expected to try again and succeed, so that nobody need be told.
+    pub fn is_routine(self) -> bool {
+        match self {
+            Self::Stale | Self::Early(_) => true,
+            Self::Depth { theirs, ours } | Self::Frags { theirs, ours } => theirs > ours,
+            _ => false,
+        }
+    }
+}
+
+impl Host {
+    fn depth_for(&self, version: Version) -> u16 {
+        match version {
+            Version::V1 => V1_DEPTH,
+            Version::V2 => self.max_depth,
+        }
+    }
+
+    /// Judges a request addressed to this interface.
+    ///
+    /// No request loses a race: releases rank racers differently, and the worst that comes of
+    /// accepting is a spare connection.
+    pub fn judge(&self, request: &Message<'_>) -> Result<Agreement, Refusal> {
+        if ![Incarnation::UNKNOWN, self.local.stamp].contains(&request.dst.stamp) {
+            return Err(Refusal::Stale);
+        }
+        let Body::ConnReq(asked) = request.body else {
+            return Err(Refusal::Unexpected(request.body.kind()));
+        };
+        if request.src.nid.net() != self.local.nid.net() {
+            return Err(Refusal::ForeignNet(request.src.nid));
+        }
+        check_params(asked, self.depth_for(request.version), MAX_FRAGS)?;
+        Ok(Agreement {
+            version: request.version,
+            depth: asked.depth,
+            max_frags: asked.max_frags,
+            local: self.local,
+            peer: request.src,
+            features: Features::NONE,
+            announce: request.credits == TRAILERS_UNDERSTOOD,
+        })
+    }
+}
+
+impl Agreement {
+    /// Addresses `body` to the peer.
+    pub fn message<'a>(&self, credits: u8, summed: bool, body: Body<'a>) -> Message<'a> {
+        let (src, dst) = (self.local, self.peer);
+        Message {
+            order: Order::Little,
+            version: self.version,
+            credits,
+            summed,
+            src,
+            dst,
+            body,
+        }
+    }
+
+    /// The CONNACK, which announces `ours` to a peer that asked.
+    pub fn accept(&self, ours: Features, summed: bool) -> Message<'static> {
+        let features = if self.announce { ours } else { Features::NONE };
+        self.message(
+            0,
+            summed,
+            Body::ConnAck(params(self.depth, self.max_frags), features),
+        )
+    }
+}
+
+/// What a refusal tells the dialling side to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reaction {
+    /// Ask at once for strictly less.
+    Lower(Offer),
+    /// Ask again, with back-off, while anything is waiting.
+    Retry(Offer),
+    GiveUp,
+}
+
+impl Offer {
+    pub fn new(depth: u16) -> Self {
+        Self {
+            version: Version::V2,
+            depth,
+            max_frags: MAX_FRAGS,
+            stamp: Incarnation::UNKNOWN,
+        }
+    }
+
+    /// The CONNREQ.
+    pub fn request(&self, local: Endpoint, peer: Nid, summed: bool) -> Message<'static> {
+        Message {
+            order: Order::Little,
+            version: self.version,
+            credits: if self.version == Version::V2 {
+                TRAILERS_UNDERSTOOD
+            } else {
+                0
+            },
+            summed,
+            src: local,
+            dst: Endpoint {
+                nid: peer,
+                stamp: self.stamp,
+            },
+            body: Body::ConnReq(params(self.depth, self.max_frags)),
+        }
+    }
+
+    /// Judges the peer's acceptance.
+    pub fn judge(&self, local: Endpoint, peer: Nid, bytes: &[u8]) -> Result<Agreement, Refusal> {
+        let reply = Message::decode(bytes).map_err(Refusal::Malformed)?;
+        let Body::ConnAck(granted, features) = reply.body else {
+            return Err(Refusal::Unexpected(reply.body.kind()));
+        };
+        if reply.version != self.version {
+            return Err(Refusal::Version {
+                theirs: reply.version,
+                ours: self.version,
+            });
+        }
+        check_params(granted, self.depth, self.max_frags)?;
+        if reply.dst != local {
+            return Err(Refusal::Stale);
+        }
+        if reply.src.nid != peer {
+            return Err(Refusal::WrongNid {
+                wanted: peer,
+                actual: reply.src.nid,
+            });
+        }
+        Ok(Agreement {
+            version: self.version,
+            depth: granted.depth,
+            max_frags: granted.max_frags,
+            local,
+            peer: reply.src,
+            features,
+            announce: features != Features::NONE && self.version == Version::V2,
+        })
+    }
+
+    /// Decides what follows the peer's refusal of this offer.
+    pub fn react(&self, reject: &Reject) -> Reaction {
+        let mut next = Self {
+            version: reject.version,
+            ..*self
+        };
+        match reject.detail {
+            Some((Incarnation::UNKNOWN, _)) => {}
+            Some((stamp, _)) => next.stamp = stamp,
+            None => next.stamp = Incarnation::UNKNOWN,
+        }
+        if next.version == Version::V1 {
+            next.depth = next.depth.min(V1_DEPTH);
+        }
+        match (reject.why, reject.detail.map(|(_, limits)| limits)) {
+            (Why::MSG_QUEUE_SIZE, Some(Params { depth, .. }))
+                if (MIN_DEPTH..self.depth).contains(&depth) =>
+            {
+                Reaction::Lower(Self { depth, ..next })
+            }
+            (Why::RDMA_FRAGS, Some(Params { max_frags, .. }))
+                if (1..self.max_frags).contains(&max_frags) =>
+            {
+                Reaction::Lower(Self { max_frags, ..next })
+            }
+            (Why::FATAL, _) if (self.version, next.version) == (Version::V2, Version::V1) => {
+                Reaction::Lower(next)
+            }
+            (Why::CONN_STALE | Why::CONN_RACE | Why::CONN_UNCOMPAT, _) => Reaction::Retry(next),
+            _ => Reaction::GiveUp,
+        }
+    }
+}

@@ -1,0 +1,28 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Protocol decisions, free of I/O, clocks, locks and allocation.
+//!
+//! Callers pass in the time and any storage, and act on what comes back. The same files are
+//! compiled into the module and into the host tests.
+
+#![forbid(unsafe_code)]
+#![deny(clippy::arithmetic_side_effects, clippy::indexing_slicing)]
+
+pub mod channel;
+pub mod credits;
+pub mod dial;
+pub mod frags;
+pub mod handshake;
+pub mod interface;
+pub mod lifecycle;
+pub mod nid;
+pub mod outcome;
+pub mod reason;
+pub mod roster;
+pub mod route;
+pub mod sizing;
+pub mod table;
+pub mod text;
+pub mod time;
+pub mod tunables;
+pub mod wire;

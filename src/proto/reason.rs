@@ -1,0 +1,265 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Why a connection or an attempt ended: what LNet, the log and the next attempt make of it.
+
+use super::channel::{Role, Violation, Wait};
+use super::handshake::{Offer, Reaction, Refusal};
+use super::lifecycle::Phase;
+use super::outcome::{Errno, Failure, Health};
+use super::time::Span;
+use super::wire::{Reject, Why};
+use core::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// `lctl disconnect` or `del_peer`.
+    Requested,
+    Shutdown,
+    PeerClosed,
+    /// A connection from the peer's next incarnation has replaced it.
+    PeerRestarted,
+    /// The RDMA device was removed, or the address moved to another.
+    DeviceGone,
+    AddrError(Errno),
+    RouteError(Errno),
+    Unreachable(Errno),
+    ConnectError(Errno),
+    NoListener {
+        port: u16,
+    },
+    /// The peer's connection manager still remembers an earlier use of this queue pair.
+    StaleConnection,
+    /// Refused with this status by something that is not an o2ib driver.
+    ForeignReject(i32),
+    Rejected(Reject),
+    /// We refused the peer's request.
+    Refused(Refusal),
+    /// We refused the peer's acceptance.
+    BadAccept(Refusal),
+    HandshakeTimeout(Phase),
+    TimedOut {
+        role: Option<Role>,
+        wait: Wait,
+        waited: Span,
+    },
+    Protocol(Violation),
+    /// LNet would not take a header.
+    Unparsable(Errno),
+    /// A work request failed with this `enum ib_wc_status`.
+    Completion(u32),
+    /// The queue pair or its completion queue raised this `enum ib_event_type`.
+    QueueError(u32),
+    /// The named local step failed.
+    Local(&'static str, Errno),
+}
+
+/// The kinds of [`Reason`], as the metrics and the history name them.
+pub const CAUSES: [&str; 17] = [
+    "requested",
+    "shutdown",
+    "peer_closed",
+    "peer_restarted",
+    "device_gone",
+    "unresolved",
+    "unreachable",
+    "no_listener",
+    "rejected",
+    "refused",
+    "handshake_timeout",
+    "credit_timeout",
+    "send_timeout",
+    "answer_timeout",
+    "protocol_error",
+    "transport_error",
+    "local_error",
+];
+
+const WC_FLUSHED: u32 = 5;
+const WC_RETRY_EXCEEDED: u32 = 12;
+const WC_RNR_RETRY_EXCEEDED: u32 = 13;
+
+fn completion_text(status: u32) -> &'static str {
+    match status {
+        1 => "message longer than its buffer",
+        2..=4 => "local operation or protection error",
+        WC_FLUSHED => "queue pair flushed",
+        9 => "the peer found the request invalid",
+        10 => "the peer refused access to its memory",
+        11 => "the peer could not carry out the operation",
+        WC_RETRY_EXCEEDED => "transport retries exceeded",
+        WC_RNR_RETRY_EXCEEDED => "receiver-not-ready retries exceeded",
+        _ => "work request failed",
+    }
+}
+
+impl Reason {
+    /// Its place in [`CAUSES`].
+    pub fn cause_index(self) -> usize {
+        match self {
+            Self::Requested => 0,
+            Self::Shutdown => 1,
+            Self::PeerClosed => 2,
+            Self::PeerRestarted => 3,
+            Self::DeviceGone => 4,
+            Self::AddrError(_) | Self::RouteError(_) => 5,
+            Self::Unreachable(_) | Self::ConnectError(_) => 6,
+            Self::NoListener { .. } => 7,
+            Self::StaleConnection | Self::ForeignReject(_) | Self::Rejected(_) => 8,
+            Self::Refused(_) => 9,
+            Self::HandshakeTimeout(_) => 10,
+            Self::TimedOut {
+                wait: Wait::Credit, ..
+            } => 11,
+            Self::TimedOut {
+                wait: Wait::SendQueue | Wait::Completion,
+                ..
+            } => 12,
+            Self::TimedOut {
+                wait: Wait::Answer, ..
+            } => 13,
+            Self::BadAccept(_) | Self::Protocol(_) | Self::Unparsable(_) => 14,
+            Self::Completion(_) | Self::QueueError(_) => 15,
+            Self::Local(..) => 16,
+        }
+    }
+
+    pub fn cause(self) -> &'static str {
+        CAUSES.get(self.cause_index()).copied().unwrap_or_default()
+    }
+
+    /// Whether something went wrong, so that LNet should hear of the peer being down.
+    pub fn is_error(self) -> bool {
+        !matches!(
+            self,
+            Self::Requested
+                | Self::Shutdown
+                | Self::PeerClosed
+                | Self::PeerRestarted
+                | Self::DeviceGone
+        )
+    }
+
+    pub fn is_timeout(self) -> bool {
+        matches!(self, Self::TimedOut { .. })
+    }
+
+    /// What to do now that an attempt with `offer` has ended for this reason.
+    pub fn reaction(self, offer: &Offer) -> Reaction {
+        match self {
+            Self::Rejected(reject) => offer.react(&reject),
+            Self::StaleConnection => Reaction::Retry(*offer),
+            _ => Reaction::GiveUp,
+        }
+    }
+
+    /// How messages fail that were waiting for an attempt that ended for this reason.
+    pub fn failure(self) -> Failure {
+        match self {
+            Self::AddrError(_)
+            | Self::RouteError(_)
+            | Self::NoListener { .. }
+            | Self::HandshakeTimeout(Phase::ResolvingAddress | Phase::ResolvingRoute) => {
+                Failure(Errno::EHOSTUNREACH, Health::NetworkTimeout)
+            }
+            Self::StaleConnection | Self::ForeignReject(_) | Self::Rejected(_) => {
+                Failure(Errno::ECONNREFUSED, Health::RemoteDropped)
+            }
+            Self::Requested => Failure::local(Errno::EIO),
+            Self::Shutdown => Failure::local(Errno::ESHUTDOWN),
+            Self::BadAccept(_) => Failure::local(Errno::ECONNABORTED),
+            Self::Local(_, errno) => Failure(errno, Health::LocalDropped),
+            _ => Failure(Errno::ENETDOWN, Health::LocalDropped),
+        }
+    }
+
+    /// The likely cure, for the common mistakes.
+    pub fn remedy(self) -> Option<&'static str> {
+        Some(match self {
+            Self::AddrError(_) | Self::RouteError(_) => "check the link and that the peer's address answers ping",
+            Self::Unreachable(_) | Self::HandshakeTimeout(_) => "check that the peer is up and has an RDMA device on that address",
+            Self::NoListener { .. } => "start LNet on the peer, and give both sides the same service parameter",
+            Self::ForeignReject(_) => "another service may hold that port: give both sides the same service parameter",
+            Self::Rejected(Reject { why: Why::FATAL, .. }) => {
+                "see the peer's log: check its NID and net number, require_privileged_port, and that no other port answers ARP for it"
+            }
+            Self::Rejected(Reject { why: Why::MSG_QUEUE_SIZE, .. }) | Self::Refused(Refusal::Depth { .. }) => {
+                "give both sides the same peer_credits"
+            }
+            Self::Refused(Refusal::WrongNid { .. } | Refusal::WrongDevice) | Self::BadAccept(Refusal::WrongNid { .. }) => {
+                "check the net number; if two ports share a subnet the wrong port answered, so set arp_ignore and arp_announce"
+            }
+            Self::Refused(Refusal::UnprivilegedPort(_)) => "set use_privileged_port=1 on the peer",
+            Self::Refused(Refusal::Limit(_)) => "raise that parameter if these peers are all wanted",
+            Self::TimedOut { wait: Wait::Credit, .. } => "the peer is not consuming messages: check its load, or its router buffers",
+            Self::TimedOut { wait: Wait::Answer, .. } => "the peer has the request but has not answered: check LNet there",
+            Self::TimedOut { .. } | Self::Completion(WC_RETRY_EXCEEDED) => {
+                "the peer is down or packets are lost: check the link, and for an MTU mismatch along the path"
+            }
+            Self::Completion(WC_RNR_RETRY_EXCEEDED) => "the peer has no receive buffers: check its load",
+            _ => return None,
+        })
+    }
+}
+
+/// Sites alert on "Timed out tx", "Timed out RDMA with", "rejected:" and "ADDR ERROR".
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Requested => f.write_str("closed on request"),
+            Self::Shutdown => f.write_str("the interface is shutting down"),
+            Self::PeerClosed => f.write_str("the peer disconnected"),
+            Self::PeerRestarted => f.write_str("the peer has restarted"),
+            Self::DeviceGone => f.write_str("the RDMA device is gone"),
+            Self::AddrError(errno) => write!(
+                f,
+                "ADDR ERROR {}: cannot resolve the address ({errno})",
+                errno.status()
+            ),
+            Self::RouteError(errno) => write!(
+                f,
+                "ROUTE ERROR {}: cannot resolve a path ({errno})",
+                errno.status()
+            ),
+            Self::Unreachable(errno) => {
+                write!(f, "UNREACHABLE {}: no answer ({errno})", errno.status())
+            }
+            Self::ConnectError(errno) => write!(f, "CONNECT ERROR {} ({errno})", errno.status()),
+            Self::NoListener { port } => write!(f, "rejected: no listener at {port}"),
+            Self::StaleConnection => f.write_str("rejected: stale connection"),
+            Self::ForeignReject(status) => {
+                write!(f, "rejected: status {status}, not by an o2ib driver")
+            }
+            Self::Rejected(Reject {
+                version,
+                why,
+                detail,
+            }) => {
+                write!(f, "rejected: {why} (version {:#x}", *version as u16)?;
+                if let Some((_, limits)) = detail.filter(|(_, limits)| limits.depth != 0) {
+                    write!(
+                        f,
+                        ", its queue depth {}, fragments {}",
+                        limits.depth, limits.max_frags
+                    )?;
+                }
+                f.write_str(")")
+            }
+            Self::Refused(refusal) => write!(f, "request refused: {refusal}"),
+            Self::BadAccept(refusal) => write!(f, "protocol error: bad CONNACK: {refusal}"),
+            Self::HandshakeTimeout(_) => f.write_str("Timed out connecting"),
+            Self::TimedOut { role, wait, waited } => {
+                let what = role.map_or("NOOP", Role::name);
+                write!(
+                    f,
+                    "Timed out tx: {what} waited {waited} s for {}",
+                    wait.name()
+                )
+            }
+            Self::Protocol(violation) => write!(f, "protocol error: {violation}"),
+            Self::Unparsable(errno) => write!(f, "protocol error: LNet refused a header ({errno})"),
+            Self::Completion(status) => write!(f, "{} (status {status})", completion_text(*status)),
+            Self::QueueError(event) => write!(f, "queue pair failed (event {event})"),
+            Self::Local(step, errno) => write!(f, "cannot {step} ({errno})"),
+        }
+    }
+}

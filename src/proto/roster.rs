@@ -1,0 +1,181 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A list of objects with a timer each, in storage that the caller provides and can replace.
+//!
+//! An object keeps its position for life, so the list can be walked a step at a time with its lock
+//! dropped in between. The timers form a wheel: setting, cancelling and firing one take the same
+//! time whatever their number. A timer beyond the wheel's reach fires early, to be set again.
+
+use super::time::{Instant, Span};
+use core::ops::DerefMut;
+
+const TICK_SHIFT: u32 = 27;
+/// How late a timer can fire: about 134 ms.
+pub const TICK: Span = Span(1 << TICK_SHIFT);
+const SPOKES: u64 = 256;
+const NIL: u32 = u32::MAX;
+
+/// A position in the list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seat(u32);
+
+pub struct Entry<T> {
+    item: Option<T>,
+    /// The tick it is due at, if its timer is set.
+    due: Option<u64>,
+    /// Its neighbours on a spoke; for an empty entry, `next` is the next empty one.
+    prev: u32,
+    next: u32,
+}
+
+impl<T> Default for Entry<T> {
+    fn default() -> Self {
+        Self {
+            item: None,
+            due: None,
+            prev: NIL,
+            next: NIL,
+        }
+    }
+}
+
+pub struct Roster<S> {
+    entries: S,
+    /// Entries from here on have never been used.
+    used: u32,
+    free: u32,
+    spokes: [u32; SPOKES as usize],
+    /// The tick being served. No timer is set earlier.
+    cursor: u64,
+}
+
+impl<T, S: DerefMut<Target = [Entry<T>]>> Roster<S> {
+    pub fn new(entries: S, now: Instant) -> Self {
+        Self {
+            entries,
+            used: 0,
+            free: NIL,
+            spokes: [NIL; SPOKES as usize],
+            cursor: now.0 >> TICK_SHIFT,
+        }
+    }
+
+    /// The entries to [`Roster::grow`] to before the next insertion, if it needs more.
+    pub fn wants(&self) -> Option<usize> {
+        let full = self.free == NIL && self.used as usize >= self.entries.len();
+        full.then(|| self.entries.len().saturating_mul(2).max(32))
+    }
+
+    /// Moves into `entries`, all default, if they are more than it has. Gives back the spare storage.
+    pub fn grow(&mut self, mut entries: S) -> S {
+        if entries.len() > self.entries.len() {
+            for (old, new) in self.entries.iter_mut().zip(entries.iter_mut()) {
+                core::mem::swap(old, new);
+            }
+            core::mem::swap(&mut self.entries, &mut entries);
+        }
+        entries
+    }
+
+    /// Gives `item` back if the roster [`Roster::wants`] to grow.
+    pub fn insert(&mut self, item: T) -> Result<Seat, T> {
+        let at = if self.free == NIL {
+            self.used
+        } else {
+            self.free
+        };
+        let Some(entry) = self.entries.get_mut(at as usize) else {
+            return Err(item);
+        };
+        self.free = entry.next;
+        self.used = self.used.max(at.saturating_add(1));
+        *entry = Entry {
+            item: Some(item),
+            ..Entry::default()
+        };
+        Ok(Seat(at))
+    }
+
+    pub fn remove(&mut self, seat: Seat) -> Option<T> {
+        self.cancel(seat.0);
+        let entry = self.entries.get_mut(seat.0 as usize)?;
+        let item = entry.item.take()?;
+        entry.next = core::mem::replace(&mut self.free, seat.0);
+        Some(item)
+    }
+
+    /// The first object at `position` or later, and the position after it.
+    pub fn from(&self, position: usize) -> Option<(&T, usize)> {
+        let entries = self.entries.get(position..self.used as usize)?;
+        let (offset, item) = entries
+            .iter()
+            .enumerate()
+            .find_map(|(i, e)| Some((i, e.item.as_ref()?)))?;
+        Some((item, position.saturating_add(offset).saturating_add(1)))
+    }
+
+    /// Makes the timer fire no later than a tick after `at`.
+    pub fn wake_by(&mut self, seat: Seat, at: Instant) {
+        let due =
+            at.0.div_ceil(TICK.0)
+                .max(self.cursor)
+                .min(self.cursor.saturating_add(SPOKES - 1));
+        match self.entries.get(seat.0 as usize) {
+            Some(Entry {
+                item: Some(_),
+                due: set,
+                ..
+            }) if set.map_or(true, |set| due < set) => {}
+            _ => return,
+        }
+        self.cancel(seat.0);
+        let next = self
+            .spoke(due)
+            .map_or(NIL, |head| core::mem::replace(head, seat.0));
+        if let Some(entry) = self.entries.get_mut(next as usize) {
+            entry.prev = seat.0;
+        }
+        if let Some(entry) = self.entries.get_mut(seat.0 as usize) {
+            (entry.due, entry.prev, entry.next) = (Some(due), NIL, next);
+        }
+    }
+
+    /// An object whose timer has fired, and is no longer set.
+    pub fn pop_due(&mut self, now: Instant) -> Option<&T> {
+        loop {
+            let head = *self.spoke(self.cursor)?;
+            if head != NIL {
+                self.cancel(head);
+                return self.entries.get(head as usize)?.item.as_ref();
+            }
+            if self.cursor >= now.0 >> TICK_SHIFT {
+                return None;
+            }
+            self.cursor = self.cursor.saturating_add(1);
+        }
+    }
+
+    /// When the next timer fires.
+    pub fn next_due(&self) -> Option<Instant> {
+        let is_set = |tick: &u64| self.spokes.get((tick % SPOKES) as usize) != Some(&NIL);
+        let tick = (self.cursor..self.cursor.saturating_add(SPOKES)).find(is_set)?;
+        Some(Instant(tick << TICK_SHIFT))
+    }
+
+    fn spoke(&mut self, tick: u64) -> Option<&mut u32> {
+        self.spokes.get_mut((tick % SPOKES) as usize)
+    }
+
+    fn cancel(&mut self, at: u32) -> Option<()> {
+        let entry = self.entries.get_mut(at as usize)?;
+        let (due, prev, next) = (entry.due.take()?, entry.prev, entry.next);
+        if let Some(entry) = self.entries.get_mut(next as usize) {
+            entry.prev = prev;
+        }
+        match self.entries.get_mut(prev as usize) {
+            Some(entry) => entry.next = next,
+            None => *self.spoke(due)? = next,
+        }
+        Some(())
+    }
+}

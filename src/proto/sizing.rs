@@ -1,0 +1,114 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Every queue size, derived in one place from the depth and the adapter's limits.
+
+use super::channel::Limits;
+use super::credits::SPARE_BUFFERS;
+use super::tunables::Tunables;
+
+/// With less a C peer's high-water mark can round to zero, and it sends NOOPs without end.
+const MIN_OFFER: u16 = 3;
+/// Enough for three 1 MiB transfers at the usual width.
+const MIN_SEND_QUEUE: u32 = 63;
+/// Gather entries per write. It keeps a send-queue slot within 512 bytes on mlx5 and soft-RoCE.
+const WIDTH: u32 = 16;
+
+#[derive(Clone, Copy, Debug)]
+pub struct AdapterLimits {
+    pub max_wr: u32,
+    pub max_cqe: u32,
+    pub max_sge: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Queues {
+    /// Send-queue slots. A transfer that needs more is posted in pieces.
+    pub send: u32,
+    pub recv: u32,
+    /// Uncompleted SENDs, NOOPs included.
+    pub messages: u32,
+    /// Gather entries per work request.
+    pub width: u32,
+}
+
+impl Queues {
+    /// Room for every request to be flushed at once.
+    pub fn completions(&self) -> u32 {
+        self.send.saturating_add(self.recv)
+    }
+}
+
+/// The receive buffers that a peer is promised.
+pub fn receives(depth: u16) -> u32 {
+    u32::from(depth)
+        .saturating_mul(2)
+        .saturating_add(SPARE_BUFFERS.into())
+}
+
+/// Four requests a credit, filling a ring whose size is a power of two with one slot spare.
+fn send_queue(depth: u16, adapter: &AdapterLimits) -> u32 {
+    let ring = u32::from(depth).saturating_mul(4).next_power_of_two();
+    ring.saturating_sub(1)
+        .max(MIN_SEND_QUEUE)
+        .min(adapter.max_wr)
+}
+
+/// The depth to offer: `peer_credits`, or as near as the adapter allows.
+pub fn max_depth(tunables: &Tunables, adapter: &AdapterLimits) -> u16 {
+    let fits = |depth: &u16| {
+        let recv = receives(*depth);
+        recv <= adapter.max_wr
+            && recv.saturating_add(send_queue(*depth, adapter)) <= adapter.max_cqe
+    };
+    (MIN_OFFER..=tunables.depth())
+        .rev()
+        .find(fits)
+        .unwrap_or(MIN_OFFER)
+}
+
+pub fn limits(depth: u16, tunables: &Tunables) -> Limits {
+    let scaled = u32::from(depth).saturating_mul(tunables.peercredits_hiw);
+    let mark = scaled
+        .checked_div(tunables.depth().into())
+        .unwrap_or_default();
+    let sends = tunables
+        .concurrent_sends
+        .min(u32::from(depth).saturating_mul(2));
+    Limits {
+        mark: mark as u16,
+        sends: sends.max(1) as u16,
+        requests: tunables.depth().max(depth),
+    }
+}
+
+/// `wrq_sge` can only widen a write.
+pub fn queues(depth: u16, tunables: &Tunables, wrq_sge: u32, adapter: &AdapterLimits) -> Queues {
+    Queues {
+        send: send_queue(depth, adapter),
+        recv: receives(depth),
+        messages: u32::from(limits(depth, tunables).sends).saturating_add(SPARE_BUFFERS.into()),
+        width: wrq_sge.max(WIDTH).min(adapter.max_sge),
+    }
+}
+
+/// The buffers to keep on a shared receive queue: one peer's full promise twice over, and a few
+/// for each connection.
+pub fn shared_receives(depth: u16, connections: u32) -> u32 {
+    receives(depth)
+        .max(64)
+        .saturating_mul(2)
+        .saturating_add(connections.saturating_mul(2))
+}
+
+/// Scheduler threads for a partition with `cpus` that serves `devices` interfaces.
+pub fn schedulers(nscheds: i32, cpus: u32, devices: u32) -> u32 {
+    let half = (cpus / 2).max(2);
+    let wanted = match u32::try_from(nscheds) {
+        Ok(nscheds @ 1..) => nscheds,
+        _ => half
+            .min(4)
+            .saturating_add(devices.saturating_sub(1))
+            .min(half),
+    };
+    wanted.min(cpus)
+}

@@ -1,0 +1,105 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A hash table keyed by NID, in storage that the caller provides and can replace.
+//!
+//! It is open-addressed and at most half full, so a look-up usually reads one cache line whatever
+//! the number of peers.
+
+use super::nid::Nid;
+use core::ops::DerefMut;
+
+pub type Bucket<T> = Option<(Nid, T)>;
+
+pub struct Table<S> {
+    /// Empty, or a power of two long.
+    buckets: S,
+    len: usize,
+    /// Secret, so that peers cannot choose NIDs that collide.
+    seed: u64,
+}
+
+impl<T, S: DerefMut<Target = [Bucket<T>]>> Table<S> {
+    pub fn new(buckets: S, seed: u64) -> Self {
+        Self {
+            buckets,
+            len: 0,
+            seed,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.len
+    }
+
+    fn wrap(&self, at: usize) -> usize {
+        at & self.buckets.len().wrapping_sub(1)
+    }
+
+    fn home(&self, nid: Nid) -> usize {
+        let mix = |x: u64| (x ^ (x >> 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        self.wrap((mix(mix(nid.0 ^ self.seed)) >> 32) as usize)
+    }
+
+    /// The bucket that holds `nid`, or else the empty one where it belongs.
+    fn probe(&self, nid: Nid) -> usize {
+        let mut at = self.home(nid);
+        while matches!(self.buckets.get(at), Some(Some((other, _))) if *other != nid) {
+            at = self.wrap(at.wrapping_add(1));
+        }
+        at
+    }
+
+    pub fn get(&self, nid: Nid) -> Option<&T> {
+        self.buckets
+            .get(self.probe(nid))?
+            .as_ref()
+            .map(|(_, item)| item)
+    }
+
+    /// The buckets to [`Table::grow`] to before the next insertion, if it needs more.
+    pub fn wants(&self) -> Option<usize> {
+        (self.len >= self.buckets.len() / 2).then(|| self.buckets.len().saturating_mul(2).max(64))
+    }
+
+    /// Moves into `buckets`, all empty, if they are more than it has. Gives back the spare storage.
+    pub fn grow(&mut self, mut buckets: S) -> S {
+        if buckets.len() > self.buckets.len() && buckets.len().is_power_of_two() {
+            core::mem::swap(&mut self.buckets, &mut buckets);
+            for (nid, item) in buckets.iter_mut().filter_map(Option::take) {
+                let at = self.probe(nid);
+                if let Some(bucket) = self.buckets.get_mut(at) {
+                    *bucket = Some((nid, item));
+                }
+            }
+        }
+        buckets
+    }
+
+    /// Gives `item` back if `nid` is present or the table [`Table::wants`] to grow.
+    pub fn insert(&mut self, nid: Nid, item: T) -> Result<(), T> {
+        let (at, has_room) = (self.probe(nid), self.wants().is_none());
+        match self.buckets.get_mut(at) {
+            Some(bucket @ None) if has_room => *bucket = Some((nid, item)),
+            _ => return Err(item),
+        }
+        self.len = self.len.saturating_add(1);
+        Ok(())
+    }
+
+    pub fn remove(&mut self, nid: Nid) -> Option<T> {
+        let mut hole = self.probe(nid);
+        let (_, item) = self.buckets.get_mut(hole)?.take()?;
+        self.len = self.len.saturating_sub(1);
+
+        // Pull back each later entry that the hole would cut off from its home.
+        let mut at = self.wrap(hole.wrapping_add(1));
+        while let Some(Some((other, _))) = self.buckets.get(at) {
+            if self.wrap(at.wrapping_sub(self.home(*other))) >= self.wrap(at.wrapping_sub(hole)) {
+                self.buckets.swap(hole, at);
+                hole = at;
+            }
+            at = self.wrap(at.wrapping_add(1));
+        }
+        Some(item)
+    }
+}

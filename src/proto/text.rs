@@ -1,0 +1,67 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Text that must stay text inside YAML and Prometheus output, and the pacing of log lines.
+
+use super::time::{Instant, Span};
+use core::fmt::{self, Write};
+
+/// A double-quoted string that is valid both as YAML and as a Prometheus label value.
+///
+/// Only `\\` and `\"` mean the same to both, so anything but printable ASCII becomes `?`. Names
+/// escape their odd bytes before they get here.
+pub struct Quoted<T>(pub T);
+
+struct Escaper<'a, 'b>(&'a mut fmt::Formatter<'b>);
+
+impl Write for Escaper<'_, '_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        text.chars().try_for_each(|c| match c {
+            '"' | '\\' => write!(self.0, "\\{c}"),
+            ' '..='~' => self.0.write_char(c),
+            _ => self.0.write_char('?'),
+        })
+    }
+}
+
+impl<T: fmt::Display> fmt::Display for Quoted<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_char('"')?;
+        write!(Escaper(f), "{}", self.0)?;
+        f.write_char('"')
+    }
+}
+
+/// Bytes from a user, shown as they are if printable ASCII and as `\xNN` if not.
+pub struct Printable<'a>(pub &'a [u8]);
+
+impl fmt::Display for Printable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|&byte| match byte {
+            b' '..=b'~' => f.write_char(byte.into()),
+            _ => write!(f, "\\x{byte:02x}"),
+        })
+    }
+}
+
+/// Lets a burst of lines through, then one every few seconds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace {
+    /// When the allowance will be whole again.
+    rested: Instant,
+    skipped: u32,
+}
+
+impl Pace {
+    const COST: Span = Span::secs(6);
+    const BURST: Span = Span::secs(6 * 9);
+
+    /// If a line may be printed, gives how many were held back since the last.
+    pub fn admit(&mut self, now: Instant) -> Option<u32> {
+        if self.rested.since(now) > Self::BURST {
+            self.skipped = self.skipped.saturating_add(1);
+            return None;
+        }
+        self.rested = self.rested.max(now).after(Self::COST);
+        Some(core::mem::take(&mut self.skipped))
+    }
+}

@@ -1,0 +1,131 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Bounds-checked packed integers in either byte order, and the checksum.
+
+use super::{Frag, CHECKSUM_AT};
+
+/// The byte order of a message's sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    Little,
+    Big,
+}
+
+impl Order {
+    /// The order in which `bytes` begins with `magic`, if it does.
+    pub(super) fn of(bytes: &[u8], magic: u32) -> Option<Self> {
+        [Self::Little, Self::Big]
+            .into_iter()
+            .find(|order| Reader::new(bytes, *order).u32() == Some(magic))
+    }
+
+    /// Converts between this order and little endian.
+    fn arrange<const N: usize>(self, mut bytes: [u8; N]) -> [u8; N] {
+        if self == Self::Big {
+            bytes.reverse();
+        }
+        bytes
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Reader<'a> {
+    pub(super) rest: &'a [u8],
+    pub(super) order: Order,
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(rest: &'a [u8], order: Order) -> Self {
+        Self { rest, order }
+    }
+
+    pub(super) fn slice(&mut self, len: usize) -> Option<&'a [u8]> {
+        let taken = self.rest.get(..len)?;
+        self.rest = self.rest.get(len..)?;
+        Some(taken)
+    }
+
+    pub(super) fn array<const N: usize>(&mut self) -> Option<&'a [u8; N]> {
+        self.slice(N)?.try_into().ok()
+    }
+
+    fn little<const N: usize>(&mut self) -> Option<[u8; N]> {
+        Some(self.order.arrange(*self.array()?))
+    }
+
+    pub(super) fn u8(&mut self) -> Option<u8> {
+        self.little().map(u8::from_le_bytes)
+    }
+
+    pub(super) fn u16(&mut self) -> Option<u16> {
+        self.little().map(u16::from_le_bytes)
+    }
+
+    pub(super) fn u32(&mut self) -> Option<u32> {
+        self.little().map(u32::from_le_bytes)
+    }
+
+    pub(super) fn u64(&mut self) -> Option<u64> {
+        self.little().map(u64::from_le_bytes)
+    }
+
+    pub(super) fn frag(&mut self) -> Option<Frag> {
+        let len = self.u32()?;
+        Some(Frag {
+            len,
+            addr: self.u64()?,
+        })
+    }
+}
+
+pub(super) struct Writer<'a> {
+    out: &'a mut [u8],
+    pub(super) at: usize,
+    order: Order,
+}
+
+impl<'a> Writer<'a> {
+    pub(super) fn new(out: &'a mut [u8], at: usize, order: Order) -> Self {
+        Self { out, at, order }
+    }
+
+    pub(super) fn slice(&mut self, bytes: &[u8]) -> Option<()> {
+        let end = self.at.checked_add(bytes.len())?;
+        self.out.get_mut(self.at..end)?.copy_from_slice(bytes);
+        self.at = end;
+        Some(())
+    }
+
+    pub(super) fn u16(&mut self, value: u16) -> Option<()> {
+        self.slice(&self.order.arrange(value.to_le_bytes()))
+    }
+
+    pub(super) fn u32(&mut self, value: u32) -> Option<()> {
+        self.slice(&self.order.arrange(value.to_le_bytes()))
+    }
+
+    pub(super) fn u64(&mut self, value: u64) -> Option<()> {
+        self.slice(&self.order.arrange(value.to_le_bytes()))
+    }
+}
+
+/// How a peer's compiler widens a byte: x86 kernels before 6.2 extend its sign.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signedness {
+    Unsigned,
+    Signed,
+}
+
+/// Sums `head` and then `tail`, reading the checksum field as zero. Never gives zero.
+pub fn checksum(head: &[u8], tail: &[u8], signedness: Signedness) -> u32 {
+    let field = CHECKSUM_AT..CHECKSUM_AT + 4;
+    let bytes = head.iter().chain(tail).enumerate();
+    let sum = bytes.fold(0u32, |sum, (at, &byte)| {
+        sum.rotate_left(1).wrapping_add(match signedness {
+            _ if field.contains(&at) => 0,
+            Signedness::Unsigned => u32::from(byte),
+            Signedness::Signed => byte as i8 as u32,
+        })
+    });
+    sum.max(1)
+}

@@ -1,0 +1,204 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Turning a peer's bytes into a message that is well formed, or saying why they are not.
+
+use super::*;
+use crate::proto::nid::{Incarnation, Nid};
+use core::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Malformed {
+    /// This many bytes end before the message does.
+    Short(usize),
+    Magic(u32),
+    Version(u16),
+    Length {
+        claimed: u32,
+        received: usize,
+    },
+    Checksum,
+    AnySource,
+    Type(u8),
+    FragCount(u32),
+    /// A fragment is empty or wraps round, or together they exceed [`MAX_PAYLOAD`].
+    FragRange,
+    /// The LNet header is of a type or length that this message cannot carry.
+    Header(Type),
+}
+
+impl fmt::Display for Malformed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Short(len) => write!(f, "short message of {len} bytes"),
+            Self::Magic(magic) => write!(f, "bad magic {magic:#010x}"),
+            Self::Version(version) => write!(f, "version {version:#x} is neither 0x11 nor 0x12"),
+            Self::Length { claimed, received } => {
+                write!(f, "message claims {claimed} bytes but {received} arrived")
+            }
+            Self::Checksum => f.write_str("bad checksum"),
+            Self::AnySource => f.write_str("wildcard source NID"),
+            Self::Type(code) => write!(f, "unknown message type {code:#x}"),
+            Self::FragCount(count) => write!(f, "{count} fragments, not 1 to {MAX_FRAGS}"),
+            Self::FragRange => f.write_str("fragments are empty, wrap round or exceed 1 MiB"),
+            Self::Header(kind) => {
+                write!(
+                    f,
+                    "LNet header has the wrong type or length for {}",
+                    kind.name()
+                )
+            }
+        }
+    }
+}
+
+impl<'a> Message<'a> {
+    /// Decodes what arrived. Bytes past the message's own length are ignored.
+    pub fn decode(received: &'a [u8]) -> Result<Self, Malformed> {
+        let short = Malformed::Short(received.len());
+        let magic = Reader::new(received, Order::Little).u32().ok_or(short)?;
+        let order = Order::of(received, MAGIC).ok_or(Malformed::Magic(magic))?;
+
+        let mut reader = Reader::new(received.get(4..).ok_or(short)?, order);
+        let version = reader.u16().ok_or(short)?;
+        let version = Version::from_wire(version).ok_or(Malformed::Version(version))?;
+        let &[code, credits] = reader.array().ok_or(short)?;
+        let claimed = reader.u32().ok_or(short)?;
+        let sum = reader.u32().ok_or(short)?;
+        let src = reader.endpoint().ok_or(short)?;
+        let dst = reader.endpoint().ok_or(short)?;
+
+        let too_long = Malformed::Length {
+            claimed,
+            received: received.len(),
+        };
+        let bytes = received.get(..claimed as usize).ok_or(too_long)?;
+        let short = Malformed::Short(bytes.len());
+        reader.rest = bytes.get(HEADER_SIZE..).ok_or(short)?;
+
+        let sums_to = |signedness| checksum(bytes, &[], signedness) == sum;
+        if sum != 0 && !sums_to(Signedness::Unsigned) && !sums_to(Signedness::Signed) {
+            return Err(Malformed::Checksum);
+        }
+        if src.nid == Nid::ANY {
+            return Err(Malformed::AnySource);
+        }
+        let kind = Type::from_wire(code).ok_or(Malformed::Type(code))?;
+        let body = reader.body(kind, short)?;
+        if !body.carries_its_header() {
+            return Err(Malformed::Header(kind));
+        }
+        Ok(Self {
+            order,
+            version,
+            credits,
+            summed: sum != 0,
+            src,
+            dst,
+            body,
+        })
+    }
+}
+
+impl Body<'_> {
+    /// LNet trusts us on this: with the wrong pairing it would move data the wrong way.
+    fn carries_its_header(&self) -> bool {
+        match self {
+            Self::Immediate { header, payload } => header.payload_len() as usize <= payload.len(),
+            Self::PutReq { header, .. } => {
+                matches!(header.kind(), Some(LnetType::Put | LnetType::Reply))
+                    && header.payload_len() <= MAX_PAYLOAD
+            }
+            Self::GetReq { header, .. } => {
+                header.kind() == Some(LnetType::Get) && header.payload_len() == 0
+            }
+            _ => true,
+        }
+    }
+}
+
+impl<'a> Reader<'a> {
+    fn endpoint(&mut self) -> Option<Endpoint> {
+        Some(Endpoint {
+            nid: Nid(self.u64()?),
+            stamp: Incarnation(self.u64()?),
+        })
+    }
+
+    pub(super) fn params(&mut self) -> Option<Params> {
+        Some(Params {
+            depth: self.u16()?,
+            max_frags: self.u16()?,
+            max_message: self.u32()?,
+        })
+    }
+
+    fn features(&mut self) -> Features {
+        match (self.array(), self.u32()) {
+            (Some(&TRAILER_TAG), Some(bits)) => Features(bits),
+            _ => Features::NONE,
+        }
+    }
+
+    /// Cookies are opaque, so never swapped.
+    fn cookie(&mut self) -> Option<Cookie> {
+        self.array().map(|bytes| Cookie(u64::from_le_bytes(*bytes)))
+    }
+
+    fn descriptor(&mut self, short: Malformed) -> Result<Descriptor<'a>, Malformed> {
+        let key = RemoteKey(self.u32().ok_or(short)?);
+        let count = self.u32().ok_or(short)?;
+        let others = count.checked_sub(1).filter(|n| *n < u32::from(MAX_FRAGS));
+        let others = others.ok_or(Malformed::FragCount(count))? as usize;
+        let first = self.frag().ok_or(short)?;
+        let rest = self.slice(others.saturating_mul(FRAG_SIZE)).ok_or(short)?;
+
+        let sink = Descriptor {
+            key,
+            first,
+            rest,
+            order: self.order,
+        };
+        let sane = |frag: Frag| frag.len != 0 && frag.addr.checked_add(frag.len.into()).is_some();
+        if !sink.frags().all(sane) || sink.total() > MAX_PAYLOAD {
+            return Err(Malformed::FragRange);
+        }
+        Ok(sink)
+    }
+
+    fn end(&mut self, kind: Ending) -> Option<Body<'a>> {
+        Some(Body::End {
+            kind,
+            cookie: self.cookie()?,
+            status: self.u32()? as i32,
+        })
+    }
+
+    fn body(&mut self, kind: Type, short: Malformed) -> Result<Body<'a>, Malformed> {
+        Ok(match kind {
+            Type::ConnReq => Body::ConnReq(self.params().ok_or(short)?),
+            Type::ConnAck => Body::ConnAck(self.params().ok_or(short)?, self.features()),
+            Type::Noop => Body::Noop(self.features()),
+            Type::Immediate => Body::Immediate {
+                header: LnetHeader(self.array().ok_or(short)?),
+                payload: self.rest,
+            },
+            Type::PutReq => Body::PutReq {
+                header: LnetHeader(self.array().ok_or(short)?),
+                cookie: self.cookie().ok_or(short)?,
+            },
+            Type::PutAck => Body::PutAck {
+                source: self.cookie().ok_or(short)?,
+                cookie: self.cookie().ok_or(short)?,
+                sink: self.descriptor(short)?,
+            },
+            Type::GetReq => Body::GetReq {
+                header: LnetHeader(self.array().ok_or(short)?),
+                cookie: self.cookie().ok_or(short)?,
+                sink: self.descriptor(short)?,
+            },
+            Type::PutNak => self.end(Ending::PutNak).ok_or(short)?,
+            Type::PutDone => self.end(Ending::PutDone).ok_or(short)?,
+            Type::GetDone => self.end(Ending::GetDone).ok_or(short)?,
+        })
+    }
+}

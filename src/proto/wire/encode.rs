@@ -1,0 +1,101 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Turning a message into bytes.
+
+use super::bytes::Writer;
+use super::*;
+
+impl Message<'_> {
+    /// Writes all but [`Body::payload`] and gives the length, or `None` if `out` is too small.
+    ///
+    /// The length field and the checksum cover the payload, which the caller sends next.
+    pub fn encode(&self, out: &mut [u8]) -> Option<usize> {
+        let mut writer = Writer::new(out, HEADER_SIZE, self.order);
+        writer.body(&self.body)?;
+        let head = writer.at;
+        let payload = self.body.payload();
+
+        writer.at = 0;
+        writer.u32(MAGIC)?;
+        writer.u16(self.version as u16)?;
+        writer.slice(&[self.body.kind() as u8, self.credits])?;
+        writer.u32(head.checked_add(payload.len())?.try_into().ok()?)?;
+        writer.u32(0)?;
+        for end in [self.src, self.dst] {
+            writer.u64(end.nid.0)?;
+            writer.u64(end.stamp.0)?;
+        }
+        if self.summed {
+            let sum = checksum(out.get(..head)?, payload, Signedness::Unsigned);
+            Writer::new(out, CHECKSUM_AT, self.order).u32(sum)?;
+        }
+        Some(head)
+    }
+}
+
+impl Writer<'_> {
+    pub(super) fn params(&mut self, params: &Params) -> Option<()> {
+        self.u16(params.depth)?;
+        self.u16(params.max_frags)?;
+        self.u32(params.max_message)
+    }
+
+    fn features(&mut self, features: Features) -> Option<()> {
+        if features != Features::NONE {
+            self.slice(&TRAILER_TAG)?;
+            self.u32(features.0)?;
+        }
+        Some(())
+    }
+
+    fn cookie(&mut self, cookie: Cookie) -> Option<()> {
+        self.slice(&cookie.0.to_le_bytes())
+    }
+
+    fn descriptor(&mut self, sink: &Descriptor<'_>) -> Option<()> {
+        self.u32(sink.key.0)?;
+        self.u32(sink.frags().count() as u32)?;
+        sink.frags().try_for_each(|frag| {
+            self.u32(frag.len)?;
+            self.u64(frag.addr)
+        })
+    }
+
+    fn body(&mut self, body: &Body<'_>) -> Option<()> {
+        match body {
+            Body::ConnReq(params) => self.params(params),
+            Body::ConnAck(params, features) => {
+                self.params(params)?;
+                self.features(*features)
+            }
+            Body::Noop(features) => self.features(*features),
+            Body::Immediate { header, .. } => self.slice(header.0),
+            Body::PutReq { header, cookie } => {
+                self.slice(header.0)?;
+                self.cookie(*cookie)
+            }
+            Body::PutAck {
+                source,
+                cookie,
+                sink,
+            } => {
+                self.cookie(*source)?;
+                self.cookie(*cookie)?;
+                self.descriptor(sink)
+            }
+            Body::GetReq {
+                header,
+                cookie,
+                sink,
+            } => {
+                self.slice(header.0)?;
+                self.cookie(*cookie)?;
+                self.descriptor(sink)
+            }
+            Body::End { cookie, status, .. } => {
+                self.cookie(*cookie)?;
+                self.u32(*status as u32)
+            }
+        }
+    }
+}

@@ -1,0 +1,289 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The bytes on the wire. `Documentation/wire-protocol.md` has the layouts.
+
+mod bytes;
+mod decode;
+mod encode;
+mod reject;
+
+use super::nid::Endpoint;
+use bytes::Reader;
+pub use bytes::{checksum, Order, Signedness};
+pub use decode::Malformed;
+pub use reject::{Reject, Why};
+
+const MAGIC: u32 = 0x0be9_1b91;
+/// Starts every protocol's messages when their sender knows no better one.
+const LNET_MAGIC: u32 = 0x4572_6963;
+/// Marks a trailer as ours; nothing is enabled without it.
+const TRAILER_TAG: [u8; 8] = *b"o2ib-rs1";
+
+const HEADER_SIZE: usize = 48;
+const CHECKSUM_AT: usize = 12;
+const FRAG_SIZE: usize = 12;
+
+/// The size of every receive buffer.
+pub const MAX_MESSAGE: usize = 4096;
+pub const LNET_HEADER_SIZE: usize = 72;
+/// The most payload that fits in a message.
+pub const MAX_IMMEDIATE: usize = MAX_MESSAGE - HEADER_SIZE - LNET_HEADER_SIZE;
+/// The most that one transfer moves.
+pub const MAX_PAYLOAD: u32 = 1 << 20;
+pub const MAX_FRAGS: u16 = 257;
+/// The longest message we send, less any payload: a GET_REQ of one fragment.
+pub const MAX_HEAD: usize = 148;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    V1 = 0x11,
+    V2 = 0x12,
+}
+
+impl Version {
+    fn from_wire(value: u16) -> Option<Self> {
+        [Self::V1, Self::V2]
+            .into_iter()
+            .find(|v| *v as u16 == value)
+    }
+}
+
+/// A message's type code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Type {
+    ConnReq = 0xc0,
+    ConnAck = 0xc1,
+    Noop = 0xd0,
+    Immediate = 0xd1,
+    PutReq = 0xd2,
+    PutNak = 0xd3,
+    PutAck = 0xd4,
+    PutDone = 0xd5,
+    GetReq = 0xd6,
+    GetDone = 0xd7,
+}
+
+impl Type {
+    fn from_wire(code: u8) -> Option<Self> {
+        use Type::*;
+        [
+            Immediate, Noop, PutReq, PutNak, PutAck, PutDone, GetReq, GetDone, ConnReq, ConnAck,
+        ]
+        .into_iter()
+        .find(|kind| *kind as u8 == code)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ConnReq => "CONNREQ",
+            Self::ConnAck => "CONNACK",
+            Self::Noop => "NOOP",
+            Self::Immediate => "IMMEDIATE",
+            Self::PutReq => "PUT_REQ",
+            Self::PutNak => "PUT_NAK",
+            Self::PutAck => "PUT_ACK",
+            Self::PutDone => "PUT_DONE",
+            Self::GetReq => "GET_REQ",
+            Self::GetDone => "GET_DONE",
+        }
+    }
+}
+
+/// The three messages that end a transfer with a status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    PutNak,
+    PutDone,
+    GetDone,
+}
+
+/// Names a transfer to the side that chose it. The other side only echoes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cookie(pub u64);
+
+/// The key to a peer's registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteKey(pub u32);
+
+/// What a connection is asked to be, or agreed to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Params {
+    pub depth: u16,
+    pub max_frags: u16,
+    pub max_message: u32,
+}
+
+/// Abilities beyond the C driver's, announced in a tagged trailer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Features(pub u32);
+
+impl Features {
+    pub const NONE: Self = Self(0);
+    /// A reply shorter than a GET_REQ's sink is written in full.
+    pub const SHORT_GET: Self = Self(1);
+    /// A DONE may invalidate the sink's key.
+    pub const REMOTE_INVALIDATE: Self = Self(2);
+
+    pub const fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub fn has(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LnetType {
+    Ack,
+    Put,
+    Get,
+    Reply,
+}
+
+/// LNet's own header, which we carry untouched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LnetHeader<'a>(pub &'a [u8; LNET_HEADER_SIZE]);
+
+impl LnetHeader<'_> {
+    fn word(self, at: usize) -> u32 {
+        let mut reader = Reader::new(self.0.get(at..).unwrap_or_default(), Order::Little);
+        reader.u32().unwrap_or_default()
+    }
+
+    pub fn kind(self) -> Option<LnetType> {
+        match self.word(24) {
+            0 => Some(LnetType::Ack),
+            1 => Some(LnetType::Put),
+            2 => Some(LnetType::Get),
+            3 => Some(LnetType::Reply),
+            _ => None,
+        }
+    }
+
+    pub fn payload_len(self) -> u32 {
+        self.word(28)
+    }
+
+    /// The portal that a GET reads from.
+    pub fn get_portal(self) -> u32 {
+        self.word(56)
+    }
+}
+
+/// One range of a sink. The address means something only to its owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frag {
+    pub addr: u64,
+    pub len: u32,
+}
+
+/// Where a sink wants its data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Descriptor<'a> {
+    pub key: RemoteKey,
+    first: Frag,
+    /// The other fragments, still in wire form.
+    rest: &'a [u8],
+    order: Order,
+}
+
+impl<'a> Descriptor<'a> {
+    pub fn single(key: RemoteKey, frag: Frag) -> Self {
+        Self {
+            key,
+            first: frag,
+            rest: &[],
+            order: Order::Little,
+        }
+    }
+
+    pub fn frags(&self) -> impl Iterator<Item = Frag> + Clone + 'a {
+        let mut reader = Reader::new(self.rest, self.order);
+        core::iter::once(self.first).chain(core::iter::from_fn(move || reader.frag()))
+    }
+
+    /// The bytes it has room for.
+    pub fn total(&self) -> u32 {
+        self.frags()
+            .fold(0, |sum, frag| sum.saturating_add(frag.len))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Body<'a> {
+    ConnReq(Params),
+    ConnAck(Params, Features),
+    Noop(Features),
+    Immediate {
+        header: LnetHeader<'a>,
+        payload: &'a [u8],
+    },
+    PutReq {
+        header: LnetHeader<'a>,
+        cookie: Cookie,
+    },
+    PutAck {
+        source: Cookie,
+        cookie: Cookie,
+        sink: Descriptor<'a>,
+    },
+    GetReq {
+        header: LnetHeader<'a>,
+        cookie: Cookie,
+        sink: Descriptor<'a>,
+    },
+    /// `status` is a byte count or a negative error number.
+    End {
+        kind: Ending,
+        cookie: Cookie,
+        status: i32,
+    },
+}
+
+impl Body<'_> {
+    pub fn kind(&self) -> Type {
+        match self {
+            Self::ConnReq(_) => Type::ConnReq,
+            Self::ConnAck(..) => Type::ConnAck,
+            Self::Noop(_) => Type::Noop,
+            Self::Immediate { .. } => Type::Immediate,
+            Self::PutReq { .. } => Type::PutReq,
+            Self::PutAck { .. } => Type::PutAck,
+            Self::GetReq { .. } => Type::GetReq,
+            Self::End {
+                kind: Ending::PutNak,
+                ..
+            } => Type::PutNak,
+            Self::End {
+                kind: Ending::PutDone,
+                ..
+            } => Type::PutDone,
+            Self::End {
+                kind: Ending::GetDone,
+                ..
+            } => Type::GetDone,
+        }
+    }
+
+    /// The bytes that follow what [`Message::encode`] writes.
+    pub fn payload(&self) -> &[u8] {
+        match self {
+            Self::Immediate { payload, .. } => payload,
+            _ => &[],
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Message<'a> {
+    pub order: Order,
+    pub version: Version,
+    /// Credits handed back. In a CONNREQ, a flag.
+    pub credits: u8,
+    /// Whether it carries a checksum.
+    pub summed: bool,
+    pub src: Endpoint,
+    pub dst: Endpoint,
+    pub body: Body<'a>,
+}
