@@ -1,0 +1,9 @@
+# SPDX-License-Identifier: GPL-2.0
+# Lustre's own LNet tests, from the tree in LUSTRE=, on each driver in turn.
+# ONLY="232 310" chooses among them.
+
+.PHONY: sanity-lnet
+sanity-lnet:
+	@test -n "$(LUSTRE)" || { echo "error: give a built Lustre tree as LUSTRE=" >&2; exit 1; }
+	@LUSTRE="$(LUSTRE)" ONLY="$(ONLY)" KERNEL="$(or $(KERNEL),plain)" \
+		selftests/run test lustre_sanity
