@@ -4,6 +4,7 @@
 
 TOP=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 CACHE=${KO2IBLND_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/ko2iblnd}
+CACHE=$(realpath -m -s "$CACHE")
 export TOP CACHE
 
 say() { printf '==> %s\n' "$*" >&2; }
@@ -33,4 +34,13 @@ logged() {
 		fi
 	done
 	wait "$pid" || { tail -n 40 "$log" >&2; die "$1 failed; the full log is $log"; }
+}
+
+# Print a directory in the cache for what the tool NAME derives from this checkout.
+checkout_cache() {
+	local dir
+	dir=$CACHE/builds/$1-$(sha256sum <<<"$TOP" | cut -c 1-16)
+	mkdir -p "$dir"
+	touch "$dir"
+	echo "$dir"
 }

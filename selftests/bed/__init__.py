@@ -3,7 +3,7 @@
 
 from .builds import Driver
 from .channel import CommandError, Job, Result
-from .cluster import BOND, PAIR, RAILS, ROUTER, TRIO, Bed, Topology
+from .cluster import BOND, NO_GUESTS, PAIR, RAILS, ROUTER, TRIO, Bed, Topology
 from .guest import Guest
 from .registry import test
 from .util import CACHE, TOP, BedError, Skip, Timeout, host, parallel, wait_for
@@ -11,6 +11,7 @@ from .util import CACHE, TOP, BedError, Skip, Timeout, host, parallel, wait_for
 __all__ = [
     "BOND",
     "CACHE",
+    "NO_GUESTS",
     "PAIR",
     "RAILS",
     "ROUTER",

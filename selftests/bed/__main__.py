@@ -2,27 +2,49 @@
 """The command line behind selftests/run."""
 
 import argparse
+import importlib
 import sys
+import time
 
-from . import builds, registry
+from . import builds, hosttests, kernels, registry
 from .ktap import Report
 from .runner import Runner
 from .util import BedError
 
 
+def test(patterns: list[str]) -> int:
+    start = time.monotonic()
+    on_host = [pattern for pattern in patterns if hosttests.wanted(pattern)]
+    in_guests = [pattern for pattern in patterns if pattern not in on_host]
+    tests = registry.find(in_guests) if in_guests or not patterns else []
+    if any(each.lustre for each in tests):
+        kernels.lustre_trees()  # Refuse a wrong tree before anything slow.
+    outcomes = hosttests.run(on_host if patterns else hosttests.GROUPS)
+    report = Report(len(outcomes) + len(tests))
+    for outcome in outcomes:
+        report.add(outcome)
+    Runner(report).run(tests)
+    report.note(f"{time.monotonic() - start:.0f} s in all")
+    return report.finish()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="selftests/run")
-    parser.add_argument("command", choices=("test", "list"))
-    parser.add_argument("patterns", nargs="*", metavar="GLOB")
+    commands = ("test", "list", "clippy", "demo", "shell", "soak", "bench")
+    parser.add_argument("command", choices=commands)
+    parser.add_argument("patterns", nargs="*", metavar="GLOB", help="the tests to run or list")
     arguments = parser.parse_args()
     builds.prune()
-    tests = registry.find(arguments.patterns)
-    if arguments.command == "list":
-        print("\n".join(test.name for test in tests))
-        return 0
-    report = Report(len(tests))
-    Runner(report).run(tests)
-    return report.finish()
+    match arguments.command:
+        case "test":
+            return test(arguments.patterns)
+        case "list":
+            print("\n".join(each.name for each in registry.find(arguments.patterns)))
+        case "clippy":
+            hosttests.kernel_clippy()
+        case command:
+            importlib.import_module(f"commands.{command}").main()
+    return 0
 
 
 try:

@@ -24,6 +24,7 @@ class Topology:
     links: int
 
 
+NO_GUESTS = Topology((), links=0)
 PAIR = Topology(((0, 1), (0, 1)), links=1)
 RAILS = Topology(PAIR.wiring, links=2)
 TRIO = Topology(((0,), (0,), (0,)), links=1)

@@ -247,14 +247,14 @@ class Guest:
         for link in range(wanted[1]):
             steps += [f"address add {self.address(link)}/16 dev eth{link}"]
             steps += [f"link set eth{link} mtu {MTU} up"]
-        self.sh(
-            f"{RESET}; clear_network; set -e; modprobe -a rdma_ucm {FABRIC_MODULES[fabric]}\n"
-            f"ip -batch - <<<{shlex.quote(chr(10).join(steps))}"
+        modules = f"ib_uverbs rdma_ucm {FABRIC_MODULES[fabric]}"
+        self.run(
+            f"{RESET}; clear_network; modprobe -a {modules} && ip -batch -", stdin="\n".join(steps)
         )
         for link in range(wanted[1]):
             self.add_rdma(link)
-            state = f"/sys/class/net/eth{link}/operstate"
-            wait_for(lambda path=state: self.read(path) == "up\n", state)  # type: ignore[misc]
+        states = [f"/sys/class/net/eth{link}/operstate" for link in range(wanted[1])]
+        wait_for(lambda: all(self.read(state) == "up\n" for state in states), "the links")
         self._network_state = self.sh(f"{RESET}; network_state")
 
     # Life cycle

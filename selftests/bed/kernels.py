@@ -111,7 +111,7 @@ def system(*, lustre: bool, only: str | None = None, prefer: str | None = None) 
         if name in trees:
             return System(kernel(name), trees[name])
     kind = f" for the {only} kernel" if only else ""
-    raise Skip(f"needs a Lustre tree built{kind} (LUSTRE=)" if kind else "needs Lustre (LUSTRE=)")
+    raise Skip(f"needs a Lustre tree built{kind} (LUSTRE=)")
 
 
 def foreign_peer() -> System:

@@ -2,6 +2,19 @@
 """Results in the kernel's test output format."""
 
 
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one test ended: it passed unless it has a problem or a reason to be skipped."""
+
+    name: str
+    problem: str = ""
+    skipped: str = ""
+    seconds: float | None = None
+
+
 class Report:
     """Prints results as they come, and counts them."""
 
@@ -15,22 +28,18 @@ class Report:
         for line in text.splitlines():
             print(f"# {line}", flush=True)
 
-    def _line(self, verdict: str, name: str, comment: str) -> None:
-        number = self.passed + self.skipped + len(self.failed)
-        print(f"{verdict} {number} {name}{' # ' if comment else ''}{comment}", flush=True)
-
-    def result(self, name: str, problem: str = "", seconds: float | None = None) -> None:
-        """Record a pass or, if there is a problem, a failure."""
-        if problem:
-            self.failed.append(name)
-            self.note(problem)
+    def add(self, outcome: Outcome) -> None:
+        comment = "" if outcome.seconds is None else f" # {outcome.seconds:.1f} s"
+        if outcome.problem:
+            self.failed.append(outcome.name)
+            self.note(outcome.problem)
+        elif outcome.skipped:
+            self.skipped += 1
+            comment = f" # SKIP {outcome.skipped}"
         else:
             self.passed += 1
-        self._line("not ok" if problem else "ok", name, f"{seconds:.1f} s" if seconds else "")
-
-    def skip(self, name: str, reason: str) -> None:
-        self.skipped += 1
-        self._line("ok", name, f"SKIP {reason}")
+        number = self.passed + self.skipped + len(self.failed)
+        print(f"{'not ok' if outcome.problem else 'ok'} {number} {outcome.name}{comment}", flush=True)
 
     def finish(self) -> int:
         """Print the totals and return an exit status."""

@@ -33,6 +33,8 @@ class Test:
 
     def systems(self) -> list[System]:
         """Return what each guest runs, or raise Skip."""
+        if not self.topology.wiring and not self.lustre:
+            return []
         systems = [kernels.system(lustre=self.lustre, only=self.kernel)] * len(self.topology.wiring)
         if self.foreign_peer:
             systems[-1] = kernels.foreign_peer()

@@ -12,7 +12,7 @@ from . import qemu
 from .cluster import Bed, log_directory
 from .guest import KERNEL_REPORT, Guest
 from .kernels import System
-from .ktap import Report
+from .ktap import Outcome, Report
 from .registry import Test
 from .util import Skip, Timeout
 
@@ -97,7 +97,7 @@ class Runner:
             try:
                 systems = test.systems()
             except Skip as reason:
-                self._report.skip(test.name, str(reason))
+                self._report.add(Outcome(test.name, skipped=str(reason) or "no reason given"))
                 continue
             key = (tuple(system.kernel for system in systems), test.topology.wiring, test.hardware)
             groups.setdefault(key, []).append((test, systems))
@@ -126,7 +126,7 @@ class Runner:
         for guest, system in zip(bed, systems, strict=True):
             guest.system = system
         bed.start(test.fabric)
-        if booting:
+        if booting and systems:
             names = ", ".join(system.kernel.name for system in systems)
             how = qemu.accelerator(systems[0].kernel)
             self._report.note(f"booted {names} ({how}) in {time.monotonic() - start:.0f} s")
@@ -141,12 +141,12 @@ class Runner:
             start = time.monotonic()
             problem = _attempt(test, bed)
         except Skip as reason:
-            self._report.skip(test.name, str(reason))
+            self._report.add(Outcome(test.name, skipped=str(reason) or "no reason given"))
         except Exception as error:
             problem = _describe(error) + "".join(map(console_excerpt, self._bed or ()))
-            self._report.result(test.name, problem)
+            self._report.add(Outcome(test.name, problem))
         else:
-            self._report.result(test.name, problem, time.monotonic() - start)
+            self._report.add(Outcome(test.name, problem, seconds=time.monotonic() - start))
         if problem or test.spoils:
             self._discard()
         for guest in self._bed or ():
