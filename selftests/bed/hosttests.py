@@ -59,12 +59,16 @@ def linters(pattern: str) -> Iterator[Outcome]:
 def rust_tests(part: str) -> Iterator[Outcome]:
     """Run the Rust tests that have `part` in their names."""
     say("building and running the host tests")
-    passed, output = _run(TOP / "scripts/cargo", "test", "--workspace", "--no-fail-fast", "--", part)
+    passed, output = _run(
+        TOP / "scripts/cargo", "test", "--workspace", "--no-fail-fast", "--", part
+    )
     results = RESULT.findall(output)
     for name, verdict, reason in results:
         problem = ""
         if verdict == "FAILED":
-            own = re.search(rf"^---- {re.escape(name)} stdout ----$(.*?)^(----|failures:)", output, re.M | re.S)
+            own = re.search(
+                rf"^---- {re.escape(name)} stdout ----$(.*?)^(----|failures:)", output, re.M | re.S
+            )
             problem = own[1][-4000:] if own else verdict
         skipped = (reason or verdict) if verdict == "ignored" else ""
         yield Outcome(f"host.{name}", problem, skipped)

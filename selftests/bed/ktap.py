@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 """Results in the kernel's test output format."""
 
-
 from dataclasses import dataclass
 
 
@@ -39,7 +38,9 @@ class Report:
         else:
             self.passed += 1
         number = self.passed + self.skipped + len(self.failed)
-        print(f"{'not ok' if outcome.problem else 'ok'} {number} {outcome.name}{comment}", flush=True)
+        print(
+            f"{'not ok' if outcome.problem else 'ok'} {number} {outcome.name}{comment}", flush=True
+        )
 
     def finish(self) -> int:
         """Print the totals and return an exit status."""

@@ -36,7 +36,11 @@ def attach(bed: Bed) -> None:
         shells = []
         for guest, line in zip(bed, lines, strict=True):
             line.connect(str(guest.terminal))
-            guest.env |= {"TERM": os.environ.get("TERM", "vt100"), "PS1": r"\h:\w# ", "TOP": str(TOP)}
+            guest.env |= {
+                "TERM": os.environ.get("TERM", "vt100"),
+                "PS1": r"\h:\w# ",
+                "TOP": str(TOP),
+            }
             shells.append(
                 guest.spawn(
                     f'cd "$TOP"; exec <>/dev/ttyS1 >&0 2>&0; stty rows {rows} cols {columns}; '
