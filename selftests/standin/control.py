@@ -36,7 +36,7 @@ class Control:
             return relay
         return self._guest.spawn(self._relay)
 
-    def __call__(self, command: str, patience: float = 0, /, **arguments: object) -> Any:  # noqa: ANN401
+    def __call__(self, command: str, patience: float = 0, /, **arguments: object) -> Any:
         """Return the command's decoded answer, or raise OSError. None leaves an argument out."""
         words = (
             f"{key}={int(value) if isinstance(value, int) else value}"

@@ -141,7 +141,7 @@ class Node:
         for name, value in parameters.items():
             self.guest.write(f"{PARAMETERS}/{name}", str(value))
 
-    def state(self, name: str) -> Any:  # noqa: ANN401
+    def state(self, name: str) -> Any:
         """Parse one of the driver's YAML files in debugfs."""
         return yaml.load(self.guest.read(f"{DEBUGFS}/{name}"), yaml.CSafeLoader)
 

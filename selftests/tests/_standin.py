@@ -1,0 +1,92 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What the standin_* tests share."""
+
+from contextlib import contextmanager
+
+from bed import test, wait_for
+from standin import MIB
+
+# Guests for races, CPU partitions and leaks. One definition, so that one boot serves them all.
+SMP = {"cpus": 2, "cmdline": "kmemleak=on"}
+RECEIVE_QUEUES = {"rq": {}, "srq": {"use_srq": 1}}
+
+
+def on_both_fabrics(function):
+    """Declare a test on soft-RoCE, and again on soft-iWARP."""
+    return test()(test(fabric="siw", suffix="siw")(function))
+
+
+def fault_test(**options):
+    """Declare a test that takes module parameters: none, then the shared receive queue."""
+    return test(cases=RECEIVE_QUEUES, **options)
+
+
+def refusal(function, *arguments, **keywords):
+    """Return the errno with which a call fails."""
+    try:
+        result = function(*arguments, **keywords)
+    except OSError as error:
+        return error.errno
+    raise AssertionError(f"not refused: {result}")
+
+
+def exchange(a, b):
+    """Move verified small and bulk data each way."""
+    for node, peer in (a, b), (b, a):
+        node.reach(peer.nid)
+        node.put(peer.nid, 20_000).check()
+        node.get(peer.nid, 20_000).check()
+
+
+def load(a, b, size=MIB // 8, depth=4):
+    """Start endless mixed traffic each way, and return once it flows."""
+    jobs = [
+        node.send(peer.nid, "mix", size, depth=depth, seconds=3600, patience=3, seed=seed)
+        for seed, (node, peer) in enumerate(((a, b), (b, a)))
+    ]
+    return flowing(jobs)
+
+
+def flowing(jobs):
+    """Wait until every job moves again."""
+    return [job.progress(8) for job in jobs]
+
+
+def stop(jobs):
+    """End traffic that may have met failures, but never wrong data."""
+    reports = [job.stop() for job in jobs]
+    assert not any(report.corrupt for report in reports)
+    return reports
+
+
+def wait_connections(node, count, nid=None):
+    wait_for(lambda: len(node.connections(nid)) == count, f"{count} connections on {node}")
+
+
+def wait_closed(*nodes):
+    """Wait until the nodes have let go of every queue pair."""
+    for node in nodes:
+        wait_for(lambda n=node: not n.resources()["queue_pairs"], f"no queue pair on {node}")
+
+
+def reset(a, b):
+    """Make two nodes strangers again."""
+    for node in a, b:
+        if node.peers():
+            with_no_peer_left(node)
+    wait_closed(a, b)
+
+
+def with_no_peer_left(node):
+    try:
+        node.del_peer()
+    except FileNotFoundError:
+        assert not node.peers()
+
+
+@contextmanager
+def netem(node, rule):
+    """Disturb the packets that a node sends."""
+    node.guest.sh(f"tc qdisc add dev eth0 root netem {rule}")
+    yield
+    node.guest.sh("tc qdisc del dev eth0 root")

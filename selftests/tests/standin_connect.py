@@ -1,0 +1,266 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Making, sizing, keeping and closing connections."""
+
+import time
+from errno import EHOSTUNREACH, EIO, ENOENT
+
+from bed import RAILS, parallel, test, wait_for
+from standin import Health, Node, nid, start
+
+from ._standin import (
+    exchange,
+    netem,
+    on_both_fabrics,
+    refusal,
+    reset,
+    wait_closed,
+    wait_connections,
+)
+
+
+def depths(node):
+    return [each["queue_depth"] for each in node.state("connections")["connections"]]
+
+
+@on_both_fabrics
+def either_side_dials(bed):
+    """One connection serves both directions, and lctl's calls list and close it."""
+    a, b = start(bed)
+    mtu = 4096 if bed.fabric == "rxe" else 0
+    for dialler, other in (a, b), (b, a):
+        dialler.put(other.nid).check()
+        exchange(a, b)
+        assert dialler.peers() == [other.nid]
+        assert dialler.connections() == [(other.nid, mtu)]
+        assert other.connections() == [(dialler.nid, mtu)]
+        dialler.control("ioctl", op="debug_peer", peer=other.nid)
+        dialler.disconnect(other.nid)
+        wait_closed(a, b)
+        assert refusal(dialler.disconnect, other.nid) == ENOENT
+    assert refusal(a.del_peer, nid("10.0.0.99")) == ENOENT
+    a.disconnect()
+    assert a.counters().peer_downs == b.counters().peer_downs == 0
+
+
+@on_both_fabrics
+def depth_is_negotiated(bed):
+    a, b = start(bed, up=False)
+    a.up(peer_credits=32)
+    b.up(peer_credits=8)
+    for dialler, other in (a, b), (b, a):
+        dialler.put(other.nid, 100, count=100, depth=32).check()
+        assert depths(a) == depths(b) == [8]
+        reset(a, b)
+
+
+@test()
+def deep_queues(bed):
+    """CR4: peer_credits of 128 and 255 connect at that depth, and can all be used."""
+    a, b = start(bed, up=False)
+    for depth in 128, 255:
+        a.up(peer_credits=depth)
+        b.up(peer_credits=depth)
+        b.policy("hold")
+        job = a.send(b.nid, "put", 4000, count=depth, depth=depth)
+        b.wait_parked(depth)
+        assert depths(a) == depths(b) == [depth]
+        b.release()
+        job.wait().check()
+        a.down()
+        b.down()
+
+
+@on_both_fabrics
+def conns_per_peer(bed):
+    a, b = start(bed, up=False)
+    a.up(conns_per_peer=4)
+    b.up()
+    a.reach(b.nid)
+    wait_connections(a, 4)
+    wait_connections(b, 4)
+    a.run(b.nid, "mix", 16384, count=40, depth=8).check()
+    assert all(each["messages_sent"] >= 5 for each in a.state("connections")["connections"])
+
+    reset(a, b)
+    a.control("ioctl", op="conns_per_peer", value=2)
+    a.reach(b.nid)
+    wait_connections(b, 2)
+
+
+@on_both_fabrics
+def two_nets_on_one_interface(bed):
+    a, b = start(bed)
+    a1, b1 = (node.up(net=1).nid for node in (a, b))
+    a.put(b.nid, 9000).check()
+    a.put(b1, 9000, source=a1).check()
+    assert (b.peers(b.nid), b.peers(b1)) == ([a.nid], [a1])
+    b.down(b.nid)
+    a.disconnect(nid=a1)
+    a.reach(b1, source=a1)
+    assert a.put(b.nid).failed
+
+
+@on_both_fabrics
+def own_nid(bed):
+    """CN12"""
+    a, _ = start(bed)
+    a.run(a.nid, "mix", 65536, count=20, depth=4).check()
+
+
+@on_both_fabrics
+def nobody_listens(bed):
+    """CN3, LH3: a prompt failure, a peer-down notice, and no delay once the peer is up."""
+    a, b = start(bed, up=False)
+    a.up()
+    report = a.put(nid(b.guest.ip))
+    assert report.errors == {(EHOSTUNREACH, Health.NETWORK_TIMEOUT)}
+    assert report.seconds < 5
+    wait_for(lambda: a.counters().peer_downs, "a peer-down notice")
+    assert [each.peer for each in a.events() if each.kind == "peer_down"] == [nid(b.guest.ip)]
+    b.up()
+    exchange(a, b)
+
+
+@test()
+def unprivileged_sender(bed):
+    """CN10: a task without capabilities dials, from a privileged port."""
+    a, b = start(bed, require_privileged_port=1)
+    user = Node(a.guest, "setpriv --bounding-set=-all --inh-caps=-all")
+    user.put(b.nid, 100).check()
+
+
+@test()
+def privileged_ports(bed):
+    """CN11"""
+    a, b = start(bed)
+    for used in 0, 1:
+        for required in 0, 1:
+            a.tune(use_privileged_port=used)
+            b.tune(require_privileged_port=required)
+            assert a.put(b.nid).failed == (required and not used)
+            reset(a, b)
+    b.guest.wait_log("privileged")
+
+
+@test(topology=RAILS)
+def request_for_another_nid(bed):
+    """LH4: a request that reaches a listener without its NID is refused, naming both."""
+    a, b = start(bed)
+    a1 = a.up(net=1).nid
+    b.up("eth1", net=1)
+    wrong = nid(b.guest.ip, 1)
+    assert a.put(wrong, source=a1).failed
+    line = b.guest.wait_log(wrong)
+    assert a1 in line
+    exchange(a, b)
+
+
+@test()
+def persistent_peers(bed):
+    """Named peers are dialled with no traffic: at start-up, and after each loss."""
+    a, b = start(bed, up=False, persistent_peers=nid(bed[1].ip))
+    a.up()
+    for _ in range(2):
+        b.up()
+        wait_connections(a, 1)
+        a.disconnect()
+        wait_connections(a, 1)
+        b.down()
+        wait_connections(a, 0)
+    assert not b.counters().puts
+
+
+@test()
+def keepalive(bed):
+    """CR6: an idle connection stays while its peer lives, and is closed once it is dead."""
+    a, b = start(bed, keepalive=1, timeout=3)
+    a.reach(b.nid)
+    packets = "/sys/class/net/eth0/statistics/tx_packets"
+    before = int(a.guest.read(packets))
+    time.sleep(4)
+    assert 2 <= int(a.guest.read(packets)) - before < 30
+    assert len(a.connections()) == 1
+    assert not a.state("history")["history"]
+    with netem(b, "loss 100%"):
+        wait_connections(a, 0)
+        wait_for(lambda: a.counters().peer_downs, "a peer-down notice")
+    exchange(a, b)
+
+
+@test()
+def deleting_a_peer_fails_its_sends(bed):
+    a, b = start(bed)
+    a.reach(b.nid)
+    reset(a, b)
+    with netem(b, "loss 100%"):
+        job = a.send(b.nid, "put", 10, count=3, depth=3)
+        a.del_peer(b.nid)
+        report = job.wait(10)
+    assert (report.failed, {error for error, _ in report.errors}) == (3, {EIO})
+    exchange(a, b)
+
+
+@test()
+def connection_limit(bed):
+    """Past max_connections a request is rejected at once; the others carry on."""
+    a, b = start(bed, up=False)
+    b.tune(max_connections=2)
+    b.up()
+    a.up(conns_per_peer=2)
+    a.reach(b.nid)
+    wait_connections(b, 2)
+    a.guest.sh("ip address add 10.0.1.1/16 dev eth0")
+    other = a.up(None, address="10.0.1.1").nid
+    report = a.put(b.nid, source=other)
+    assert report.failed
+    assert report.seconds < 5
+    b.guest.wait_log("max_connections")
+    exchange(a, b)
+    b.tune(max_connections=10)
+    a.reach(b.nid, source=other)
+
+
+@test()
+def both_dial_at_once(bed):
+    """CN1: delayed packets make the two requests cross."""
+    a, b = start(bed)
+    crossed = 0
+    with netem(a, "delay 30ms"), netem(b, "delay 30ms"):
+        for _ in range(6):
+            reports = parallel(lambda n: n[0].put(n[1].nid, 5000, count=2), ((a, b), (b, a)))
+            assert all(report.check() for report in reports)
+            assert 1 <= len(a.connections()) <= 2
+            crossed += len(a.connections()) == 2
+            reset(a, b)
+    bed.note(f"the requests crossed in {crossed} of 6 rounds")
+
+
+@test()
+def handshake_limit(bed):
+    """Past max_handshakes a request is rejected at once, and holds nothing."""
+    a, b = start(bed, up=False)
+    a.up(conns_per_peer=4)
+    b.up()
+    b.tune(max_handshakes=2)
+    a.guest.sh(f"ping -c1 {b.guest.ip}")
+    with netem(b, "delay 1s"):
+        job = a.send(b.nid, "put", 10)
+        b.guest.wait_log("max_handshakes")
+        assert b.resources()["queue_pairs"] == 2
+        job.wait().check()
+
+
+@test()
+def redials_back_off(bed):
+    """CN4, CF6: attempts are paced, memory and the log stay flat, and recovery is quick."""
+    a, b = start(bed, use_privileged_port=0, require_privileged_port=1)
+    report = a.put(b.nid, 10, seconds=5, depth=16)
+    assert report.failed == report.issued
+    attempts = len(a.state("history")["history"])
+    assert 4 <= attempts <= 16
+    wait_closed(a, b)
+    lines = [line for line in a.guest.dmesg().splitlines() if "rejected:" in line]
+    assert 1 <= len(lines) <= attempts
+    assert all(b.nid in line for line in lines)
+    b.tune(require_privileged_port=0)
+    assert a.put(b.nid, 10).check().seconds < 3

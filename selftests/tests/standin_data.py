@@ -1,0 +1,134 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Data arrives intact, by the right path, whatever its size and layout."""
+
+from errno import EIO, ENODATA
+
+from bed import test, wait_for
+from standin import INLINE_LIMIT, MIB, Health, Shape, start
+
+from ._standin import exchange, on_both_fabrics
+
+LAYOUTS = {
+    "one byte into the page": (Shape(offset=1), 70_000),
+    "last byte of the page": (Shape(offset=4095), 8194),
+    "a hole in every page": (Shape(fragment=4079, holes=True), 70_000),
+    "tiny adjacent fragments": (Shape(fragment=7), 9000),
+    "tiny fragments with holes": (Shape(offset=5, fragment=13, holes=True), 9000),
+    "single bytes, inline": (Shape(fragment=1, holes=True), 600),
+    "two pages, inline": (Shape(offset=4000), INLINE_LIMIT),
+}
+
+
+@on_both_fabrics
+def sizes(bed):
+    """MR1: each side of the inline limit and of a page, with and without an ACK."""
+    a, b = start(bed)
+    for size in 0, 1, 256, INLINE_LIMIT, INLINE_LIMIT + 1, 4096, 4097, 65536, MIB:
+        before = b.counters()
+        assert a.put(b.nid, size).check().length == size
+        assert a.get(b.nid, size).check().length == size
+        assert b.counters().rdma_requests - before.rdma_requests == 2 * (size > INLINE_LIMIT)
+    for size in 0, 100, 30_000:
+        goal = a.counters().puts + 1
+        b.put(a.nid, size, ack=False).check()
+        wait_for(lambda n=goal: a.counters().puts == n, "the PUT to arrive")
+    assert a.counters().bytes == 30_100
+
+
+@on_both_fabrics
+def layouts(bed):
+    """MR2: offsets, holes and tiny fragments, as the source, the sink and both."""
+    a, b = start(bed)
+    for shape, size in LAYOUTS.values():
+        for ends in {"local": shape}, {"remote": shape}, {"local": shape, "remote": shape}:
+            assert a.put(b.nid, size, **ends).check().length == size
+            assert a.get(b.nid, size, **ends).check().length == size
+    widest = Shape(offset=2048)
+    a.put(b.nid, MIB, local=widest, remote=widest).check()
+    assert not b.counters().failed
+
+
+@on_both_fabrics
+def partial_transfers(bed):
+    """MR7: a small range in a huge descriptor, truncated PUTs and short replies."""
+    a, b = start(bed)
+    huge = Shape(offset=777, huge=True)
+    for size in 100, 10_000:
+        a.put(b.nid, size, local=huge, remote=huge).check()
+        a.get(b.nid, size, remote=huge).check()
+    for size, limit in (1000, 0), (1000, 10), (50_000, 0), (50_000, 1), (50_000, 12_345):
+        short = Shape(limit=limit)
+        assert a.put(b.nid, size, remote=short).check().length == limit
+        assert a.get(b.nid, size, remote=short, routed=True).check().length == limit
+        for sink in Shape(), Shape(fragment=1000, holes=True):
+            assert a.get(b.nid, size, remote=short, local=sink).check().length == limit
+
+
+@on_both_fabrics
+def unwanted_messages(bed):
+    """Unmatched and dropped requests end properly, and give their credits back."""
+    a, b = start(bed)
+    nowhere = Shape(unmatched=True)
+    exchange(a, b)
+    for size in 10, 10_000:
+        a.put(b.nid, size, remote=nowhere, ack=False, count=20, depth=4).check()
+    report = a.get(b.nid, 10_000, remote=nowhere, count=10, depth=10)
+    assert (report.failed, report.errors) == (10, {(ENODATA, Health.REMOTE_ERROR)})
+    assert b.counters().dropped == 50
+    exchange(a, b)
+    assert len(a.connections()) == 1
+
+
+@test()
+def routed_get(bed):
+    """A GET bound for a router travels as a small message, and its reply as a PUT."""
+    a, b = start(bed)
+    a.reach(b.nid)
+    a.get(b.nid, 100_000, routed=True).check()
+    assert (a.counters().rdma_requests, b.counters().rdma_requests) == (1, 0)
+
+
+@on_both_fabrics
+def checksums(bed):
+    a, b = start(bed, cksum=1)
+    exchange(a, b)
+    scattered = Shape(offset=4000, fragment=50, holes=True)
+    a.put(b.nid, INLINE_LIMIT, local=scattered).check()
+    b.tune(cksum=0)
+    a.run(b.nid, "mix", 8192, count=40, depth=4).check()
+
+
+@test()
+def gpu_memory(bed):
+    """GPU buffers go by RDMA however small, through LNet's mapping calls."""
+    a, b = start(bed)
+    gpu = Shape(gpu=True)
+    a.reach(b.nid)
+    for size in 1, 50_000:
+        a.put(b.nid, size, local=gpu, remote=gpu).check()
+        a.get(b.nid, size, local=gpu, remote=gpu).check()
+    assert b.counters().rdma_requests == 4
+    for node in a, b:
+        wait_for(lambda n=node: n.counters().gpu_unmaps == 4, "every mapping to be undone")
+        assert node.counters().gpu_maps == 4
+
+    a.set(gpu=0)
+    a.put(b.nid, 10_000, local=gpu).check()
+    a.get(b.nid, 10_000, local=gpu).check()
+    a.set(gpu=-EIO)
+    assert a.get(b.nid, 10_000, local=gpu).failed == 1
+    assert a.put(b.nid, 10_000, local=gpu).failed == 1
+    assert (a.counters().gpu_maps, a.counters().gpu_unmaps) == (4, 4)
+    assert a.control("ioctl", op="dev_prio", value=3)["value"] == 103
+    exchange(a, b)
+
+
+@test()
+def busy_poll(bed):
+    """Polling schedulers carry traffic, and still go to sleep when it ends."""
+    a, b = start(bed, busy_poll=200)
+    a.run(b.nid, "mix", 16384, count=60, depth=2).check()
+    states = "ps -e -o state=,comm= | grep kiblnd_sd"
+    wait_for(lambda: "R " not in a.guest.sh(states), "the schedulers to sleep")
+    a.tune(busy_poll=0)
+    exchange(a, b)

@@ -1,0 +1,266 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Connections, nets, links and devices that go away, under load, and come back."""
+
+import time
+
+from bed import BOND, RAILS, parallel, test, wait_for
+from standin import attach, nid, start
+
+from ._standin import (
+    SMP,
+    exchange,
+    fault_test,
+    flowing,
+    load,
+    netem,
+    reset,
+    stop,
+    wait_closed,
+    wait_connections,
+)
+
+CM_EVENTS = [*range(19), 99]
+DEVICE_FATAL, PORT_ACTIVE, PORT_ERR = 8, 9, 10
+
+
+def wait_fatal(node, fatal, index=0):
+    wait_for(lambda: node.interfaces()[index].fatal == fatal, f"fatal={fatal} on {node}")
+
+
+@fault_test(**SMP)
+def disconnects_under_load(bed, parameters):
+    """EV4, SD5, CF7: both sides close at once while sending, dialling and being listed."""
+    a, b = start(bed, **parameters)
+    jobs = load(a, b, size=16384)
+
+    def churn(node):
+        for _ in range(15):
+            node.disconnect()
+            for peer in node.peers():
+                assert peer in {a.nid, b.nid}
+            assert all(mtu == 4096 for _, mtu in node.connections())
+            node.state("peers")
+            node.state("connections")
+
+    parallel(churn, (a, b))
+    stop(flowing(jobs))
+
+
+@fault_test()
+def net_deleted_under_load(bed, parameters):
+    """SD1, CN7, CN8: the net goes promptly, and its next incarnation is reached unaided."""
+    a, b = start(bed, **parameters)
+    ours = a.send(b.nid, "mix", 65536, depth=8, seconds=3600, patience=2)
+    for _ in range(3):
+        theirs = b.send(a.nid, "mix", 65536, depth=8, seconds=3600)
+        flowing([ours, theirs])
+        assert b.down() < 10
+        stop([theirs])
+        assert not any(b.resources().values())
+        b.up()
+    assert stop(flowing([ours]))[0].failed
+
+
+@fault_test()
+def shutdown_while_connecting(bed, parameters):
+    """Shutdown waits for no timeout of the connection manager, nor for a dead peer."""
+    a = attach(bed, bed[0]).load(persistent_peers=f"{nid(bed[1].ip)},10.0.0.99@o2ib", **parameters)
+    b = attach(bed, bed[1]).load(**parameters)
+    b.up()
+    a.up()
+    wait_connections(a, 1)
+    with netem(b, "loss 100%"):
+        assert a.down() < 3
+        a.up()
+        wait_for(lambda: a.resources()["queue_pairs"], "an attempt")
+        assert a.down() < 3
+
+
+@fault_test()
+def peer_dies_with_full_queues(bed, parameters):
+    """CR3, CN8: everything is flushed and finalised; the peer's new life replaces its old."""
+    a, b = start(bed, up=False, timeout=3, **parameters)
+    a.up(peer_credits=64)
+    b.up(peer_credits=64)
+    a.reach(b.nid)
+    with netem(b, "loss 100%"):
+        report = a.run(b.nid, "mix", 16384, count=150, depth=150, greedy=True)
+        assert report.failed == 150
+        assert report.seconds < 15
+        b.down()
+    b.up()
+    exchange(a, b)
+
+    # This time a never hears that b went.
+    with netem(b, "loss 100%"):
+        b.down()
+    b.up()
+    assert len(a.connections()) == 1
+    b.put(a.nid, 100).check()
+    wait_connections(a, 1)
+    exchange(a, b)
+
+
+@test(kernel="plain", memory=2048)
+def reboots(bed):
+    """SD3, CN8: the machine can go down with LNet up, and is welcome afterwards."""
+    a, b = start(bed, timeout=5)
+    job = a.send(b.nid, "mix", 65536, depth=4, seconds=3600, patience=2).progress(8)
+    b.guest.write("/proc/sys/kernel/ctrl-alt-del", "1")
+    b.guest.spawn("python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0x4321fedc)'")
+    b.guest.wait_log("Power down")
+    b.guest.reboot()
+    b.load().up()
+    stop(flowing([job]))
+    wait_connections(a, 1)
+
+
+@fault_test()
+def link_flaps(bed, parameters):
+    """EV2, EV5: attempts fail at every stage, some before the call that began them returns."""
+    a, b = start(bed, timeout=3, **parameters)
+    job = a.send(b.nid, "put", 5000, depth=2, seconds=3600, patience=1).progress()
+    assert a.put(nid("192.0.2.1"), count=3).failed == 3
+    for pause in 0, 0.02, 0.1, 0.3:
+        a.disconnect()
+        time.sleep(pause)
+        a.guest.sh(f"ip link set eth0 down; sleep {pause}; ip link set eth0 up")
+    wait_fatal(a, False)
+    stop(flowing([job]))
+
+
+@fault_test(topology=RAILS)
+def one_rail_of_two(bed, parameters):
+    """LH1: the status of each interface follows its own link and address."""
+    a, b = start(bed, timeout=3, **parameters)
+    a1, b1 = (node.up("eth1").nid for node in (a, b))
+    first = a.send(b.nid, "put", 5000, seconds=3600)
+    second = a.send(b1, "put", 5000, source=a1, seconds=3600, patience=1).progress()
+    a.guest.carrier(1, up=False)
+    wait_fatal(a, True, 1)
+    first.progress(8)
+    a.guest.carrier(1, up=True)
+    wait_fatal(a, False, 1)
+    stop(flowing([second]))
+    for change, fatal in ("delete", True), ("add", False):
+        a.guest.sh(f"ip address {change} {a.guest.address(1)}/16 dev eth1")
+        wait_fatal(a, fatal, 1)
+    a.reach(b1, source=a1)
+    first.stop().check()
+    assert not a.interfaces()[0].fatal_changes
+
+
+@fault_test()
+def device_removed(bed, parameters):
+    """SD3: removal takes under 10 s with LNet up, and traffic returns with the device."""
+    a, b = start(bed, timeout=5, **parameters)
+    a.up(net=1)
+
+    def remove_and_return():
+        began = time.monotonic()
+        a.guest.delete_rdma()
+        assert time.monotonic() - began < 10
+        assert all(ni.fatal for ni in a.interfaces())
+        assert not a.resources()["queue_pairs"]
+        assert a.put(b.nid).failed
+        a.guest.add_rdma()
+        wait_fatal(a, False)
+        wait_fatal(a, False, 1)
+
+    remove_and_return()
+    jobs = load(a, b)
+    remove_and_return()
+    stop(flowing(jobs))
+
+    # Receives that LNet holds must not hold the device.
+    a.policy("hold")
+    held = b.send(a.nid, "mix", 65536, count=4, depth=4, patience=1)
+    a.wait_parked(4)
+    a.policy("accept")
+    remove_and_return()
+    assert a.release() == 4
+    held.wait()
+    exchange(a, b)
+    a.guest.delete_rdma()
+
+
+@fault_test()
+def device_events(bed, parameters):
+    """LH6: port and fatal events reach every net on the adapter; others change nothing."""
+    a, b = start(bed, timeout=5, **parameters)
+    a.up(net=1)
+    jobs = load(a, b, size=16384)
+    for event in [*range(DEVICE_FATAL), *range(PORT_ERR + 1, 20), 99]:
+        a.inject("device", event)
+    flowing(jobs)
+    assert not any(ni.fatal_changes for ni in a.interfaces())
+    for event in PORT_ERR, DEVICE_FATAL:
+        a.inject("device", event)
+        wait_fatal(a, True)
+        wait_fatal(a, True, 1)
+        a.inject("device", PORT_ACTIVE)
+        wait_fatal(a, False)
+        wait_fatal(a, False, 1)
+        flowing(jobs)
+    stop(jobs)
+
+
+@fault_test()
+def cm_events(bed, parameters):
+    """EV1: every event, to a listener and to connections that are open, dialling or accepting."""
+    a, b = start(bed, **parameters)
+    for event in CM_EVENTS:
+        a.reach(b.nid)
+        job = a.send(b.nid, "mix", 16384, count=6, depth=3, patience=0.5)
+        (a, b)[event % 2].inject("cm", event)
+        b.inject("listener", event)
+        stop([job])
+    a.reach(b.nid)
+
+    # With b mute, a stays connecting and b accepting; a third attempt stays resolving.
+    with netem(b, "loss 100%"):
+        for event in CM_EVENTS:
+            reset(a, b)
+            jobs = [a.send(to, "put", 10, ack=False) for to in (b.nid, nid("10.0.0.99"))]
+            wait_for(lambda: b.resources()["queue_pairs"], "b to be accepting")
+            a.inject("cm", event)
+            b.inject("cm", event)
+            reset(a, b)
+            stop(jobs)
+    wait_closed(a, b)
+    exchange(a, b)
+
+
+@fault_test()
+def module_reloads(bed, parameters):
+    """SD2, briefly; `make soak` does it at length."""
+    a, b = start(bed, **parameters)
+    job = b.send(a.nid, "mix", 16384, depth=2, seconds=3600, patience=1)
+    for _ in range(3):
+        job.progress(4)
+        a.unload()
+        a.load(**parameters).up()
+    stop(flowing([job]))
+
+
+@test(topology=BOND, kernel="plain")
+def bond_failover(bed):
+    """LH2: traffic resumes after the active member changes."""
+    a, b = start(bed, up=False, dev_failover=1, timeout=5)
+    a.guest.delete_rdma()
+    a.guest.sh(
+        "ip address flush dev eth0; ip link set eth0 down; "
+        "ip link add bond1 mtu 9000 type bond mode active-backup miimon 100; "
+        "ip link set eth0 master bond1; ip link set eth1 master bond1; "
+        f"ip address add {a.guest.ip}/16 dev bond1; ip link set bond1 up; "
+        "rdma link add rxe0 type rxe netdev bond1"
+    )
+    a.up("bond1")
+    b.up()
+    jobs = load(a, b, size=16384)
+    a.guest.carrier(0, up=False)
+    active = "/sys/class/net/bond1/bonding/active_slave"
+    wait_for(lambda: a.guest.read(active).strip() == "eth1", "the bond to switch")
+    a.disconnect()
+    stop(flowing(jobs))
+    assert not a.fatal

@@ -1,0 +1,87 @@
+# SPDX-License-Identifier: GPL-2.0
+"""RS1: each allocation and verbs call fails in turn, and nothing is left behind."""
+
+import itertools
+import time
+from contextlib import suppress
+
+from bed import parallel, wait_for
+from standin import Shape, start
+
+from ._standin import SMP, exchange, fault_test, reset
+
+KMEMLEAK = "/sys/kernel/debug/kmemleak"
+KMEMLEAK_MIN_AGE = 5
+
+
+def sweep(node, action, recover):
+    """Fail the first, second, ... call that `action` makes on `node`. Return how many there are."""
+    for nth in itertools.count(1):
+        node.tune(fail_nth=nth)
+        action()
+        fired = node.parameter("fail_nth") == "0"
+        node.tune(fail_nth=0)
+        recover()
+        if not fired:
+            assert nth > 1
+            return nth - 1
+    raise AssertionError
+
+
+def leaks(node):
+    """Return what kmemleak finds. It reports an object at its second scan."""
+    for _ in range(2):
+        node.guest.write(KMEMLEAK, "scan")
+    return node.guest.read(KMEMLEAK)
+
+
+def sweep_startup(node):
+    def try_up():
+        with suppress(OSError):
+            node.up()
+
+    return sweep(node, try_up, node.finish)
+
+
+def sweep_traffic(a, b, victim):
+    def settle():
+        wait_for(lambda: not a.counters().owed and not b.counters().owed, "messages to end")
+
+    def send(op, size, **options):
+        assert not a.run(b.nid, op, size, patience=0.2, **options).corrupt
+        settle()
+
+    def reconnect():
+        reset(a, b)
+        a.reach(b.nid)
+
+    reset(a, b)
+    points = {"connect": sweep(victim, lambda: send("put", 10), lambda: reset(a, b))}
+    holes = Shape(fragment=3000, holes=True)
+    for name, op, size, options in (
+        ("small PUT", "put", 2000, {}),
+        ("PUT", "put", 20_000, {}),
+        ("GET", "get", 20_000, {}),
+        ("GET with holes", "get", 9000, {"local": holes, "remote": holes}),
+    ):
+        reconnect()
+        points[name] = sweep(victim, lambda o=op, s=size, k=options: send(o, s, **k), reconnect)
+    return points
+
+
+@fault_test(timeout=900, **SMP)
+def every_call_fails(bed, parameters):
+    a, b = start(bed, up=False, timeout=3, **parameters)
+    bed.note(f"start-up: {sweep_startup(a)} points")
+    a.up()
+    b.up()
+    for victim, role in (a, "initiator"), (b, "target"):
+        bed.note(f"{role}: {sweep_traffic(a, b, victim)}")
+    exchange(a, b)
+    for node in a, b:
+        node.finish()
+    if a.guest.debug:
+        time.sleep(KMEMLEAK_MIN_AGE)
+        assert parallel(leaks, (a, b)) == ["", ""]
+    else:
+        bed.note("this kernel has no kmemleak")
