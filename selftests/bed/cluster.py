@@ -63,7 +63,7 @@ class Bed:
     def _wire(self) -> list[list[Port]]:
         wiring = self.topology.wiring
         cards = [(g, link) for g, segments in enumerate(wiring) for link in range(len(segments))]
-        ports = {}
+        ports: dict[tuple[int, int], Port] = {}
         for segment in {segment for segments in wiring for segment in segments}:
             ends = [(g, link) for g, link in cards if wiring[g][link] == segment]
             cables = [self._sockets / f"{g}.{link}" for g, link in ends]

@@ -60,6 +60,7 @@ class Guest:
         self.hardware = hardware
         self.ports = ports
         self.console = logs / f"{self.name}.console"
+        self.console.touch()
         self.share = logs / "share"
         """A host directory that all guests can write to, as /share."""
         self.terminal = ports[0].cable.with_name(f"{self.name}.terminal")
@@ -287,7 +288,6 @@ class Guest:
     def power_on(self) -> None:
         """Boot, leaving the network down."""
         self.share.mkdir(parents=True, exist_ok=True)
-        self.console.touch()
         hardware = self.hardware
         boot = qemu.boot_arguments(
             self.system.kernel, hardware.cpus, hardware.memory, hardware.cmdline

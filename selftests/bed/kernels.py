@@ -114,6 +114,16 @@ def system(*, lustre: bool, only: str | None = None, prefer: str | None = None) 
     raise Skip(f"needs a Lustre tree built{kind} (LUSTRE=)")
 
 
+def best_system(prefer: str, only: str | None = None) -> System:
+    """Choose a kernel with a Lustre tree if there is one, else without."""
+    try:
+        return system(lustre=True, only=only, prefer=prefer)
+    except Skip:
+        if os.environ.get("LUSTRE"):
+            raise BedError(f"no tree in LUSTRE was built for the {only} kernel") from None
+        return system(lustre=False, only=only, prefer=prefer)
+
+
 def foreign_peer() -> System:
     """Return the kernel and Lustre of a C peer that differs from the node under test."""
     tree = os.environ.get("PEER_LUSTRE")

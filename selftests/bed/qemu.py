@@ -13,7 +13,7 @@ from pathlib import Path
 
 from . import builds
 from .kernels import Kernel
-from .util import CACHE, BedError, host, locked
+from .util import CACHE, BedError, host, locked, setting
 
 QEMU = ("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot")
 KVM = ("-accel", "kvm", "-cpu", "host")
@@ -100,9 +100,7 @@ def _kvm_boots(kernel: Kernel) -> bool:
 @cache
 def accelerator(kernel: Kernel) -> str:
     """Return "kvm" or "tcg". /dev/kvm can open and yet not work, as when nested."""
-    if choice := os.environ.get("ACCEL"):
-        if choice not in {"kvm", "tcg"}:
-            raise BedError(f"ACCEL is '{choice}'; it must be kvm or tcg")
+    if (choice := setting("ACCEL", "auto", ("auto", "kvm", "tcg"))) != "auto":
         return choice
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
         return "tcg"

@@ -70,13 +70,12 @@ def test[F: Callable[..., None]](
 
     def declare(function: F) -> F:
         base = f"{function.__module__.removeprefix('tests.')}.{function.__name__}"
-        variants = {name: (value,) for name, value in cases.items()} if cases else {"": ()}
-        for case, arguments in variants.items():
+        for case in cases or ("",):
             _tests.append(
                 Test(
                     name=":".join(filter(None, (base, case, suffix))),
                     function=function,
-                    arguments=arguments,
+                    arguments=(cases[case],) if cases else (),
                     topology=topology,
                     hardware=Hardware(cpus, memory, cmdline),
                     fabric=fabric,

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from . import qemu
 from .cluster import Bed, log_directory
-from .guest import KERNEL_REPORT, Guest
+from .guest import FABRIC_MODULES, KERNEL_REPORT, Guest, Hardware
 from .kernels import System
 from .ktap import Outcome, Report
 from .registry import Test
-from .util import Skip, Timeout
+from .util import BedError, Skip, Timeout, say, setting
 
 CONSOLE_LINES = 40
 
@@ -55,31 +55,51 @@ def console_excerpt(guest: Guest) -> str:
     return f"console of {guest.name} ({guest.console}):\n{shown}"
 
 
-def _attempt(test: Test, bed: Bed) -> str:
-    """Run a test and clean up after it. Return what went wrong, if anything."""
-    problem = ""
-    skip = None
+def _verdict(bed: Bed, error: Exception | None) -> str:
+    """Return what went wrong, if anything did, with what the consoles show."""
+    problem = _describe(error) if error else ""
+    for guest in bed:
+        problem += "".join(f"kernel report in {guest.name}: {x}\n" for x in guest.reports()[:5])
+    if problem:
+        problem += "".join(map(console_excerpt, bed))
+    if isinstance(error, Timeout):
+        bed.each(Guest.dump_state)
+        problem += "The console files end with the blocked tasks.\n"
+    return problem
+
+
+@contextmanager
+def session(kind: str, system: System, hardware: Hardware | None = None) -> Iterator[Bed]:
+    """Boot a pair of guests for a command other than a test, and judge them as a test's."""
+    say(f"booting two guests: {system.kernel.name} kernel, {qemu.accelerator(system.kernel)}")
+    with Bed([system] * 2, log_directory(kind), hardware=hardware) as bed:
+        try:
+            bed.start(setting("FABRIC", "rxe", FABRIC_MODULES))
+            yield bed
+            bed.clean()
+        except Exception as error:
+            raise BedError(_verdict(bed, error)) from error
+        if problem := _verdict(bed, None):
+            raise BedError(problem)
+
+
+def _attempt(test: Test, bed: Bed) -> Outcome:
+    """Run a test and clean up after it."""
+    start = time.monotonic()
+    skipped = ""
     try:
         try:
             with _time_limit(test.timeout):
                 test.function(bed, *test.arguments)
         except Skip as reason:
-            skip = reason
+            skipped = str(reason) or "no reason given"
         if not test.spoils:
             bed.clean()
     except Exception as error:
-        problem = _describe(error)
-        if isinstance(error, Timeout):
-            problem += "".join(map(console_excerpt, bed))
-            bed.each(Guest.dump_state)
-            return problem + "The consoles end with a list of the blocked tasks.\n"
-    for guest in bed:
-        problem += "".join(f"kernel report in {guest.name}: {x}\n" for x in guest.reports()[:5])
-    if problem:
-        return problem + "".join(map(console_excerpt, bed))
-    if skip:
-        raise skip
-    return ""
+        problem = _verdict(bed, error)
+    else:
+        problem = _verdict(bed, None)
+    return Outcome(test.name, problem, skipped, time.monotonic() - start)
 
 
 class Runner:
@@ -134,20 +154,12 @@ class Runner:
         return bed
 
     def _one(self, test: Test, systems: list[System]) -> None:
-        problem = ""
-        start = time.monotonic()
         try:
-            bed = self._prepare(test, systems)
-            start = time.monotonic()
-            problem = _attempt(test, bed)
-        except Skip as reason:
-            self._report.add(Outcome(test.name, skipped=str(reason) or "no reason given"))
-        except Exception as error:
-            problem = _describe(error) + "".join(map(console_excerpt, self._bed or ()))
-            self._report.add(Outcome(test.name, problem))
-        else:
-            self._report.add(Outcome(test.name, problem, seconds=time.monotonic() - start))
-        if problem or test.spoils:
+            outcome = _attempt(test, self._prepare(test, systems))
+        except BedError as error:
+            outcome = Outcome(test.name, _verdict(self._bed, error) if self._bed else str(error))
+        self._report.add(outcome)
+        if outcome.problem or test.spoils:
             self._discard()
         for guest in self._bed or ():
             guest.next_test()

@@ -2,6 +2,7 @@
 """Locations, errors and small helpers shared by the test bed."""
 
 import fcntl
+import fnmatch
 import os
 import subprocess
 import sys
@@ -30,6 +31,31 @@ class Skip(Exception):
 def say(text: str) -> None:
     """Report progress."""
     print(f"==> {text}", file=sys.stderr, flush=True)
+
+
+def setting(name: str, default: str, allowed: Iterable[str] = ()) -> str:
+    """Return a variable given to make."""
+    value = os.environ.get(name) or default
+    if allowed and value not in allowed:
+        raise BedError(f"{name} is '{value}'; it must be one of: {', '.join(allowed)}")
+    return value
+
+
+def number(name: str, default: int, least: int = 1) -> int:
+    """Return a variable given to make that must be a whole number."""
+    value = setting(name, str(default))
+    if not value.isdecimal() or int(value) < least:
+        raise BedError(f"{name} is '{value}'; it must be a whole number, at least {least}")
+    return int(value)
+
+
+def choices(name: str, allowed: Iterable[str]) -> list[str]:
+    """Return those of `allowed` that the globs in a variable select: all if unset, or "none"."""
+    globs = [glob for glob in setting(name, "*").replace(",", " ").split() if glob != "none"]
+    for glob in globs:
+        if not fnmatch.filter(allowed, glob):
+            raise BedError(f"{name} has '{glob}'; the choices are: {', '.join(allowed)}, none")
+    return [each for each in allowed if any(fnmatch.fnmatchcase(each, glob) for glob in globs)]
 
 
 def host(*command: str | Path, cwd: Path | None = None) -> str:

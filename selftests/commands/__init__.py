@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What make demo, shell, soak and bench run. Each module has a main()."""

@@ -1,0 +1,139 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Samples from all rounds, and their summary as text and JSON."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from random import Random
+
+from .sampling import DRIVER_COUNTERS
+
+BASELINE = "c-c"
+RESAMPLES = 2000
+
+type Series = dict[str, dict[str, list[float]]]
+"""For each row, for each figure, its value in each round."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A median and a range around it."""
+
+    median: float
+    low: float
+    high: float
+
+    def format(self, digits: int) -> str:
+        return f"{self.median:,.{digits}f} ({self.low:,.{digits}f}-{self.high:,.{digits}f})"
+
+
+def spread(values: Sequence[float]) -> Estimate:
+    """Return the median and the quartiles."""
+    low, median, high = statistics.quantiles(values, method="inclusive")
+    return Estimate(median, low, high)
+
+
+def ratio(values: Sequence[float], baseline: Sequence[float]) -> Estimate:
+    """Return the median of the ratios within rounds, with its 90% bootstrap interval."""
+    ratios = [value / base for value, base in zip(values, baseline, strict=False)]
+    random = Random(0)
+    medians = [statistics.median(random.choices(ratios, k=len(ratios))) for _ in range(RESAMPLES)]
+    low, *_, high = statistics.quantiles(medians, n=20)
+    return Estimate(statistics.median(ratios), low, high)
+
+
+def _table(title: str, lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    rows = [
+        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])
+        for line in lines
+    ]
+    return "\n".join([title, *(f"  {row}".rstrip() for row in rows), ""])
+
+
+def _median(figures: dict[str, list[float]], name: str) -> str:
+    return f"{statistics.median(figures[name]):.2f}" if name in figures else "-"
+
+
+@dataclass
+class Results:
+    setup: dict[str, object]
+    rates: dict[str, Series] = field(default_factory=dict)
+    """By workload."""
+    footprint: Series = field(default_factory=dict)
+    depths: dict[str, dict[int, int | None]] = field(default_factory=dict)
+
+    @staticmethod
+    def add(series: Series, row: str, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            series.setdefault(row, {}).setdefault(name, []).append(value)
+
+    def ratios(self, workload: str) -> dict[str, Estimate]:
+        """Return each other row's rate against C to C, if that was measured."""
+        series = self.rates[workload]
+        return {
+            row: ratio(figures["rpcs_per_second"], series[BASELINE]["rpcs_per_second"])
+            for row, figures in series.items()
+            if BASELINE in series and row != BASELINE
+        }
+
+    def _rate_table(self, workload: str) -> str:
+        ratios = self.ratios(workload)
+        heads = ("RPC/s", "MiB/s", "against c-c", "switches/RPC", "WRs", "doorbells", "CQEs")
+        lines = [["", *heads, "wake-ups"]]
+        for row, figures in self.rates[workload].items():
+            lines.append(
+                [
+                    row,
+                    spread(figures["rpcs_per_second"]).format(0),
+                    _median(figures, "mib_per_second"),
+                    ratios[row].format(2) if row in ratios else "-",
+                    _median(figures, "context_switches_per_rpc"),
+                    *(_median(figures, f"{name}_per_message") for name in DRIVER_COUNTERS),
+                ]
+            )
+        return _table(workload, lines)
+
+    def _footprint_table(self) -> str:
+        lines = [["", "idle interface, KiB", "per connection, KiB", "100 connections, ms"]]
+        base = self.footprint.get("c")
+        for row, figures in self.footprint.items():
+            cells = {name: spread(values) for name, values in figures.items()}
+            lines.append([row, *(cell.format(0) for cell in cells.values())])
+            if base and row != "c":
+                lines.append(
+                    ["  C over this"]
+                    + [
+                        f"{spread(base[name]).median / cell.median:.1f}" if cell.median > 0 else "-"
+                        for name, cell in cells.items()
+                    ]
+                )
+        return _table("footprint (the server's memory; the client's time)", lines)
+
+    def text(self) -> str:
+        parts = [f"{key}: {value}" for key, value in self.setup.items()] + [""]
+        parts += map(self._rate_table, self.rates)
+        if self.footprint:
+            parts.append(self._footprint_table())
+        for row, depths in self.depths.items():
+            for asked, reached in depths.items():
+                outcome = f"connects at depth {reached}" if reached else "cannot connect"
+                parts.append(f"{row}, peer_credits={asked}: {outcome}")
+        parts.append(
+            "\nMedians, with quartiles; a ratio is taken within each round and has its 90% "
+            "interval.\nRows are client-server; `control` is c-c again. Context switches are "
+            "both guests' together.\nWRs, doorbells, CQEs and wake-ups are per message sent or "
+            "received by this driver."
+        )
+        return "\n".join(parts)
+
+    def save(self, directory: Path) -> None:
+        summary = {
+            workload: {row: asdict(estimate) for row, estimate in self.ratios(workload).items()}
+            for workload in self.rates
+        }
+        document = {**asdict(self), "ratios": summary}
+        (directory / "bench.json").write_text(json.dumps(document, indent=1) + "\n")
+        (directory / "bench.txt").write_text(self.text() + "\n")

@@ -1,0 +1,139 @@
+# SPDX-License-Identifier: GPL-2.0
+"""A client and a server with given drivers and options, over either LNet core."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import lustre
+import standin
+from bed import Bed, Driver, Guest, parallel
+from lustre.lst import RPC_BYTES
+
+from .sampling import Sample
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Workload:
+    kind: lustre.Kind
+    size: int
+    concurrency: int
+
+
+WORKLOADS = {
+    "ping-1": Workload("ping", 0, 1),
+    "ping-32": Workload("ping", 0, 32),
+    "write-4k": Workload("write", 4 * KIB, 32),
+    "read-4k": Workload("read", 4 * KIB, 32),
+    "write-64k": Workload("write", 64 * KIB, 32),
+    "read-64k": Workload("read", 64 * KIB, 32),
+    "write-1m": Workload("write", MIB, 8),
+    "read-1m": Workload("read", MIB, 8),
+}
+
+
+@dataclass(frozen=True)
+class End:
+    """One node's driver and its module options."""
+
+    driver: Driver
+    options: str
+
+
+type Sampler = Callable[[], list[Sample]]
+
+
+class Rig(Protocol):
+    """Guest a is the client and b the server. The drivers are loaded, with no net yet."""
+
+    def up(self) -> None:
+        """Put both on the net."""
+
+    def connect(self) -> bool:
+        """Send one small request, and say whether it was answered."""
+
+    def measure(self, workload: Workload, sample: Sampler) -> tuple[float, list[Sample]]:
+        """Call `sample` while the workload runs; return its RPCs per second too."""
+
+    def close(self) -> None:
+        """Unload the drivers."""
+
+
+class OverLnet:
+    """lnet_selftest without its data check, and with Lustre's debug log off."""
+
+    def __init__(self, bed: Bed, ends: Sequence[End]) -> None:
+        def load(guest: Guest) -> lustre.Node:
+            node = lustre.Node(guest, ends[guest.index].driver)
+            node.load(ends[guest.index].options)
+            guest.write("/sys/module/libcfs/parameters/libcfs_debug", "0")
+            return node
+
+        self._nodes = bed.each(load)
+        self._session: lustre.Session | None = None
+
+    def up(self) -> None:
+        parallel(lustre.Node.add_net, self._nodes)
+
+    def connect(self) -> bool:
+        return self._nodes[0].reaches(self._nodes[1].nid)
+
+    def measure(self, workload: Workload, sample: Sampler) -> tuple[float, list[Sample]]:
+        client, server = self._nodes
+        self._session = self._session or lustre.Session(client, server)
+        flow = lustre.Flow(
+            client, server, workload.kind, workload.size, workload.concurrency, check=False
+        )
+        self._session.start([flow])
+        samples = sample()
+        self._session.stop()
+        self._session.check()
+        received = samples[flow.sink.guest.index]["lnet_bytes_received"]
+        return received / (workload.size + RPC_BYTES), samples
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+        parallel(lustre.Node.unload_driver, self._nodes)
+
+
+class OverStandin:
+    """An acknowledged PUT stands for a ping or a write, and a GET for a read."""
+
+    def __init__(self, bed: Bed, ends: Sequence[End]) -> None:
+        def load(guest: Guest) -> standin.Node:
+            options = ends[guest.index].options.split()
+            return standin.Node(guest).load(**dict(each.split("=", 1) for each in options))
+
+        self._nodes = bed.each(load)
+
+    def up(self) -> None:
+        parallel(standin.Node.up, self._nodes)
+
+    def connect(self) -> bool:
+        return self._nodes[0].put(self._nodes[1].nid).ok == 1
+
+    def measure(self, workload: Workload, sample: Sampler) -> tuple[float, list[Sample]]:
+        client, server = self._nodes
+        unchecked = standin.Shape(unchecked=True)
+        traffic = client.send(
+            server.nid,
+            "get" if workload.kind == "read" else "put",
+            workload.size,
+            depth=workload.concurrency,
+            seconds=3600,
+            local=unchecked,
+            remote=unchecked,
+        )
+        samples = sample()
+        return traffic.stop().check().rate, samples
+
+    def close(self) -> None:
+        parallel(standin.Node.unload, self._nodes)
+
+
+def rig(bed: Bed, ends: Sequence[End]) -> Rig:
+    return OverStandin(bed, ends) if ends[0].driver == "standin" else OverLnet(bed, ends)

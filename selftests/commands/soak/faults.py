@@ -1,0 +1,56 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The faults. Each lasts for `seconds`, and then repairs what it broke."""
+
+import time
+from collections.abc import Callable
+from random import Random
+
+from bed import Guest
+
+from .members import Pair
+
+type Fault = Callable[[Pair, Guest, float, Random], None]
+
+
+def disconnects(pair: Pair, guest: Guest, seconds: float, _: Random) -> None:
+    for _repeat in range(3):
+        pair.disconnect(guest)
+        time.sleep(seconds / 6)
+
+
+def link_flap(_pair: Pair, guest: Guest, seconds: float, _: Random) -> None:
+    guest.carrier(0, up=False)
+    time.sleep(seconds)
+    guest.carrier(0, up=True)
+
+
+def packet_loss(_pair: Pair, guest: Guest, seconds: float, random: Random) -> None:
+    percent, seed = random.choice((1, 5, 25)), random.getrandbits(31)
+    guest.sh(f"tc qdisc add dev eth0 root netem loss {percent}% seed {seed}")
+    time.sleep(seconds)
+    guest.sh("tc qdisc del dev eth0 root")
+
+
+def net_deletion(pair: Pair, guest: Guest, seconds: float, _: Random) -> None:
+    pair.net_down(guest)
+    time.sleep(seconds)
+    pair.net_up(guest)
+
+
+def device_removal(_pair: Pair, guest: Guest, seconds: float, _: Random) -> None:
+    guest.delete_rdma()
+    time.sleep(seconds)
+    guest.add_rdma()
+
+
+def module_reload(pair: Pair, guest: Guest, seconds: float, _: Random) -> None:
+    pair.net_down(guest)
+    guest.sh("rmmod ko2iblnd")
+    time.sleep(seconds)
+    pair.load(guest)
+    pair.net_up(guest)
+
+
+ANYWHERE: tuple[Fault, ...] = (disconnects, link_flap, packet_loss)
+OURS_ONLY: tuple[Fault, ...] = (net_deletion, device_removal, module_reload)
+"""On a C node these would test the C driver, which cannot lose its device while LNet is up."""
