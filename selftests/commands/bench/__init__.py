@@ -33,11 +33,16 @@ def _figures(workload: Workload, rate: float, samples: Sequence[Sample]) -> dict
 
     if not rate:
         raise BedError(f"no traffic flowed in {workload}")
-    figures = {"rpcs_per_second": rate, "context_switches_per_rpc": total("context_switches") / rate}
+    figures = {
+        "rpcs_per_second": rate,
+        "context_switches_per_rpc": total("context_switches") / rate,
+    }
     if workload.size:
         figures["mib_per_second"] = rate * workload.size / MIB
     if messages := total(*MESSAGE_COUNTERS):
-        figures["messages_per_rpc"] = messages / rate / sum(MESSAGE_COUNTERS[0] in s for s in samples)
+        figures["messages_per_rpc"] = (
+            messages / rate / sum(MESSAGE_COUNTERS[0] in s for s in samples)
+        )
         figures |= {f"{name}_per_message": total(name) / messages for name in DRIVER_COUNTERS}
     return figures
 

@@ -22,7 +22,9 @@ def _with(end: End, options: str) -> End:
 def _established(guest: Guest) -> list[float]:
     """Return the times of the guest's first connection event and of each connection made."""
     events = re.findall(r" (\d+\.\d+): (cm_\w+): (.*)", guest.read(f"{TRACING}/trace"))
-    made = [time for time, name, text in events if name == "cm_event_done" and "ESTABLISHED" in text]
+    made = [
+        time for time, name, text in events if name == "cm_event_done" and "ESTABLISHED" in text
+    ]
     return [float(time) for time in (events[0][0], *made)] if len(made) >= CONNECTIONS else []
 
 
