@@ -1,0 +1,44 @@
+# SPDX-License-Identifier: GPL-2.0
+"""A scripted o2ib peer, over real rdma_cm and verbs, that shares no code with the driver.
+
+node, peer = face(bed)           # the driver in guest a, the peer in guest b
+link = peer.dial(order=">")      # any field of the CONNREQ can be set
+link.put(65536)                  # a whole, checked transfer
+link.send(Type.NOOP, credits=9)  # or one message, right or wrong
+link.wait_closed()
+
+Everything that the driver sends is checked against the protocol's rules.
+"""
+
+from .endpoint import Call, Peer, Refused
+from .journal import Journal, listing
+from .link import Link
+from .scene import RECEIVE_MODES, each_case, face, neighbour, start_peer, wait_connections
+from .transport import Sink, Status, pattern
+from .wire import V1, V2, Descriptor, LnetType, Message, Reject, Type, Why
+
+__all__ = [
+    "RECEIVE_MODES",
+    "V1",
+    "V2",
+    "Call",
+    "Descriptor",
+    "Journal",
+    "Link",
+    "LnetType",
+    "Message",
+    "Peer",
+    "Refused",
+    "Reject",
+    "Sink",
+    "Status",
+    "Type",
+    "Why",
+    "each_case",
+    "face",
+    "listing",
+    "neighbour",
+    "pattern",
+    "start_peer",
+    "wait_connections",
+]

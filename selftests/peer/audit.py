@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The rules that a sender must keep, checked on every message from the driver."""
+
+from collections import Counter
+
+from .wire import (
+    HANDSHAKES,
+    MAX_FRAGS,
+    MAX_PAYLOAD,
+    REQUESTS,
+    V1,
+    Descriptor,
+    LnetType,
+    Message,
+    Type,
+)
+
+
+class Violation(AssertionError):
+    """The other side broke the protocol."""
+
+
+def require(condition: object, rule: str, message: Message) -> None:
+    if not condition:
+        raise Violation(f"{rule}: {message!r:.900}")
+
+
+class Audit:
+    """Follows one connection. `envelope` holds what our own messages say."""
+
+    def __init__(self, envelope: Message) -> None:
+        self._envelope = envelope
+        self.credits = envelope.depth
+        """The most credits that the other side can hold."""
+        self._owed = 0
+        self._unanswered = 0
+        self._open: Counter[tuple[int, int]] = Counter()
+        self._sink_lengths: dict[int, int] = {}
+
+    def _costs_credit(self, message: Message) -> bool:
+        return message.type in REQUESTS or (message.type, self._envelope.version) == (Type.NOOP, V1)
+
+    def sent(self, message: Message) -> None:
+        self.credits += message.credits
+        self._owed += self._costs_credit(message)
+        if message.type in (Type.PUT_REQ, Type.GET_REQ):
+            self._open[message.type, message.cookie] += 1
+        if message.type == Type.GET_REQ:
+            self._sink_lengths[message.cookie] = message.sink.length
+        if message.type == Type.PUT_ACK:
+            self._open[message.type, message.dst_cookie] += 1
+        self._unanswered -= message.type in (Type.PUT_ACK, Type.PUT_NAK, Type.GET_DONE)
+
+    def received(self, message: Message) -> None:
+        ours = self._envelope
+        require(message.type not in HANDSHAKES, "a handshake on an open connection", message)
+        require(message.version == ours.version, "not the connection's version", message)
+        ends = (message.src, message.src_stamp, message.dst, message.dst_stamp)
+        require(ends == (ours.dst, ours.dst_stamp, ours.src, ours.src_stamp), "wrong ends", message)
+        self._check_credits(message)
+        self._check_request(message)
+        self._check_answer(message)
+        if message.type in (Type.PUT_ACK, Type.GET_REQ):
+            require(self._is_sound(message.sink), "a descriptor that C does not survive", message)
+
+    def _check_credits(self, message: Message) -> None:
+        self._owed -= message.credits
+        require(self._owed >= 0, "returned a credit that was not spent", message)
+        if not self._costs_credit(message):
+            return
+        self.credits -= 1
+        require(self.credits >= 0, "spent a credit that it did not hold", message)
+        if self._envelope.version == V1 and not self.credits:
+            returns = message.type == Type.NOOP and message.credits
+            require(returns, "spent version 1's last credit", message)
+
+    def _check_request(self, message: Message) -> None:
+        if message.type == Type.IMMEDIATE:
+            require(len(message.payload) == message.lnet.length, "wrong payload length", message)
+        elif message.type in REQUESTS:
+            get = message.type == Type.GET_REQ
+            kinds = (LnetType.GET,) if get else (LnetType.PUT, LnetType.REPLY)
+            require(message.lnet.type in kinds, "the wrong LNet type for the request", message)
+            self._unanswered += 1
+            require(self._unanswered <= self._envelope.depth, "no reserved credit", message)
+
+    def _check_answer(self, message: Message) -> None:
+        match message.type:
+            case Type.PUT_ACK | Type.PUT_NAK:
+                question = Type.PUT_REQ
+            case Type.PUT_DONE:
+                question = Type.PUT_ACK
+            case Type.GET_DONE:
+                question = Type.GET_REQ
+            case _:
+                return
+        require(self._open[question, message.cookie], "answered twice, or unasked", message)
+        self._open[question, message.cookie] -= 1
+        if question == Type.GET_REQ:
+            limit = self._sink_lengths[message.cookie]
+            require(message.status <= limit, "a count beyond the sink", message)
+
+    def _is_sound(self, sink: Descriptor) -> bool:
+        return (
+            0 < len(sink.frags) <= min(self._envelope.max_frags, MAX_FRAGS - 1)
+            and all(length for _, length in sink.frags)
+            and sink.length <= MAX_PAYLOAD
+        )

@@ -1,0 +1,48 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The scripted peer without the driver, so that a failure elsewhere can be laid to the driver."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from bed import TOP, test
+from peer import Message, Reject, Why, start_peer
+from peer.wire import checksum, nid_of
+
+
+@test()
+def codec(_bed):
+    """It reads the C driver's captured messages, and writes them back the same."""
+    lines = (TOP / "tests/data/c-driver-messages.txt").read_text().splitlines()
+    captured = [line.split() for line in lines if line and not line.startswith("#")]
+    *good, bad = [(kind, bytes.fromhex(data)) for _, kind, _, data in captured]
+    for kind, data in good:
+        assert (Reject if kind == "REJECT" else Message).decode(data).encode() == data
+    assert bad[1][12:16] != checksum(bad[1], "unsigned").to_bytes(4, "little")
+
+    hello = Message(type=0xC0, src=nid_of("192.0.2.1"), src_stamp=1, dst=nid_of("192.0.2.2"))
+    assert checksum(hello.encode(), "unsigned") == 0xFCC6117A
+    assert checksum(hello.encode(), "signed") == 0x4B46017A
+
+
+@test()
+def against_itself(bed):
+    a, b = bed
+    near, far = start_peer(bed, a, b), start_peer(bed, b, a).listen()
+
+    def target():
+        far.call().reject(Why.EARLY)
+        link = far.call().accept(order=">", cksum="signed")
+        for _ in range(14):
+            link.serve(frags=256)
+        link.wait_closed()
+
+    with ThreadPoolExecutor() as pool:
+        served = pool.submit(target)
+        assert near.refusal(near.hello()).why == Why.EARLY
+        link = near.dial()
+        assert [link.put(100) for _ in range(10)] == [100] * 10
+        assert link.put(65536) == 65536
+        assert link.get(65536, frags=256) == 65536
+        assert link.get_by_reply(10) == 10
+        assert link.get_by_reply(10000) == 10000
+        link.close()
+        served.result()
