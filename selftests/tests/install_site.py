@@ -1,0 +1,177 @@
+# SPDX-License-Identifier: GPL-2.0
+"""A node that runs Lustre's C driver gets ours, uses it, and goes back.
+
+Installing, loading, traffic and removal always happen in the guest. Compiling there takes
+many minutes when emulated, so only the cases named "compiled-in-guest" do that.
+"""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+from bed import TOP, Skip, host, test
+from install import checkout, make, output, package, refusal, scratch
+from lustre import Node, start, verify
+
+SITE = {"lustre": True, "kernel": "plain", "spoils": True, "timeout": 900}
+SLOW = SITE | {"on_request": True, "timeout": 7200}
+COMPILING = SLOW | {"memory": 3072, "cases": {"compiled-in-guest": True}}
+MODULES = "/lib/modules/$(uname -r)"
+THEIRS = f"{MODULES}/updates/ko2iblnd.ko /etc/modprobe.d/ko2iblnd.conf /usr/sbin/ko2iblnd-probe"
+
+
+def lustre_site(guest):
+    """Install LNet where its Debian package does, which depmod prefers by default."""
+    node = Node(guest, "c")
+    node.install_shipped_configuration()
+    node.options(lnet="networks=o2ib(eth0)")
+    guest.sh(
+        f"cd {MODULES} && mkdir updates && "
+        "cp extra/{libcfs,lnet,lnet_selftest,ko2iblnd}.ko updates && rm -r extra && depmod"
+    )
+    return node
+
+
+def serves(node, driver, peer):
+    """Start LNet as a boot does; it must load `driver` by itself, and carry traffic."""
+    node.guest.sh("modprobe lnet && [ ! -d /sys/module/ko2iblnd ] && lnetctl lnet configure --all")
+    node.driver = driver
+    node.prove_driver()
+    assert node.guest.sh("modinfo -F implementation ko2iblnd") == {"rust": "rust", "c": ""}[driver]
+    peer.wait_reachable(node.nid)
+    assert verify(node, peer) > 1 << 20
+    node.guest.unload()
+
+
+@contextmanager
+def migration(bed):
+    """Yield a guest and a check that it runs ours; afterwards it must be as it was."""
+    a, b = bed
+    node = lustre_site(a)
+    (peer,) = start([b], ["c"])
+    state = f"sha256sum {THEIRS}; find {MODULES}/ /etc/depmod.d -name '*ko2iblnd*' | sort"
+    before = a.sh(state)
+
+    def runs_ours():
+        assert a.sh(f"sha256sum {THEIRS}") in before
+        serves(node, "rust", peer)
+
+    yield a, runs_ours
+    assert a.sh(state) == before
+    serves(node, "c", peer)
+
+
+@test()
+def real_stand_in_build_is_refused(bed):
+    top, root = checkout(bed), scratch(bed)
+    shutil.copy(bed[0].module("standin"), top)
+    assert "test fixture" in refusal(make(top, "install", DESTDIR=root))
+    assert not list(root.iterdir())
+
+
+@test(**SITE, cases={"prebuilt": False})
+@test(**COMPILING)
+def from_clone(bed, compile_there):
+    if not (TOP / ".git").exists():
+        raise Skip("this is not a git checkout")
+    with migration(bed) as (guest, runs_ours):
+        git = ("git", "-c", "safe.directory=*", "clone", "--quiet", "--depth=1")
+        host(*git, "--bare", f"file://{TOP}", guest.share / "origin.git")
+        guest.sh("git config --global safe.directory '*'")
+        guest.sh("git clone --quiet file:///share/origin.git /root/clone", timeout=300)
+        if compile_there:
+            guest.sh(f"make -C /root/clone LUSTRE={guest.lustre}", timeout=6000)
+        else:
+            guest.sh(f"cp {guest.module('rust-faults')} /root/clone")
+            assert "fault hooks" in guest.run("make -C /root/clone install", check=False).err
+            guest.sh(f"cp {guest.module('rust')} /root/clone")
+        guest.sh("make -C /root/clone install", timeout=300)
+        runs_ours()
+        guest.sh("make -C /root/clone uninstall", timeout=300)
+
+
+def dkms_settings(guest, module=None):
+    """Point DKMS at the Lustre tree; with `module`, have its make copy that instead."""
+    settings = f"LUSTRE={guest.lustre}\n"
+    if module:
+        guest.write("/root/copy.mk", f"all:\n\tcp {module} ko2iblnd.ko\n")
+        settings += "MAKE_ARGS='-f /root/copy.mk'\n"
+    guest.write("/etc/default/ko2iblnd-rust", settings)
+
+
+@test(**SITE, cases={"compiled-on-host": False})
+@test(**COMPILING)
+def from_deb(bed, compile_there):
+    with migration(bed) as (guest, runs_ours):
+        deb = package("deb", guest.share)
+        if compile_there:
+            dkms_settings(guest)
+        else:
+            top = scratch(bed)
+            host("dpkg-deb", "--extract", deb, top)
+            (source,) = top.glob("usr/src/*")
+            output(make(source, KDIR=guest.system.kernel.build, LUSTRE=guest.lustre))
+            host("strip", "--strip-debug", "-o", guest.share / "built.ko", source / "ko2iblnd.ko")
+            dkms_settings(guest, "/share/built.ko")
+        guest.sh(f"dpkg --force-confold --install /share/{deb.name}", timeout=6000)
+        runs_ours()
+        guest.sh("dpkg --remove ko2iblnd-rust-dkms", timeout=600)
+
+
+@test(**SLOW)
+def from_rpm_before_lustre_is_named(bed):
+    """Without a tree the package installs and says why it built nothing. Nothing is compiled."""
+    with migration(bed) as (guest, runs_ours):
+        rpm = package("rpm", guest.share)
+        said = guest.sh(f"rpm --nodeps --install /share/{rpm.name}", timeout=600)
+        assert "set LUSTRE in /etc/default/ko2iblnd-rust" in said
+        assert not guest.sh("modinfo -F implementation ko2iblnd")
+        dkms_settings(guest, guest.module("rust"))
+        guest.sh("dkms autoinstall", timeout=600)
+        runs_ours()
+        guest.sh("rpm --erase ko2iblnd-rust-dkms", timeout=600)
+
+
+CHECK = f"{TOP}/scripts/hardware-check"
+
+
+@test(lustre=True, kernel="plain")
+def hardware_check_leaves_a_running_lnet_alone(bed):
+    a, b = start(bed, ["c", "c"])
+    done = a.guest.run(f"{CHECK} eth0 {b.guest.ip}", check=False)
+    assert not done.ok
+    assert "LNet is loaded; stop it first" in done.err
+    a.ping(b.nid)
+
+
+@test(**SLOW)
+def hardware_check(bed):
+    a, b = bed
+    for guest in bed:
+        lustre_site(guest)
+        tools = "{lnet/utils/.libs/{lnetctl,lst},lustre/utils/.libs/lctl}"
+        guest.sh(
+            f"cd {guest.lustre} && cp {tools} /usr/sbin && "
+            "cp -a {lnet/utils/lnetconfig,lustre/utils}/.libs/lib*.so* /usr/lib && "
+            f"{TOP}/scripts/install-module install {guest.module('rust')}",
+            timeout=300,
+        )
+    public = a.sh("dropbearkey -t ed25519 -f /root/key | grep ^ssh-")
+    b.sh(f"mkdir -p /root/.ssh && echo '{public}' >/root/.ssh/authorized_keys")
+    b.spawn(f"dropbearkey -t ed25519 -f /root/key && dropbear -F -s -r /root/key -p {b.ip}:22")
+    ssh = "dbclient -y -y -i /root/key"
+    a.sh(f"until {ssh} {b.ip} true; do sleep 1; done")
+    check = f"{CHECK} eth0 {b.ip} --ssh '{ssh}' --seconds 2"
+
+    assert "no interface eth9" in a.run(f"{check} --peer-interface eth9", check=False).err
+    refused = a.run(f"{check} --rounds 0 --options peer_credits=many", 600, check=False)
+    assert not refused.ok
+    assert "FAIL  rust to c" in refused.out
+
+    done = a.run(f"{check} --rounds 1 --json /share/report.json", 6000, check=False)
+    bed.note(done.out + done.err)
+    assert done.ok
+    report = json.loads((a.share / "report.json").read_text())
+    assert report["results"]["c to rust: write 1M x8"] == "ok"
+    assert [len(pairs) for pairs in report["rates"].values()] == [4] * 8
+    assert not any("lnet" in guest.read("/proc/modules") for guest in bed)
