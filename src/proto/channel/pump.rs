@@ -93,13 +93,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                 self.credited.push(&mut self.slots, index);
             }
         }
-        while self
-            .post_control(wire, clock)
-            .or_else(|_| self.post_request(wire, clock))
-            .or_else(|_| self.post_write(wire))
-            .or_else(|_| self.post_noop(wire, clock))
-            .is_ok()
-        {}
+        while self.post_next(wire, clock).is_ok() {}
 
         if self.unreserved.head.is_some()
             || (self.credited.head.is_some() && !self.credits.may_spend())
@@ -156,6 +150,17 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         self.last_sent = clock.now;
         self.keepalive_due = false;
         Ok(())
+    }
+
+    fn post_next(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
+        // The peer believes a short GET reply only once it has heard our features.
+        if self.greeting != Features::NONE {
+            return self.post_noop(wire, clock);
+        }
+        self.post_control(wire, clock)
+            .or_else(|_| self.post_request(wire, clock))
+            .or_else(|_| self.post_write(wire))
+            .or_else(|_| self.post_noop(wire, clock))
     }
 
     fn post_control(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
@@ -235,8 +240,9 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         // A message that waits only for room in the send queue will carry the credits soon.
         let carrier = self.control.head.is_some()
             || (self.credited.head.is_some() && self.credits.may_spend());
-        let prompted = self.keepalive_due || self.greeting != Features::NONE;
-        if carrier || !self.credits.noop_due(prompted, self.noops) {
+        let greets = self.greeting != Features::NONE;
+        let prompted = greets || self.keepalive_due;
+        if (carrier && !greets) || !self.credits.noop_due(prompted, self.noops) {
             return Err(Blocked);
         }
         let tag = Tag {
