@@ -125,23 +125,14 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> Roster<S> {
                 item: Some(_),
                 due: set,
                 ..
-            }) if set.map_or(true, |set| due < set) => {}
-            _ => return,
-        }
-        self.cancel(seat.0);
-        let next = self
-            .spoke(due)
-            .map_or(NIL, |head| core::mem::replace(head, seat.0));
-        if let Some(entry) = self.entries.get_mut(next as usize) {
-            entry.prev = seat.0;
-        }
-        if let Some(entry) = self.entries.get_mut(seat.0 as usize) {
-            (entry.due, entry.prev, entry.next) = (Some(due), NIL, next);
+            }) if set.map_or(true, |set| due < set) => self.set(seat.0, due),
+            _ => {}
         }
     }
 
     /// An object whose timer has fired, and is no longer set.
     pub fn pop_due(&mut self, now: Instant) -> Option<&T> {
+        self.catch_up(now.0 >> TICK_SHIFT);
         loop {
             let head = *self.spoke(self.cursor)?;
             if head != NIL {
@@ -164,6 +155,33 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> Roster<S> {
 
     fn spoke(&mut self, tick: u64) -> Option<&mut u32> {
         self.spokes.get_mut((tick % SPOKES) as usize)
+    }
+
+    /// After a whole turn unserved every timer is due, so the cursor jumps and takes them along.
+    /// Turning the wheel instead would fire each of them early once a turn.
+    fn catch_up(&mut self, tick: u64) {
+        if tick.saturating_sub(self.cursor) < SPOKES {
+            return;
+        }
+        self.cursor = tick;
+        for other in (1..SPOKES).map(|ahead| tick.saturating_add(ahead)) {
+            while let Some(&mut head) = self.spoke(other).filter(|head| **head != NIL) {
+                self.set(head, tick);
+            }
+        }
+    }
+
+    fn set(&mut self, at: u32, due: u64) {
+        self.cancel(at);
+        let next = self
+            .spoke(due)
+            .map_or(NIL, |head| core::mem::replace(head, at));
+        if let Some(entry) = self.entries.get_mut(next as usize) {
+            entry.prev = at;
+        }
+        if let Some(entry) = self.entries.get_mut(at as usize) {
+            (entry.due, entry.prev, entry.next) = (Some(due), NIL, next);
+        }
     }
 
     fn cancel(&mut self, at: u32) -> Option<()> {
