@@ -1,0 +1,244 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A channel whose peer sends anything, between honest steps by LNet and the device.
+
+use arbitrary::{Result, Unstructured};
+use ko2iblnd::proto::channel::{
+    Answer, Blocked, Channel, Clock, Finished, Limits, Op, Outgoing, Received, Request, Role, Slot,
+    Tag, Ticket, Transmit, Written,
+};
+use ko2iblnd::proto::handshake::Agreement;
+use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
+use ko2iblnd::proto::outcome::Errno;
+use ko2iblnd::proto::time::{Instant, Span};
+use ko2iblnd::proto::wire::{Cookie, Features, Message, Type, Version};
+use std::collections::VecDeque;
+
+const LEN: u32 = 8;
+const CLOCK: Clock = Clock {
+    now: Instant(1),
+    timeout: Span::secs(50),
+};
+
+#[derive(Debug, Default)]
+struct Item {
+    key_is_live: bool,
+    written_once: bool,
+}
+
+#[derive(Default)]
+struct SendQueue {
+    posted: VecDeque<Tag>,
+    /// The cookies that the peer has been shown.
+    cookies: Vec<Cookie>,
+}
+
+impl SendQueue {
+    fn post(&mut self, tag: Tag) -> Result<(), Blocked> {
+        if self.posted.len() == 6 {
+            return Err(Blocked);
+        }
+        self.posted.push_back(tag);
+        Ok(())
+    }
+}
+
+impl Transmit<Item> for SendQueue {
+    fn send(
+        &mut self,
+        tag: Tag,
+        _credits: u8,
+        what: Outgoing,
+        item: Option<&mut Item>,
+    ) -> Result<(), Blocked> {
+        self.post(tag)?;
+        match what {
+            Outgoing::PutReq(cookie) => self.cookies.push(cookie),
+            Outgoing::GetReq(cookie) | Outgoing::PutAck { cookie, .. } => {
+                item.expect("a sink").key_is_live = true;
+                self.cookies.push(cookie);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, tag: Tag, item: &mut Item) -> Result<Written, Blocked> {
+        self.post(tag)?;
+        let again = std::mem::replace(&mut item.written_once, true);
+        Ok(if again { Written::All } else { Written::Part })
+    }
+
+    fn invalidate(&mut self, tag: Tag, _: &mut Item) -> Result<bool, Blocked> {
+        self.post(tag).map(|()| true)
+    }
+}
+
+struct Session {
+    channel: Channel<Vec<Slot<Item>>>,
+    queue: SendQueue,
+    /// Messages that LNet holds, and whether each can take an item.
+    lent: Vec<(Ticket, bool)>,
+    /// Items that the channel has yet to give back.
+    items: usize,
+}
+
+pub fn run(input: &[u8]) {
+    let mut input = Unstructured::new(input);
+    let Ok(mut session) = Session::new(&mut input) else {
+        return;
+    };
+    while !input.is_empty() && session.step(&mut input) == Ok(true) {
+        session.settle();
+    }
+    let returned = session.channel.abort(false).map(check_count).count();
+    assert_eq!(returned, session.items, "an item was lost");
+}
+
+/// LNet asserts that a reply is no longer than its sink.
+fn check_count(finished: Finished<Item>) {
+    assert!(finished.outcome.unwrap_or(0) <= LEN, "{finished:?}");
+}
+
+impl Session {
+    fn new(input: &mut Unstructured<'_>) -> Result<Self> {
+        let end = |n| Endpoint {
+            nid: Nid(n),
+            stamp: Incarnation(n),
+        };
+        let depth = input.int_in_range(2..=5)?;
+        let agreement = Agreement {
+            version: *input.choose(&[Version::V2, Version::V1])?,
+            depth,
+            max_frags: 257,
+            local: end(1),
+            peer: end(2),
+            features: Features::NONE,
+            announce: input.arbitrary()?,
+        };
+        let limits = Limits {
+            mark: depth / 2,
+            sends: depth,
+            requests: depth + 1,
+        };
+        let slots = (0..limits.slots(depth)).map(|_| Slot::default()).collect();
+        Ok(Self {
+            channel: Channel::new(agreement, limits, slots, Features::NONE, CLOCK.now),
+            queue: SendQueue::default(),
+            lent: Vec::new(),
+            items: 0,
+        })
+    }
+
+    /// Says whether the connection lives on.
+    fn step(&mut self, input: &mut Unstructured<'_>) -> Result<bool> {
+        match input.int_in_range(0..=4)? {
+            0 => {
+                let request = *input.choose(&[Request::Immediate, Request::Put, Request::Get])?;
+                let taken = self.channel.submit(request, Item::default(), LEN, CLOCK);
+                self.items += usize::from(taken.is_ok());
+            }
+            1 | 2 => self.complete(),
+            3 if !self.lent.is_empty() => {
+                let (ticket, bulk) = self.lent.remove(input.choose_index(self.lent.len())?);
+                let answer = if bulk && input.arbitrary()? {
+                    self.items += 1;
+                    Answer::Accept(Item::default(), LEN)
+                } else {
+                    Answer::Decline(Err(Errno::ENODATA))
+                };
+                assert!(self.channel.answer(ticket, answer, CLOCK).is_none());
+            }
+            _ => {
+                let bytes = self.forge(input)?;
+                return Ok(self.receive(&bytes));
+            }
+        }
+        Ok(true)
+    }
+
+    fn complete(&mut self) {
+        if let Some(tag) = self.queue.posted.pop_front() {
+            let item = self.channel.completed(tag, CLOCK);
+            if tag.op == Op::Invalidate {
+                item.expect("a sink").key_is_live = false;
+            }
+        }
+    }
+
+    /// A plausible message of any type, with some of its bytes then overwritten.
+    fn forge(&self, input: &mut Unstructured<'_>) -> Result<[u8; 160]> {
+        let mut bytes = [0; 160];
+        let mut put = |at: usize, field: &[u8]| bytes[at..][..field.len()].copy_from_slice(field);
+        let code = input.int_in_range(0xd0..=0xd7)?;
+        let credits = *input.choose(&[0, 0, 0, 0, 1, 1, 2, 255])?;
+        put(0, &[0x91, 0x1b, 0xe9, 0x0b, 0x12, 0, code, credits, 160]);
+        for (at, value) in [(16, 2), (24, 2), (32, 1), (40, 1)] {
+            put(at, &[value]);
+        }
+        let descriptor = [0, 0, 0, 0, 1, 0, 0, 0, LEN as u8];
+        match code {
+            0xd0 => put(48, b"o2ib-rs1\x03"),
+            0xd1 | 0xd2 => put(72, &[1]),
+            0xd6 => {
+                put(72, &[2]);
+                put(128, &descriptor);
+            }
+            _ => {
+                let cookie = input.choose(&self.queue.cookies).map_or(0, |it| it.0);
+                put(48, &cookie.to_le_bytes());
+                put(56, &input.choose(&[8, 8, 0, 4, 9, -5i32])?.to_le_bytes());
+                put(64, &descriptor);
+            }
+        }
+        while input.ratio(1, 8)? && !input.is_empty() {
+            put(input.int_in_range(0..=159)?, &[input.arbitrary()?]);
+        }
+        Ok(bytes)
+    }
+
+    fn receive(&mut self, bytes: &[u8]) -> bool {
+        let Ok(message) = Message::decode(bytes) else {
+            return false;
+        };
+        match self.channel.receive(&message) {
+            Ok(Received::Handled) => {}
+            Ok(Received::Request(ticket)) => {
+                let bulk = message.body.kind() != Type::Immediate;
+                self.lent.push((ticket, bulk));
+            }
+            Ok(Received::Acked(ticket, item)) => {
+                let answer = Answer::Accept(item, LEN);
+                assert!(self.channel.answer(ticket, answer, CLOCK).is_none());
+            }
+            Err(violation) => {
+                assert!(violation.to_string().is_ascii());
+                return false;
+            }
+        }
+        true
+    }
+
+    fn settle(&mut self) {
+        self.channel.pump(&mut self.queue, CLOCK);
+        while let Some(finished) = self.channel.pop_finished() {
+            let is_sink = matches!(finished.role, Role::PutSink | Role::GetSink);
+            assert!(!(is_sink && finished.item.key_is_live), "{finished:?}");
+            self.items -= 1;
+            check_count(finished);
+        }
+        let (credits, depth) = (self.channel.credits(), self.channel.agreement().depth);
+        assert!(credits.held() <= depth && credits.reserved() <= depth);
+        assert!(usize::from(credits.owed()) + self.lent.len() <= depth.into());
+    }
+}
+
+#[test]
+fn a_channel_survives_random_sessions_with_a_dishonest_peer() {
+    let mut rng = fastrand::Rng::with_seed(0);
+    for _ in 0..20_000 {
+        let mut input = [0; 256];
+        rng.fill(&mut input);
+        run(&input);
+    }
+}

@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Deadlines, keepalives, and the health status of what a close leaves undone.
+
+use super::*;
+use ko2iblnd::proto::outcome::{Errno, Failure, Health};
+
+/// A channel whose one transfer has been in this wait since time zero.
+fn waiting_for(wait: Wait) -> Rig {
+    let mut rig = Rig::new();
+    if wait == Wait::Credit {
+        for _ in 0..8 {
+            rig.submit(Request::Immediate);
+            assert_eq!(rig.drain(), Some(Ok(LEN)));
+        }
+    }
+    rig.device.full = wait == Wait::SendQueue;
+    rig.submit(Request::Put);
+    rig.pump();
+    if wait == Wait::Answer {
+        rig.complete();
+    }
+    rig
+}
+
+fn deadline(rig: &Rig) -> Option<u64> {
+    Some(Span(rig.channel.most_urgent()?.deadline.0).as_secs())
+}
+
+#[test]
+fn a_close_blames_the_side_that_was_being_waited_for() {
+    use Health::*;
+    let aborted = |health| Failure(Errno::ECONNABORTED, health);
+    for (wait, on_timeout, otherwise) in [
+        (Wait::Credit, LocalTimeout, aborted(LocalError)),
+        (Wait::SendQueue, LocalTimeout, aborted(LocalError)),
+        (
+            Wait::Completion,
+            NetworkTimeout,
+            Failure(Errno::EIO, RemoteDropped),
+        ),
+        (Wait::Answer, RemoteTimeout, aborted(Ok)),
+    ] {
+        for (timed_out, failure) in [(true, aborted(on_timeout)), (false, otherwise)] {
+            let rig = waiting_for(wait);
+            let pending = rig.channel.most_urgent().unwrap();
+            assert_eq!((pending.wait, pending.deadline), (wait, seconds(50)));
+            let outcomes: Vec<_> = rig.channel.abort(timed_out).map(|it| it.outcome).collect();
+            assert_eq!(outcomes, [Err(failure)], "{wait:?}");
+        }
+    }
+}
+
+#[test]
+fn a_close_does_not_fail_a_sink_that_has_its_data() {
+    let mut rig = Rig::new();
+    let cookie = rig.begin(Role::PutSink);
+    rig.hear(0, ending(Ending::PutDone, cookie, LEN as i32))
+        .unwrap();
+    let outcomes: Vec<_> = rig.channel.abort(true).map(|it| it.outcome).collect();
+    assert_eq!(outcomes, [Ok(LEN)]);
+}
+
+#[test]
+fn a_put_source_gets_a_fresh_deadline_on_put_ack() {
+    let mut rig = Rig::new();
+    let cookie = rig.begin(Role::PutSource);
+    rig.clock.now = seconds(40);
+    rig.hear_put_ack(cookie, Answer::Accept((), LEN));
+    assert_eq!(deadline(&rig), Some(90));
+}
+
+#[test]
+fn a_sink_is_timed_from_when_lnet_answers() {
+    let mut rig = Rig::new();
+    let ticket = rig.hear_request(Request::Put).unwrap();
+    assert_eq!(deadline(&rig), None);
+    rig.clock.now = seconds(500);
+    rig.channel
+        .answer(ticket, Answer::Accept((), LEN), rig.clock);
+    assert_eq!(deadline(&rig), Some(550));
+}
+
+#[test]
+fn a_shortened_timeout_applies_to_the_next_message() {
+    let mut rig = waiting_for(Wait::Answer);
+    rig.clock.timeout = Span::secs(5);
+    rig.submit(Request::Immediate);
+    assert_eq!(deadline(&rig), Some(5));
+}
+
+#[test]
+fn a_keepalive_follows_silence_and_has_a_deadline_of_its_own() {
+    let (mut rig, interval) = (Rig::new(), Span::secs(100));
+    rig.clock.now = seconds(30);
+    rig.submit(Request::Immediate);
+    rig.drain();
+    assert_eq!(rig.channel.keep_alive(interval, seconds(129)), seconds(130));
+    assert_eq!(rig.pump(), []);
+
+    rig.clock.now = seconds(130);
+    assert_eq!(rig.channel.keep_alive(interval, seconds(130)), seconds(230));
+    assert_eq!((rig.pump(), deadline(&rig)), (vec![noop(0)], Some(180)));
+    rig.complete();
+    assert_eq!((rig.pump(), deadline(&rig)), (vec![], None));
+}

@@ -1,0 +1,233 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The course of each transfer, and what each message does to the credits.
+
+use super::*;
+use ko2iblnd::proto::outcome::{Errno, Failure, Health};
+
+#[test]
+fn an_immediate_costs_a_credit_and_ends_at_its_completion() {
+    let mut rig = Rig::new();
+    rig.submit(Request::Immediate);
+    assert_eq!(rig.pump(), [Posted::Send(Outgoing::Immediate, 0)]);
+    assert_eq!((rig.credits(), rig.finished()), ((7, 8, 0), None));
+    rig.complete();
+    assert_eq!((rig.finished(), rig.finished()), (Some(Ok(LEN)), None));
+}
+
+#[test]
+fn nothing_is_owed_while_lnet_holds_the_buffer() {
+    let mut rig = Rig::new();
+    let tickets = [(); 4].map(|()| rig.hear_request(Request::Immediate).unwrap());
+    assert_eq!(rig.channel.most_urgent(), None);
+    for ticket in tickets {
+        assert_eq!(rig.pump(), []);
+        rig.channel
+            .answer(ticket, Answer::Decline(Ok(())), rig.clock);
+    }
+    assert_eq!(rig.pump(), [noop(4)]);
+}
+
+#[test]
+fn a_put_source_writes_what_the_sink_wants_and_then_reports() {
+    let mut rig = Rig::new();
+    let cookie = rig.begin(Role::PutSource);
+    assert_eq!(rig.credits(), (7, 7, 0));
+    rig.hear_put_ack(cookie, Answer::Accept((), 100));
+    assert_eq!(rig.pump(), [Posted::Write, report(Ending::PutDone, 100, 0)]);
+    assert_eq!((rig.credits(), rig.finished()), ((7, 8, 0), None));
+    assert_eq!(rig.drain(), Some(Ok(100)));
+}
+
+#[test]
+fn a_source_that_cannot_write_tells_the_sink() {
+    let mut rig = Rig::new();
+    let cookie = rig.begin(Role::PutSource);
+    rig.hear_put_ack(cookie, Answer::Decline(Err(Errno::EPROTO)));
+    assert_eq!(rig.pump(), [report(Ending::PutDone, -71, 0)]);
+    assert_eq!((rig.drain(), rig.credits()), (None, (7, 8, 0)));
+}
+
+#[test]
+fn a_put_nak_with_status_0_is_success() {
+    let refused = Err(Failure(Errno::ENOMEM, Health::RemoteError));
+    for (status, outcome) in [(0, Ok(0)), (-12, refused)] {
+        let mut rig = Rig::new();
+        let cookie = rig.begin(Role::PutSource);
+        rig.hear(1, ending(Ending::PutNak, cookie, status)).unwrap();
+        assert_eq!((rig.credits(), rig.finished()), ((8, 8, 0), None));
+        assert_eq!(rig.drain(), Some(outcome));
+    }
+}
+
+#[test]
+fn an_accepted_put_keeps_its_credit_until_it_is_done() {
+    let mut rig = Rig::new();
+    let cookie = rig.begin(Role::PutSink);
+    assert_eq!((rig.drain(), rig.credits()), (None, (8, 8, 0)));
+    rig.hear(0, ending(Ending::PutDone, cookie, LEN as i32))
+        .unwrap();
+    assert_eq!((rig.drain(), rig.credits()), (Some(Ok(LEN)), (8, 8, 1)));
+}
+
+#[test]
+fn a_declined_request_gets_its_status_and_its_credit_back() {
+    let unmatched = Err(Errno::ENODATA);
+    for (request, result, expected) in [
+        (Request::Put, Ok(()), report(Ending::PutNak, 0, 1)),
+        (
+            Request::Put,
+            Err(Errno::ENOMEM),
+            report(Ending::PutNak, -12, 1),
+        ),
+        (Request::Get, Ok(()), report(Ending::GetDone, 0, 1)),
+        (Request::Get, unmatched, report(Ending::GetDone, -61, 1)),
+    ] {
+        let mut rig = Rig::new();
+        rig.serve(request, Answer::Decline(result));
+        assert_eq!(rig.pump(), [expected]);
+        assert_eq!((rig.drain(), rig.credits()), (None, (8, 8, 0)));
+    }
+}
+
+#[test]
+fn a_get_source_owes_at_once_and_reports_after_its_last_write() {
+    let mut rig = Rig::new();
+    rig.device.partial_writes = 1;
+    rig.serve(Request::Get, Answer::Accept((), 100));
+    assert_eq!(
+        (rig.pump(), rig.credits()),
+        (vec![Posted::Write], (8, 8, 1))
+    );
+    rig.complete();
+    assert_eq!(rig.pump(), [Posted::Write, report(Ending::GetDone, 100, 1)]);
+    assert_eq!((rig.finished(), rig.drain()), (None, Some(Ok(100))));
+}
+
+#[test]
+fn a_sink_is_finished_only_when_its_key_is_dead_even_after_an_error() {
+    for (role, kind) in [
+        (Role::PutSink, Ending::PutDone),
+        (Role::GetSink, Ending::GetDone),
+    ] {
+        for status in [LEN as i32, -5] {
+            let mut rig = Rig::new();
+            let cookie = rig.begin(role);
+            rig.hear(0, ending(kind, cookie, status)).unwrap();
+            rig.complete();
+            assert_eq!(rig.finished(), None);
+            assert_eq!(
+                (rig.pump(), rig.finished()),
+                (vec![Posted::Invalidate], None)
+            );
+            rig.complete();
+            assert_eq!(rig.finished().unwrap().is_ok(), status > 0);
+        }
+    }
+}
+
+#[test]
+fn a_key_that_the_peer_invalidated_costs_no_work_request() {
+    let mut rig = Rig::new();
+    rig.device.keys_die_remotely = true;
+    let cookie = rig.begin(Role::GetSink);
+    rig.complete();
+    rig.hear(0, ending(Ending::GetDone, cookie, LEN as i32))
+        .unwrap();
+    assert_eq!((rig.pump(), rig.finished()), (vec![], Some(Ok(LEN))));
+}
+
+#[test]
+fn a_short_get_reply_is_believed_only_from_a_peer_that_announced_it() {
+    let lost = Err(Failure(Errno::EIO, Health::Ok));
+    for (announce, count, outcome) in [(false, 100, lost), (false, 0, Ok(0)), (true, 100, Ok(100))]
+    {
+        let agreed = Agreement {
+            announce,
+            ..agreement(Version::V2, 8)
+        };
+        let mut rig = Rig::with(agreed, Features::NONE);
+        rig.hear(0, Body::Noop(Features::SHORT_GET)).unwrap();
+        let cookie = rig.begin(Role::GetSink);
+        rig.hear(0, ending(Ending::GetDone, cookie, count)).unwrap();
+        assert_eq!(rig.drain(), Some(outcome));
+    }
+}
+
+/// Otherwise a busy side may never be believed, and its short replies fail.
+#[test]
+fn the_greeting_goes_first_and_once() {
+    let mut rig = Rig::with(agreement(Version::V2, 8), Features::SHORT_GET);
+    rig.submit(Request::Immediate);
+    rig.serve(Request::Get, Answer::Accept((), 100));
+    let posted = rig.pump();
+    assert_eq!(
+        posted[0],
+        Posted::Send(Outgoing::Noop(Features::SHORT_GET), 1)
+    );
+    assert_eq!(posted.len(), 4);
+    rig.complete();
+    assert_eq!(rig.pump(), []);
+}
+
+#[test]
+fn answers_and_noops_pass_requests_that_lack_credits() {
+    let mut rig = Rig::new();
+    (0..10).for_each(|_| rig.submit(Request::Immediate));
+    assert_eq!(
+        rig.channel.pump(&mut rig.device, rig.clock),
+        Some(Stall::Began)
+    );
+    assert_eq!(rig.pump().len(), 8);
+    rig.complete();
+    rig.serve(Request::Put, Answer::Decline(Ok(())));
+    assert_eq!(rig.pump(), [report(Ending::PutNak, 0, 1)]);
+    (0..4).for_each(|_| rig.serve(Request::Immediate, Answer::Decline(Ok(()))));
+    assert_eq!(rig.pump(), [noop(4)]);
+
+    rig.clock.now = seconds(3);
+    rig.hear(2, Body::Noop(Features::NONE)).unwrap();
+    let stall = rig.channel.pump(&mut rig.device, rig.clock);
+    assert_eq!(stall, Some(Stall::Ended(Span::secs(3))));
+    assert_eq!(rig.channel.starved(seconds(9)), Span::secs(3));
+}
+
+#[test]
+fn a_bulk_request_needs_a_reserved_credit_and_an_immediate_overtakes_it() {
+    let mut rig = Rig::new();
+    (0..9).for_each(|_| rig.submit(Request::Get));
+    assert_eq!(rig.pump().len(), 8);
+    rig.complete();
+    rig.hear(8, Body::Noop(Features::NONE)).unwrap();
+    rig.submit(Request::Immediate);
+    assert_eq!(rig.pump(), [Posted::Send(Outgoing::Immediate, 0)]);
+    assert_eq!(
+        rig.channel.census(),
+        Census {
+            queued: 1,
+            active: 9
+        }
+    );
+}
+
+#[test]
+fn concurrent_sends_and_requests_are_limited() {
+    let mut rig = Rig::with(agreement(Version::V2, 16), Features::NONE);
+    (0..16).for_each(|_| rig.submit(Request::Immediate));
+    assert_eq!(
+        rig.channel.submit(Request::Put, (), LEN, rig.clock),
+        Err(())
+    );
+    assert_eq!(rig.pump().len(), 8);
+    rig.complete();
+    assert_eq!(rig.pump().len(), 8);
+}
+
+#[test]
+fn a_noop_is_not_answered_and_only_version_1_owes_for_it() {
+    for (version, owed) in [(Version::V2, 0), (Version::V1, 1)] {
+        let mut rig = Rig::with(agreement(version, 8), Features::NONE);
+        rig.hear(0, Body::Noop(Features::NONE)).unwrap();
+        assert_eq!((rig.pump(), rig.credits()), (vec![], (8, 8, owed)));
+    }
+}

@@ -1,0 +1,238 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One channel, with the test playing its peer, LNet and the device.
+
+mod deadlines;
+mod flows;
+mod violations;
+
+use crate::support::{agreement, lnet_header, seconds, storage, A, B};
+use ko2iblnd::proto::channel::*;
+use ko2iblnd::proto::handshake::Agreement;
+use ko2iblnd::proto::outcome::Outcome;
+use ko2iblnd::proto::time::Span;
+use ko2iblnd::proto::wire::*;
+use std::collections::VecDeque;
+
+const LEN: u32 = 8192;
+/// The cookie that the peer gives its side of every transfer.
+const THEIRS: Cookie = Cookie(0x7e57);
+const LIMITS: Limits = Limits {
+    mark: 4,
+    sends: 8,
+    requests: 16,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Posted {
+    /// With the credits that it returns.
+    Send(Outgoing, u8),
+    Write,
+    Invalidate,
+}
+
+#[derive(Default)]
+struct Device {
+    posted: Vec<Posted>,
+    uncompleted: VecDeque<Tag>,
+    full: bool,
+    /// How many writes will leave some of their source unposted.
+    partial_writes: u32,
+    keys_die_remotely: bool,
+}
+
+impl Device {
+    fn post(&mut self, tag: Tag, what: Posted) -> Result<(), Blocked> {
+        if self.full {
+            return Err(Blocked);
+        }
+        self.posted.push(what);
+        self.uncompleted.push_back(tag);
+        Ok(())
+    }
+}
+
+impl Transmit<()> for Device {
+    fn send(
+        &mut self,
+        tag: Tag,
+        credits: u8,
+        what: Outgoing,
+        _: Option<&mut ()>,
+    ) -> Result<(), Blocked> {
+        self.post(tag, Posted::Send(what, credits))
+    }
+
+    fn write(&mut self, tag: Tag, _: &mut ()) -> Result<Written, Blocked> {
+        self.post(tag, Posted::Write)?;
+        let Some(left) = self.partial_writes.checked_sub(1) else {
+            return Ok(Written::All);
+        };
+        self.partial_writes = left;
+        Ok(Written::Part)
+    }
+
+    fn invalidate(&mut self, tag: Tag, _: &mut ()) -> Result<bool, Blocked> {
+        if self.keys_die_remotely {
+            return Ok(false);
+        }
+        self.post(tag, Posted::Invalidate).map(|()| true)
+    }
+}
+
+struct Rig {
+    channel: Channel<Vec<Slot<()>>>,
+    device: Device,
+    clock: Clock,
+}
+
+fn sink() -> Descriptor<'static> {
+    Descriptor::single(RemoteKey(1), Frag { addr: 0, len: LEN })
+}
+
+fn ending(kind: Ending, cookie: Cookie, status: i32) -> Body<'static> {
+    Body::End {
+        kind,
+        cookie,
+        status,
+    }
+}
+
+fn put_ack(source: Cookie) -> Body<'static> {
+    Body::PutAck {
+        source,
+        cookie: THEIRS,
+        sink: sink(),
+    }
+}
+
+/// Our last word on one of the peer's transfers.
+fn report(kind: Ending, status: i32, credits: u8) -> Posted {
+    let cookie = THEIRS;
+    Posted::Send(
+        Outgoing::End {
+            kind,
+            cookie,
+            status,
+        },
+        credits,
+    )
+}
+
+fn noop(credits: u8) -> Posted {
+    Posted::Send(Outgoing::Noop(Features::NONE), credits)
+}
+
+impl Rig {
+    /// Version 2 at depth 8, with a C peer.
+    fn new() -> Self {
+        Self::with(agreement(Version::V2, 8), Features::NONE)
+    }
+
+    fn with(agreement: Agreement, greeting: Features) -> Self {
+        let slots = storage(LIMITS.slots(agreement.depth));
+        let (now, timeout) = (seconds(0), Span::secs(50));
+        Self {
+            channel: Channel::new(agreement, LIMITS, slots, greeting, now),
+            device: Device::default(),
+            clock: Clock { now, timeout },
+        }
+    }
+
+    fn submit(&mut self, request: Request) {
+        self.channel.submit(request, (), LEN, self.clock).unwrap();
+    }
+
+    /// Gives what was newly posted.
+    fn pump(&mut self) -> Vec<Posted> {
+        self.channel.pump(&mut self.device, self.clock);
+        std::mem::take(&mut self.device.posted)
+    }
+
+    fn complete(&mut self) {
+        while let Some(tag) = self.device.uncompleted.pop_front() {
+            self.channel.completed(tag, self.clock);
+        }
+    }
+
+    fn finished(&mut self) -> Option<Outcome> {
+        self.channel.pop_finished().map(|done| done.outcome)
+    }
+
+    /// Credits held, reserved and owed.
+    fn credits(&self) -> (u16, u16, u16) {
+        let credits = self.channel.credits();
+        (credits.held(), credits.reserved(), credits.owed())
+    }
+
+    fn hear(&mut self, credits: u8, body: Body<'_>) -> Result<Received<()>, Violation> {
+        let mut message = self.channel.agreement().message(credits, false, body);
+        (message.src, message.dst) = (B, A);
+        self.channel.receive(&message)
+    }
+
+    fn hear_request(&mut self, request: Request) -> Result<Ticket, Violation> {
+        let bytes = lnet_header(if request == Request::Get { 2 } else { 1 }, 0);
+        let (header, cookie, sink, payload) = (LnetHeader(&bytes), THEIRS, sink(), &[][..]);
+        let body = match request {
+            Request::Immediate => Body::Immediate { header, payload },
+            Request::Put => Body::PutReq { header, cookie },
+            Request::Get => Body::GetReq {
+                header,
+                cookie,
+                sink,
+            },
+        };
+        match self.hear(0, body)? {
+            Received::Request(ticket) => Ok(ticket),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// Has the peer make a request, and LNet answer it at once.
+    fn serve(&mut self, request: Request, answer: Answer<()>) {
+        let ticket = self.hear_request(request).unwrap();
+        assert_eq!(self.channel.answer(ticket, answer, self.clock), None);
+    }
+
+    /// Has the peer accept a PUT, and aims the source at its sink.
+    fn hear_put_ack(&mut self, source: Cookie, answer: Answer<()>) {
+        let Ok(Received::Acked(ticket, ())) = self.hear(0, put_ack(source)) else {
+            panic!("PUT_ACK was not taken");
+        };
+        assert_eq!(self.channel.answer(ticket, answer, self.clock), None);
+    }
+
+    /// Begins a transfer that awaits the peer, with its SEND uncompleted, and gives our cookie.
+    fn begin(&mut self, role: Role) -> Cookie {
+        match role {
+            Role::PutSource => self.submit(Request::Put),
+            Role::GetSink => self.submit(Request::Get),
+            _ => self.serve(Request::Put, Answer::Accept((), LEN)),
+        }
+        match (role, &self.pump()[..]) {
+            (Role::PutSource, &[Posted::Send(Outgoing::PutReq(cookie), _)])
+            | (Role::GetSink, &[Posted::Send(Outgoing::GetReq(cookie), _)])
+            | (
+                Role::PutSink,
+                &[Posted::Send(
+                    Outgoing::PutAck {
+                        source: THEIRS,
+                        cookie,
+                    },
+                    _,
+                )],
+            ) => cookie,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// Posts and completes until nothing more is posted, and gives what finished first.
+    fn drain(&mut self) -> Option<Outcome> {
+        self.complete();
+        while !self.pump().is_empty() {
+            self.complete();
+        }
+        self.finished()
+    }
+}

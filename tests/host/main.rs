@@ -1,0 +1,26 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The protocol code's tests, in one program so that they link once.
+//!
+//! Expected values come from the protocol's definition and from messages captured between C
+//! drivers, never from the code under test.
+
+mod channel;
+mod counted;
+mod credits;
+mod dial;
+mod frags;
+mod handshake;
+mod lifecycle;
+mod names;
+mod reason;
+mod roster;
+mod route;
+mod sim;
+mod sizing;
+mod support;
+mod table;
+mod text;
+mod tunables;
+mod wire;
+mod wire_properties;

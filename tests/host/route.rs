@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The choice between an immediate message and RDMA.
+
+use crate::support::lnet_header;
+use ko2iblnd::proto::channel::Request::{self, Get, Immediate, Put};
+use ko2iblnd::proto::route::Send;
+use ko2iblnd::proto::wire::{Features, LnetHeader};
+
+const ACK: u8 = 0;
+const PUT: u8 = 1;
+const GET: u8 = 2;
+const REPLY: u8 = 3;
+
+/// Between two of our drivers.
+fn route(kind: u8, len: u32, gpu: bool, routed: bool) -> Option<Request> {
+    let bytes = lnet_header(kind, 0);
+    let header = LnetHeader(&bytes);
+    Send {
+        header,
+        len,
+        gpu,
+        routed,
+    }
+    .route(Features::SHORT_GET, false)
+}
+
+#[test]
+fn the_threshold_is_3976_bytes() {
+    for (kind, bulk) in [(PUT, Put), (REPLY, Put), (GET, Get)] {
+        let routes = [0, 1, 3976, 3977, 1 << 20].map(|len| route(kind, len, false, false));
+        assert_eq!(
+            routes,
+            [Immediate, Immediate, Immediate, bulk, bulk].map(Some)
+        );
+    }
+    assert_eq!(route(ACK, 0, false, false), Some(Immediate));
+}
+
+#[test]
+fn gpu_memory_goes_by_rdma_however_small() {
+    for (kind, bulk) in [(PUT, Put), (REPLY, Put), (GET, Get)] {
+        assert_eq!(route(kind, 1, true, false), Some(bulk));
+        assert_eq!(route(kind, 0, true, false), Some(Immediate));
+    }
+}
+
+#[test]
+fn a_routed_get_is_immediate() {
+    assert_eq!(route(GET, 1 << 20, true, true), Some(Immediate));
+    assert_eq!(route(PUT, 1 << 20, false, true), Some(Put));
+}
+
+#[test]
+fn nothing_over_1_mib_is_described_and_hello_is_not_sent() {
+    assert_eq!(route(PUT, (1 << 20) + 1, false, false), None);
+    assert_eq!(route(GET, (1 << 20) + 1, false, false), Some(Immediate));
+    assert_eq!(route(4, 0, false, false), None);
+}
+
+#[test]
+fn a_c_peer_gets_get_req_only_by_choice_and_never_for_a_ping() {
+    for (direct_get, portal, expected) in [
+        (false, 52, Immediate),
+        (true, 52, Get),
+        (true, 0, Immediate),
+    ] {
+        let mut header = lnet_header(GET, 0);
+        header[56] = portal;
+        let send = Send {
+            header: LnetHeader(&header),
+            len: 8192,
+            gpu: false,
+            routed: false,
+        };
+        assert_eq!(send.route(Features::NONE, direct_get), Some(expected));
+    }
+}

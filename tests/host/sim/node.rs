@@ -1,0 +1,215 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The state of the two nodes, and of the connections between them.
+
+use super::connect::Signal;
+use super::fabric::QueuePair;
+use super::lnet::Item;
+use crate::support::{MODULE, RXE, UNSET};
+use fastrand::Rng;
+use ko2iblnd::proto::channel::{Census, Channel, Slot};
+use ko2iblnd::proto::dial::Dialler;
+use ko2iblnd::proto::handshake::{Host, Offer};
+use ko2iblnd::proto::lifecycle::Phase;
+use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
+use ko2iblnd::proto::sizing;
+use ko2iblnd::proto::time::Instant;
+use ko2iblnd::proto::tunables::Tunables;
+use ko2iblnd::proto::wire::{Features, Order};
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+
+/// How much of the protocol a node admits to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Dialect {
+    Version1,
+    /// Version 2 without trailers, like the C driver.
+    Plain,
+    Extended(Features),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub tunables: Tunables,
+    pub dialect: Dialect,
+    pub order: Order,
+    pub summed: bool,
+    pub direct_get: bool,
+    pub persistent: bool,
+    /// A cap on the send queue, to fill it with little traffic.
+    pub send_slots: u32,
+}
+
+pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+impl Settings {
+    fn random(rng: &mut Rng) -> Self {
+        let module = Tunables {
+            credits: pick(rng, &[1, 3, 4, 5, 256, 256, 256, 256]),
+            peer_credits: pick(rng, &[8, 8, 8, 9, 16, 32, 32, 255]),
+            peercredits_hiw: pick(rng, &[0, 0, 6, 255]),
+            concurrent_sends: pick(rng, &[0, 1, 1, 512]),
+            conns_per_peer: pick(rng, &[1, 1, 1, 2, 3]),
+            ..MODULE
+        };
+        let all = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
+        Self {
+            tunables: UNSET.settle(&module).unwrap(),
+            dialect: match rng.u8(..8) {
+                0 => Dialect::Version1,
+                1 => Dialect::Plain,
+                2 | 3 => Dialect::Extended(Features::SHORT_GET),
+                _ => Dialect::Extended(all),
+            },
+            order: pick(rng, &[Order::Little, Order::Little, Order::Big]),
+            summed: rng.u8(..16) == 0,
+            direct_get: rng.bool(),
+            persistent: rng.u8(..4) == 0,
+            send_slots: pick(rng, &[2, 5, 12, u32::MAX, u32::MAX]),
+        }
+    }
+
+    pub fn features(&self) -> Features {
+        match self.dialect {
+            Dialect::Extended(features) => features,
+            _ => Features::NONE,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Node {
+    pub settings: Settings,
+    pub host: Host,
+    pub up: bool,
+    pub dialler: Dialler,
+    /// The links on which it is established, in order of next use.
+    pub connections: VecDeque<usize>,
+    /// Messages that no channel has taken, and their deadlines.
+    pub waiting: VecDeque<(Item, Instant)>,
+}
+
+impl Node {
+    pub fn new(side: usize, life: u64, rng: &mut Rng) -> Self {
+        let settings = Settings::random(rng);
+        let local = Endpoint {
+            nid: Nid(0x0005_0000_c000_0201 + side as u64),
+            stamp: Incarnation(life),
+        };
+        Self {
+            settings,
+            host: Host {
+                local,
+                max_depth: sizing::max_depth(&settings.tunables, &RXE),
+            },
+            up: true,
+            dialler: Dialler::default(),
+            connections: VecDeque::new(),
+            waiting: VecDeque::new(),
+        }
+    }
+}
+
+/// Names one end of a link.
+#[derive(Clone, Copy, Debug)]
+pub struct At {
+    pub link: usize,
+    pub side: usize,
+}
+
+impl At {
+    pub fn peer(self) -> Self {
+        Self {
+            side: 1 - self.side,
+            ..self
+        }
+    }
+}
+
+/// Where an end's credits are when its channel cannot count them.
+#[derive(Debug, Default)]
+pub struct Books {
+    /// Spent on messages whose buffers the peer has yet to release.
+    pub spent: u16,
+    /// Handed back in messages that this end has yet to take in.
+    pub returning: u16,
+    /// Requests posted whose answers' buffers have yet to be released.
+    pub asked: u16,
+    /// Requests submitted and not yet posted.
+    pub unposted: u16,
+}
+
+#[derive(Default)]
+pub struct End {
+    /// `None` until the request reaches a passive end.
+    pub phase: Option<Phase>,
+    /// Set while this end is an attempt of the dialler's.
+    pub offer: Option<Offer>,
+    pub signals: VecDeque<Signal>,
+    pub channel: Option<Channel<Vec<Slot<Item>>>>,
+    pub qp: QueuePair,
+    pub books: Books,
+    pub established: Instant,
+    pub timer_is_set: bool,
+}
+
+impl End {
+    pub fn is_established(&self) -> bool {
+        self.phase == Some(Phase::Established)
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.phase == Some(Phase::Closing)
+    }
+
+    pub fn channel(&mut self) -> &mut Channel<Vec<Slot<Item>>> {
+        self.channel.as_mut().expect("a channel")
+    }
+}
+
+#[derive(Default)]
+pub struct Link {
+    pub ends: [End; 2],
+    /// A fault has touched it, which excuses its closing.
+    pub injured: bool,
+    /// It carries nothing any more, not even a disconnect.
+    pub cut: bool,
+    /// LNet will sit on its next message for longer than the timeout.
+    pub stall_next: bool,
+    /// Both nodes read trailers.
+    pub extended: bool,
+}
+
+impl Link {
+    pub fn assert_at_rest(&self) {
+        for end in self.ends.iter().filter(|end| end.phase.is_some()) {
+            let Some(channel) = &end.channel else {
+                assert!(end.is_closing(), "a handshake never ended");
+                continue;
+            };
+            assert!(end.is_established(), "a connection was left half made");
+            assert_eq!(channel.census(), Census::default());
+            if !self.injured {
+                assert_eq!(channel.credits().reserved(), channel.agreement().depth);
+                assert!(channel.credits().may_spend(), "credits never came back");
+                assert!(end.qp.is_idle(), "a buffer was never posted again");
+            }
+        }
+    }
+}
+
+impl Index<At> for Vec<Link> {
+    type Output = End;
+
+    fn index(&self, at: At) -> &End {
+        &self.as_slice()[at.link].ends[at.side]
+    }
+}
+
+impl IndexMut<At> for Vec<Link> {
+    fn index_mut(&mut self, at: At) -> &mut End {
+        &mut self.as_mut_slice()[at.link].ends[at.side]
+    }
+}
