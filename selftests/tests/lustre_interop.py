@@ -9,7 +9,12 @@ from lustre import Session, both_ways, start
 PAIRS = {"rust-rust": ("rust", "rust"), "rust-c": ("rust", "c")}
 
 
-def exercise(bed, drivers):
+@test(lustre=True, cases=PAIRS, timeout=600)
+@test(lustre=True, cases={"rust-rust": PAIRS["rust-rust"]}, timeout=600, fabric="siw", suffix="siw")
+@test(lustre=True, cases={"c-c": ("c", "c")}, timeout=600, on_request=True)
+@test(foreign_peer=True, cases={"rust-c": PAIRS["rust-c"]}, timeout=600, suffix="other-release")
+def traffic(bed, drivers):
+    """Pings, reads and writes of 1 KiB to 1 MiB each way, with each side dialling."""
     a, b = start(bed, drivers, shipped=True)
     for dialler, listener in ((a, b), (b, a)):
         dialler.ping(listener.nid)
@@ -23,12 +28,3 @@ def exercise(bed, drivers):
     for node in (a, b):
         node.unload_driver()
         assert not re.findall("LNetError.*|LustreError.*", node.guest.dmesg())
-
-
-@test(lustre=True, cases=PAIRS, timeout=600)
-@test(lustre=True, cases={"rust-c": PAIRS["rust-c"]}, timeout=600, fabric="siw", suffix="siw")
-@test(lustre=True, cases={"c-c": ("c", "c")}, timeout=600, on_request=True)
-@test(foreign_peer=True, cases={"rust-c": PAIRS["rust-c"]}, timeout=600, suffix="other-release")
-def traffic(bed, drivers):
-    """Pings, reads and writes of 1 KiB to 1 MiB each way, with each side dialling."""
-    exercise(bed, drivers)

@@ -10,6 +10,7 @@ from lustre import Node
 
 HOURS = 3600
 SILENCE = 1800
+MEMORY = 3072  # A router's default buffers take more than 1 GiB.
 START = re.compile(r"^== sanity-lnet test (\w+):")
 VERDICT = re.compile(r"^(PASS|FAIL|SKIP) (\w+) \(")
 
@@ -37,7 +38,10 @@ def run_suite(bed, driver):
     guest.sh(f"rm -f {tree}/libcfs/libcfs/*.ko {tree}/lnet/*/*.ko {tree}/lnet/klnds/*/*.ko")
     guest.write("/etc/modprobe.d/lustre.conf", "options lnet networks=o2ib(eth0)\n")
     guest.env |= {"NETTYPE": "o2ib", "ONLY": os.environ.get("ONLY", ""), "RUNAS_ID": "65534"}
+    guest.env["FAIL_ON_ERROR"] = "false"
     guest.env |= {tool.upper(): guest.sh(f"which {tool}") for tool in ("lnetctl", "lctl", "lst")}
+    # It also puts libtool's slow wrappers first on its path.
+    guest.sh(f"cd {tree}/lustre/utils && ln -sf .libs/lctl .libs/lfs .")
 
     job = guest.spawn(f"cd {tree}/lustre/tests && bash sanity-lnet.sh 2>&1; echo; echo the end")
     job.close_stdin()
@@ -61,7 +65,7 @@ def summary(driver, results):
     return f"{driver} driver: {totals}" + (f" (failed: {failed})" if failed else "")
 
 
-@test(lustre=True, on_request=True, spoils=True, timeout=4 * HOURS)
+@test(lustre=True, on_request=True, spoils=True, memory=MEMORY, timeout=4 * HOURS)
 def c_driver(bed):
     """The yardstick. Tests that fail here say nothing about our driver."""
     results = run_suite(bed, "c")
@@ -69,7 +73,7 @@ def c_driver(bed):
     assert "PASS" in results.values()
 
 
-@test(lustre=True, on_request=True, spoils=True, timeout=4 * HOURS)
+@test(lustre=True, on_request=True, spoils=True, memory=MEMORY, timeout=4 * HOURS)
 def rust_driver(bed):
     """Every test that passed in the last run with the C driver passes with ours."""
     if not transcript(bed[0], "c").exists():

@@ -1,0 +1,25 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Interfaces that sites have and a fresh guest has not."""
+
+from bed import Guest, wait_for
+
+
+def add_dummy(guest: Guest, name: str, address: str, device: str | None = None) -> None:
+    """Add an interface that leads nowhere, with a soft-RoCE device if one is named."""
+    rdma = f" && rdma link add {device} type rxe netdev {name}" if device else ""
+    guest.sh(
+        f"ip -batch - <<<'link add {name} up type dummy\naddress add {address}/24 dev {name}'{rdma}"
+    )
+
+
+def add_bond(guest: Guest, members: tuple[str, ...], devices: dict[str, str]) -> None:
+    """Move eth0's address to an active-backup bond0. `devices` maps soft-RoCE to interfaces."""
+    guest.delete_rdma()
+    steps = ["address flush dev eth0", "link add bond0 type bond mode active-backup miimon 100"]
+    for member in members:
+        steps += [f"link set {member} down", f"link set {member} master bond0"]
+    steps += ["link set bond0 mtu 9000 up", f"address add {guest.ip}/16 dev bond0"]
+    guest.run("ip -batch -", stdin="\n".join(steps) + "\n")
+    wait_for(lambda: guest.read("/sys/class/net/bond0/operstate") == "up\n", "the bond")
+    for device, interface in devices.items():
+        guest.sh(f"rdma link add {device} type rxe netdev {interface}")

@@ -1,0 +1,177 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Lustre's administrative tools and fault hooks, used on our driver."""
+
+import re
+
+from bed import parallel, test, wait_for
+from lustre import Flow, Node, Session, start, verify
+from lustre.network import add_dummy
+
+RUST_AND_C = ("rust", "c")
+MTU = 4096
+
+
+@test(lustre=True)
+def lctl_commands(bed):
+    a, b = start(bed, RUST_AND_C)
+    assert (a.peer_list(), a.conn_list()) == ([], [])
+    a.ping(b.nid)
+    assert (a.peer_list(), a.conn_list()) == ([b.nid], [(b.nid, MTU)])
+    assert (b.peer_list(), b.conn_list()) == ([a.nid], [(a.nid, MTU)])
+
+    mark = a.guest.mark()
+    a.lnetctl(f"debug peer --nid {b.nid}")
+    a.guest.wait_log("credits", since=mark)
+
+    for command in ("disconnect", "del_peer"):
+        refusal = a.lctl(f"--net o2ib {command} 10.0.0.99@o2ib", check=False)
+        assert "No such file or directory" in refusal.err
+        for whom in (b.nid, ""):
+            a.lctl(f"--net o2ib {command} {whom}")
+            wait_for(lambda: not a.conn_list() and not b.conn_list(), "the connection to go")
+            a.ping(b.nid)
+    assert not a.lctl(f"--net o2ib add_peer {b.nid} {b.guest.ip} 987", check=False).ok
+    assert not a.lctl(f"--net o2ib push {b.nid}", check=False).ok
+
+
+@test(lustre=True)
+def identity(bed):
+    """What inventory, pinning and unloading scripts look for."""
+    a, b = start(bed, RUST_AND_C)
+    assert re.fullmatch(r"\d+\.\d+\S* \(in-kernel\)\n", a.guest.read("/sys/module/ko2iblnd/version"))
+    assert set(b.threads()) == {"kiblnd_connd", "kiblnd_sd_00_00"} <= set(a.threads())
+    assert "kiblnd_failover" not in a.threads()
+    assert "in use" in a.guest.run("rmmod ko2iblnd", check=False).err
+    a.lnetctl("net del --net o2ib")
+    a.guest.sh("rmmod ko2iblnd")
+    assert not a.threads()
+
+
+@test(lustre=True)
+def debug_log(bed):
+    """Messages reach `lctl dk` under the subsystem lnd, with the masks net and neterror."""
+    a, b = start(bed, RUST_AND_C)
+
+    def masks(nid):
+        lines = [line for line in a.lctl("dk").out.splitlines() if nid in line]
+        return {line.split(":")[1] for line in lines if line.startswith("00000800:")}
+
+    a.lctl("set_param debug=neterror")
+    a.ping(b.nid)
+    a.disconnect(b)
+    assert "00000200" not in masks(b.nid)
+    a.lctl("set_param debug=+net")
+    a.ping(b.nid)
+    a.disconnect(b)
+    assert "00000200" in masks(b.nid)
+    b.lnetctl("net del --net o2ib")
+    assert not a.reaches(b.nid)
+    assert masks(b.nid) - {"00000200"}
+
+
+@test(lustre=True)
+def drop_rules(bed):
+    """A rule's health error fails the send, and LNet counts it against the side named."""
+    a, b = start(bed, RUST_AND_C)
+    a.ping(b.nid)
+
+    def counts():
+        peer = a.show(f"peer show -v 2 --nid {b.nid}")["peer"][0]["peer ni"][0]
+        return a.interfaces(2)[a.nid]["health stats"]["error"], peer["health stats"]["error"]
+
+    for error, expected in (("local_error", (1, 0)), ("remote_error", (1, 1))):
+        a.lctl(f"net_drop_add -s '*@o2ib' -d '*@o2ib' -m GET -r 1 -e {error}")
+        assert not a.reaches(b.nid)
+        a.lctl("net_drop_del -a")
+        assert tuple(min(count, 1) for count in counts()) == expected
+        a.wait_reachable(b.nid)
+    verify(a, b)
+
+
+@test(lustre=True)
+def fail_loc_short_map(bed):
+    """A registration that comes up short fails its transfer, and nothing leaks."""
+    a, b = start(bed, RUST_AND_C)
+    a.options(lnet_selftest="rpc_timeout=10")
+    with Session(a, b) as session:
+        a.lctl("set_param fail_val=3 fail_loc=0x1000f201")
+        session.start([Flow(a, b, "read", 1 << 20, loops=5)])
+        session.wait()
+        assert session.errors()
+        assert not session.corruption()
+    a.guest.wait_log("cfs_fail_loc=f201")
+    a.lctl("set_param fail_loc=0")
+    verify(a, b)
+    a.guest.sh("rmmod lnet_selftest && lnetctl net del --net o2ib")
+    assert not any(a.state("resources").values())
+
+
+@test(lustre=True)
+def failed_add_names_its_cause(bed):
+    """Each missing piece is named, and the same command works once it is there."""
+    a = Node(bed[0], "rust")
+    guest = a.guest
+    a.load()
+
+    def refused(cause, interface="ib0"):
+        mark = guest.mark()
+        assert not a.lnetctl(f"net add --net o2ib --if {interface}", check=False).ok
+        guest.wait_log(cause, 10, since=mark)
+        assert not any(a.state("resources").values())
+
+    guest.sh("ip link add ib0 up type dummy")
+    # lnetctl itself refuses an interface that does not exist, but not a NID.
+    mark = guest.mark()
+    assert not a.lnetctl("net add --nid 10.9.0.1@o2ib", check=False).ok
+    guest.wait_log(r"interface.*10\.9\.0\.1", 10, since=mark)
+    refused("ib0.*address|address.*ib0")
+    guest.sh("ip address add 10.9.0.1/24 dev ib0")
+    refused("RDMA device")
+    guest.sh("rdma link add rxe9 type rxe netdev ib0")
+    squatter = guest.spawn(f"python3 -c '{SQUATTER}'")
+    assert squatter.readline() == "listening"
+    refused("987.*in use")
+    squatter.close_stdin()
+    squatter.wait()
+    a.lnetctl("net add --net o2ib --if ib0")
+    assert a.interfaces()["10.9.0.1@o2ib"]["status"] == "up"
+
+
+SQUATTER = """
+import sys
+from pyverbs.cmid import CMID, AddrInfo
+from pyverbs.cm_enums import RAI_PASSIVE, RDMA_PS_TCP
+where = AddrInfo(src="10.9.0.1", src_service="987", port_space=RDMA_PS_TCP, flags=RAI_PASSIVE)
+listener = CMID(creator=where)
+listener.listen()
+print("listening", flush=True)
+sys.stdin.read()
+"""
+
+
+@test(lustre=True)
+def static_net_on_a_missing_interface(bed):
+    a = Node(bed[0], "rust")
+    a.options(lnet="networks=o2ib(ib7)")
+    assert not a.guest.run("modprobe lnet && lnetctl lnet configure --all", check=False).ok
+    a.guest.wait_log("interface.*ib7|ib7.*interface")
+    add_dummy(a.guest, "ib7", "10.9.7.1", "rxe7")
+    a.lnetctl("lnet configure --all")
+    a.prove_driver()
+    assert list(a.interfaces()) == ["10.9.7.1@o2ib"]
+
+
+@test(lustre=True)
+def ipv6_is_refused(bed):
+    a, b = Node(bed[0], "rust"), Node(bed[1], "c")
+    parallel(Node.load, (a, b))
+    a.guest.sh("ip address add fd00::1/64 dev eth0 nodad")
+    assert not a.lnetctl("net add --nid fd00::1@o2ib", check=False).ok
+    a.guest.wait_log("IPv6")
+    assert not a.interfaces()
+    parallel(Node.add_net, (a, b))
+    # Cut to 32 bits, this address would be the other guest's.
+    assert not a.reaches("a00:2::1@o2ib")
+    assert not a.peer_list()
+    a.guest.sh("ip address del fd00::1/64 dev eth0")
+    a.ping(b.nid)
