@@ -56,7 +56,9 @@ def short_get_between_our_nodes(bed):
 
 
 @test(lustre=True, kernel="plain", cases={"rust-c": ("rust", "c"), "c-rust": ("c", "rust")})
-@test(lustre=True, kernel="plain", cases={"rust-rust": ("rust", "rust")}, fabric="siw", suffix="siw")
+@test(
+    lustre=True, kernel="plain", cases={"rust-rust": ("rust", "rust")}, fabric="siw", suffix="siw"
+)
 def deeper_node_dials(bed, drivers):
     """The depth is agreed through a reject, whose status on iWARP is an errno."""
     deep, shallow = nodes = [Node(*pair) for pair in zip(bed, drivers, strict=True)]

@@ -38,7 +38,9 @@ def lctl_commands(bed):
 def identity(bed):
     """What inventory, pinning and unloading scripts look for."""
     a, b = start(bed, RUST_AND_C)
-    assert re.fullmatch(r"\d+\.\d+\S* \(in-kernel\)\n", a.guest.read("/sys/module/ko2iblnd/version"))
+    assert re.fullmatch(
+        r"\d+\.\d+\S* \(in-kernel\)\n", a.guest.read("/sys/module/ko2iblnd/version")
+    )
     assert set(b.threads()) == {"kiblnd_connd", "kiblnd_sd_00_00"} <= set(a.threads())
     assert "kiblnd_failover" not in a.threads()
     assert "in use" in a.guest.run("rmmod ko2iblnd", check=False).err

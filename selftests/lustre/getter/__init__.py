@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from bed import CACHE, TOP, host
 from bed.kernels import System
-
 from lustre.node import Node
 
 CONTROL = "/sys/module/getter/parameters/get"
