@@ -71,8 +71,12 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         })
     }
 
+    /// Stops at the last slot in use, so that an idle channel's table stays out of the cache.
     fn transfers(&self) -> impl Iterator<Item = Pending> + '_ {
-        (0..self.slots.len()).filter_map(|index| {
+        let in_use = (0..self.slots.len())
+            .filter(|index| matches!(self.slots.get(*index), Some(it) if it.stage != Stage::Free))
+            .take(self.ours.saturating_add(self.theirs).into());
+        in_use.filter_map(|index| {
             let slot = self.slots.get(index)?;
             let Slot {
                 role,
