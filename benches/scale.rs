@@ -2,79 +2,112 @@
 
 //! What a peer look-up and a deadline check cost among 100,000 peers, against 1,000.
 //!
-//! Times are this thread's CPU time, the best of several interleaved rounds. Items are the size of
-//! a pointer, as in the module, and are not followed.
+//! Times are this thread's CPU time, the best of several interleaved rounds. The last row runs none
+//! of the driver's code: it shows what the processor's caches alone add at the larger size.
 
 use fastrand::Rng;
-use ko2iblnd::proto::nid::Nid;
-use ko2iblnd::proto::roster::{Roster, TICK};
+use ko2iblnd::proto::channel::{Channel, Limits, Slot};
+use ko2iblnd::proto::handshake::Agreement;
+use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
+use ko2iblnd::proto::roster::{Roster, Seat, TICK};
 use ko2iblnd::proto::table::Table;
 use ko2iblnd::proto::time::{Instant, Span};
+use ko2iblnd::proto::wire::{Features, Version, MAX_FRAGS};
 use rustix::time::{clock_gettime, ClockId};
 use std::hint::black_box;
 use std::num::NonZeroUsize;
 
 const SIZES: [usize; 2] = [1000, 100_000];
-const OPERATIONS: usize = 1_000_000;
+const OPERATIONS: usize = 500_000;
 const ROUNDS: usize = 9;
+
+/// Stands for a pointer, as the module's items are.
+type Item = NonZeroUsize;
 
 fn storage<T: Default>(len: usize) -> Vec<T> {
     std::iter::repeat_with(T::default).take(len).collect()
 }
 
-fn nanoseconds_each(work: impl FnOnce()) -> f64 {
+fn nid(n: usize) -> Nid {
+    Nid(0x0005_0000_0a00_0001 + n as u64)
+}
+
+fn nanoseconds_each(mut operation: impl FnMut()) -> f64 {
     let read = || {
         let time = clock_gettime(ClockId::ThreadCPUTime);
         time.tv_sec as f64 * 1e9 + time.tv_nsec as f64
     };
     let start = read();
-    work();
+    (0..OPERATIONS).for_each(|_| operation());
     (read() - start) / OPERATIONS as f64
 }
 
-/// Looks up peers at random among `active` of them. Each look-up waits for the last, as it would
-/// with a message's worth of work between them, so that their cache misses cannot overlap.
+/// Reads at random among `active` of `peers`. Each read waits for the last, as it would with a
+/// message's worth of work between them, so that their cache misses cannot overlap.
+fn chained(peers: usize, active: usize, rng: &mut Rng, read: impl Fn(usize) -> Item) -> f64 {
+    let (stride, mut one) = (peers / active, 1);
+    nanoseconds_each(|| one = read(rng.usize(..active) * stride * one).get())
+}
+
 fn lookups(peers: usize, active: usize, rng: &mut Rng) -> f64 {
-    let nid = |n: usize| Nid(0x0005_0000_0a00_0001 + n as u64);
     let mut table = Table::new(Vec::new(), rng.u64(..));
     for n in 0..peers {
         if let Some(len) = table.wants() {
             table.grow(storage(len));
         }
-        table.insert(nid(n), NonZeroUsize::MIN).unwrap();
+        table.insert(nid(n), Item::MIN).unwrap();
     }
-    let stride = peers / active;
-    nanoseconds_each(|| {
-        let mut one = 1;
-        for _ in 0..OPERATIONS {
-            let n = rng.usize(..active) * stride * one;
-            one = black_box(&table).get(nid(n)).unwrap().get();
-        }
+    chained(peers, active, rng, |n| {
+        *black_box(&table).get(nid(n)).unwrap()
     })
 }
 
-/// Turns the wheel a tick at a time, setting each timer that fires again at a random distance.
-fn deadlines(peers: usize, rng: &mut Rng) -> f64 {
+fn array_reads(peers: usize, rng: &mut Rng) -> f64 {
+    let array: Vec<_> = (0..peers).map(|n| (nid(n), Item::MIN)).collect();
+    chained(peers, peers, rng, |n| black_box(&array)[n].1)
+}
+
+fn idle_channel() -> Channel<Vec<Slot<Item>>> {
+    let [local, peer] = [0, 1].map(|n| Endpoint {
+        nid: nid(n),
+        stamp: Incarnation(1),
+    });
+    let agreement = Agreement {
+        version: Version::V2,
+        depth: 8,
+        max_frags: MAX_FRAGS,
+        local,
+        peer,
+        features: Features::NONE,
+        announce: false,
+    };
+    let limits = Limits {
+        mark: 4,
+        sends: 8,
+        requests: 8,
+    };
+    let slots = storage(limits.slots(agreement.depth));
+    Channel::new(agreement, limits, slots, Features::NONE, Instant::PAST)
+}
+
+/// Takes the next timer that fires, runs `check` on its owner, and sets it at a random distance.
+fn deadlines<T>(peers: usize, rng: &mut Rng, make: fn() -> T, check: impl Fn(&T)) -> f64 {
     let mut now = Instant(0);
     let mut roster = Roster::new(storage(peers), now);
     let mut later = |now: Instant| now.after(Span::millis(rng.u64(1000..30_000)));
-    let seats: Vec<_> = (1..=peers)
-        .map(|n| roster.insert(NonZeroUsize::new(n).unwrap()).unwrap())
+    let owners: Vec<(Seat, T)> = (0..peers)
+        .map(|n| (roster.insert(Item::MIN.saturating_add(n)).unwrap(), make()))
         .collect();
-    for seat in &seats {
+    for (seat, _) in &owners {
         roster.wake_by(*seat, later(now));
     }
-    nanoseconds_each(|| {
-        let mut fired = 0;
-        while fired < OPERATIONS {
-            match roster.pop_due(now).copied() {
-                Some(n) => {
-                    roster.wake_by(seats[n.get() - 1], later(now));
-                    fired += 1;
-                }
-                None => now = now.after(TICK),
-            }
+    nanoseconds_each(|| loop {
+        if let Some(item) = roster.pop_due(now) {
+            let (seat, owner) = &owners[item.get() - 1];
+            check(owner);
+            return roster.wake_by(*seat, later(now));
         }
+        now = now.after(TICK);
     })
 }
 
@@ -86,22 +119,28 @@ fn report(name: &str, mut measure: impl FnMut(usize) -> f64) {
         }
     }
     let [few, many] = best;
-    println!("{name:<32}{few:>9.1} ns{many:>9.1} ns{:>8.2}", many / few);
+    println!("{name:<36}{few:>9.1} ns{many:>9.1} ns{:>8.2}", many / few);
 }
 
 fn main() {
     let rng = &mut Rng::with_seed(0);
-    println!(
-        "{:<32}{:>12}{:>12}{:>8}",
-        "peers", SIZES[0], SIZES[1], "ratio"
-    );
-    report("look-up, all peers active", |peers| {
-        lookups(peers, peers, rng)
-    });
+    let [few, many] = SIZES;
+    println!("{:<36}{few:>12}{many:>12}{:>8}", "peers", "ratio");
     report("look-up, 1,000 peers active", |peers| {
         lookups(peers, 1000, rng)
     });
-    report("deadline fired and set again", |peers| {
-        deadlines(peers, rng)
+    report("look-up, all peers active", |peers| {
+        lookups(peers, peers, rng)
+    });
+    report("deadline check of a connection", |peers| {
+        deadlines(peers, rng, idle_channel, |channel| {
+            black_box(channel.most_urgent());
+        })
+    });
+    report("its timer alone", |peers| {
+        deadlines(peers, rng, || (), |()| ())
+    });
+    report("control: one read of an array", |peers| {
+        array_reads(peers, rng)
     });
 }

@@ -126,5 +126,6 @@ fn timer_cost(peers: u64) -> f64 {
 #[test]
 fn a_deadline_takes_no_more_than_twice_the_steps_among_100_000_peers() {
     let (few, many) = (timer_cost(1000), timer_cost(100_000));
-    assert!(many <= 2.0 * few && few < 20.0, "{few} and {many} steps");
+    println!("{few:.2} and {many:.2} steps");
+    assert!(many <= 2.0 * few && few < 20.0);
 }

@@ -64,6 +64,7 @@ fn lookup_cost(peers: u64, stride: u64) -> f64 {
 fn a_lookup_takes_no_more_than_twice_the_steps_among_100_000_peers() {
     for stride in [1, 256] {
         let (few, many) = (lookup_cost(1000, stride), lookup_cost(100_000, stride));
-        assert!(many <= 2.0 * few && few < 10.0, "{few} and {many} steps");
+        println!("stride {stride}: {few:.2} and {many:.2} steps");
+        assert!(many <= 2.0 * few && few < 10.0);
     }
 }

@@ -104,3 +104,13 @@ fn a_keepalive_follows_silence_and_has_a_deadline_of_its_own() {
     rig.complete();
     assert_eq!((rig.pump(), deadline(&rig)), (vec![], None));
 }
+
+#[test]
+fn a_transfer_is_still_watched_when_those_before_it_have_ended() {
+    let mut rig = Rig::new();
+    (0..3).for_each(|_| rig.submit(Request::Immediate));
+    rig.submit(Request::Put);
+    rig.drain();
+    while rig.finished().is_some() {}
+    assert_eq!(deadline(&rig), Some(50));
+}
