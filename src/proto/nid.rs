@@ -29,11 +29,6 @@ impl Nid {
         Ipv4Addr::from(self.0 as u32)
     }
 
-    /// Whether `self`, which may be the wildcard, names `other`.
-    pub fn matches(self, other: Self) -> bool {
-        self == Self::ANY || self == other
-    }
-
     /// Parses `192.0.2.1@o2ib` or `192.0.2.1@o2ib3`.
     pub fn parse(text: &str) -> Option<Self> {
         let (addr, number) = text.split_once("@o2ib")?;

@@ -93,6 +93,14 @@ fn completion_text(status: u32) -> &'static str {
 }
 
 impl Reason {
+    /// For a failed work request. A flush is no fault if the peer may be `leaving`.
+    pub fn of_completion(status: u32, leaving: bool) -> Self {
+        match status {
+            WC_FLUSHED if leaving => Self::PeerClosed,
+            _ => Self::Completion(status),
+        }
+    }
+
     /// Its place in [`CAUSES`].
     pub fn cause_index(self) -> usize {
         match self {

@@ -27,10 +27,6 @@ impl<T, S: DerefMut<Target = [Bucket<T>]>> Table<S> {
         }
     }
 
-    pub fn count(&self) -> usize {
-        self.len
-    }
-
     fn wrap(&self, at: usize) -> usize {
         at & self.buckets.len().wrapping_sub(1)
     }

@@ -47,12 +47,6 @@ fn a_list_names_the_word_at_fault() {
 }
 
 #[test]
-fn the_wildcard_matches_every_nid() {
-    assert!(Nid(u64::MAX).matches(A.nid) && A.nid.matches(A.nid));
-    assert!(!A.nid.matches(Nid(A.nid.0 + 1)));
-}
-
-#[test]
 fn an_incarnation_is_never_zero_or_all_ones() {
     let stamps = [0, 7, u64::MAX].map(|seed| Incarnation::from_seed(seed).0);
     assert_eq!(stamps, [1, 7, u64::MAX - 1]);

@@ -27,7 +27,7 @@ proptest! {
             } else {
                 prop_assert_eq!(table.remove(Nid(key)), model.remove(&key));
             }
-            prop_assert_eq!(table.count(), model.len());
+            prop_assert_eq!(table.get(Nid(key)), model.get(&key));
         }
         prop_assert!((0..NIDS).all(|key| table.get(Nid(key)) == model.get(&key)));
     }

@@ -51,7 +51,7 @@ impl Role {
         matches!(self, Self::Immediate | Self::PutSource | Self::GetSink)
     }
 
-    fn is_sink(self) -> bool {
+    pub fn is_sink(self) -> bool {
         matches!(self, Self::GetSink | Self::PutSink)
     }
 
@@ -74,10 +74,27 @@ pub enum Request {
     Get,
 }
 
+impl From<Request> for Role {
+    fn from(request: Request) -> Self {
+        match request {
+            Request::Immediate => Self::Immediate,
+            Request::Put => Self::PutSource,
+            Request::Get => Self::GetSink,
+        }
+    }
+}
+
 /// The right to answer one received message, once its buffer is posted again.
 #[derive(Debug)]
 #[must_use]
 pub struct Ticket(Option<Index>);
+
+impl Ticket {
+    /// Whether the peer awaits more than its credit: all but an immediate message.
+    pub fn needs_reply(&self) -> bool {
+        self.0.is_some()
+    }
+}
 
 #[derive(Debug)]
 pub enum Answer<T> {
@@ -200,12 +217,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     /// Queues a message of `len` bytes that has waited since `clock.now`, or gives it back if
     /// [`Limits::requests`] are under way.
     pub fn submit(&mut self, request: Request, item: T, len: u32, clock: Clock) -> Result<(), T> {
-        let role = match request {
-            Request::Immediate => Role::Immediate,
-            Request::Put => Role::PutSource,
-            Request::Get => Role::GetSink,
-        };
-        let Some((index, slot)) = self.occupy(role) else {
+        let Some((index, slot)) = self.occupy(request.into()) else {
             return Err(item);
         };
         slot.item = Some(item);

@@ -1,0 +1,257 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Deadlines, closing, and taking a closed connection apart.
+
+use super::serve::Turn;
+use super::{Conn, Fabric, Origin, Session};
+use crate::driver::journal::Closure;
+use crate::driver::settings;
+use crate::driver::stats::Tally;
+use crate::os;
+use crate::proto::channel::{Clock, Role, Wait};
+use crate::proto::dial;
+use crate::proto::handshake::Reaction;
+use crate::proto::lifecycle::Phase;
+use crate::proto::reason::Reason;
+use crate::proto::time::{Instant, Span};
+use crate::rdma::Completion;
+
+/// Lets the connection manager's own verdict, which says more, arrive before ours.
+const RESOLVE_GRACE: Span = Span::millis(500);
+
+/// What a closing connection leaves to its peer.
+pub(in crate::driver) struct Ending {
+    pub(in crate::driver) reason: Reason,
+    /// For an attempt that we dialled.
+    pub(in crate::driver) reaction: Option<Reaction>,
+    /// The time that it spent in its last phase.
+    pub(in crate::driver) after: Span,
+    pub(in crate::driver) last_alive: Instant,
+    pub(in crate::driver) tally: Tally,
+    stage: Phase,
+}
+
+impl Session {
+    /// When something will next be overdue, or else what is already.
+    fn deadline(&self, clock: Clock) -> Result<Instant, Reason> {
+        let pending = self
+            .channel
+            .most_urgent()
+            .map(|p| (p.deadline, p.began, p.role, p.wait));
+        let queued = self.backlog.iter().next().map(|transfer| {
+            let (role, began) = (Some(Role::from(transfer.request.0)), transfer.queued);
+            (began.after(clock.timeout), began, role, Wait::SendQueue)
+        });
+        match pending
+            .into_iter()
+            .chain(queued)
+            .min_by_key(|(deadline, ..)| *deadline)
+        {
+            Some((deadline, began, role, wait)) if deadline <= clock.now => Err(Reason::TimedOut {
+                role,
+                wait,
+                waited: clock.now.since(began),
+            }),
+            // Nothing that begins later can be due sooner, so no send need touch the timer.
+            other => Ok(other
+                .map_or(Instant(u64::MAX), |(deadline, ..)| deadline)
+                .min(clock.now.after(clock.timeout))),
+        }
+    }
+}
+
+impl Conn {
+    /// Closes the connection if something is overdue, sends a keepalive if one is due, and sets the
+    /// timer.
+    pub(in crate::driver) fn check(&self) {
+        let mut state = self.state.lock();
+        let (clock, phase, since) = (settings::clock(), state.phase, state.since);
+        let next = match state.open(self) {
+            Some(mut open) => open.session.deadline(clock).and_then(|deadline| {
+                let keepalive = settings::keepalive()
+                    .map(|idle| open.session.channel.keep_alive(idle, clock.now));
+                open.pump(clock)?;
+                Ok(keepalive.map_or(deadline, |keepalive| keepalive.min(deadline)))
+            }),
+            None => {
+                let limit = match phase {
+                    Phase::ResolvingAddress | Phase::ResolvingRoute => {
+                        dial::RESOLVE_TIMEOUT.plus(RESOLVE_GRACE)
+                    }
+                    _ => dial::handshake_timeout(clock.timeout),
+                };
+                Some(since.after(limit))
+                    .filter(|at| *at > clock.now)
+                    .ok_or(Reason::HandshakeTimeout(phase))
+            }
+        };
+        if let (Ok(at), Some(seat)) = (next, state.seat) {
+            self.net.conns.wake_by(seat, at);
+        }
+        drop(state);
+        self.close_on(next.map(drop));
+    }
+
+    pub(super) fn close_on(&self, result: Result<(), Reason>) {
+        if let Err(reason) = result {
+            self.close(reason);
+        }
+    }
+
+    /// Stops all use of the connection and hands it to the reaper. The first reason stands. It
+    /// needs no memory and does not sleep, but the caller must hold a reference and no spinlock.
+    pub(in crate::driver) fn close(&self, reason: Reason) {
+        let mut leftovers = (None, None);
+        let ending = self.peer.dismiss(self, || {
+            let mut state = self.state.lock();
+            let (now, stage, since) = (os::now(), state.phase, state.since);
+            state.enter(Phase::Closing).then_some(())?;
+            state.closed = Some((reason, stage));
+            leftovers = (state.seat.take(), state.grave.take());
+            let session = state.session.as_ref();
+            Some(Ending {
+                reason,
+                reaction: match self.origin {
+                    Origin::Dialled(offer) if session.is_none() => Some(reason.reaction(&offer)),
+                    _ => None,
+                },
+                after: now.since(since),
+                last_alive: session.map_or(Instant::PAST, |session| session.last_alive),
+                tally: session
+                    .map(|session| session.tally(now))
+                    .unwrap_or_default(),
+                stage,
+            })
+        });
+        let (Some(ending), (seat, Some(grave))) = (ending, leftovers) else {
+            return;
+        };
+        self.net
+            .handshakes
+            .sub((ending.stage == Phase::Accepting).into());
+        drop(seat.map(|seat| self.net.conns.remove(seat)));
+        self.net.port.lnd.reaper.push(grave);
+    }
+
+    /// Tells the tracepoints, the history and the log.
+    pub(in crate::driver) fn record(&self, ending: &Ending) {
+        let Ending {
+            reason,
+            reaction,
+            after,
+            stage,
+            ..
+        } = *ending;
+        match reason {
+            Reason::TimedOut { wait, waited, .. } => self.subject().timeout(wait.name(), waited),
+            Reason::HandshakeTimeout(phase) => self.subject().timeout(phase.name(), after),
+            _ => {}
+        }
+        self.subject().conn(reason.cause());
+        if reason.is_error() && os::params::dev_failover() != 0 {
+            self.net.port.lnd.watch.ring();
+        }
+        let routine =
+            !reason.is_error() || reaction.is_some_and(|reaction| reaction != Reaction::GiveUp);
+        self.net.record(Closure {
+            peer: self.peer.nid,
+            conn: self.number,
+            side: self.side(),
+            stage,
+            reason,
+            after,
+            routine,
+        });
+    }
+
+    /// Destroys what a closed connection holds, and finishes its messages. Sleeps, but never for
+    /// the peer.
+    pub(in crate::driver) fn reap(&self) {
+        let id = self.state.lock().id.take();
+        // Once a running handler has returned, the others find the connection closing.
+        id.as_ref().inspect(|id| {
+            id.locked(|locked| {
+                let state = self.state.lock();
+                let on_infiniband = state
+                    .fabric
+                    .as_ref()
+                    .is_some_and(|fabric| !fabric.stock.pd.device().facts.iwarp);
+                let accepted = on_infiniband && matches!(state.closed, Some((_, Phase::Accepting)));
+                let connected = state.connected;
+                drop(state);
+                // A peer that has our answer must see a disconnect: a reject crashes older C drivers.
+                if accepted {
+                    id.notify_established();
+                }
+                if accepted || connected {
+                    locked.disconnect();
+                }
+            })
+        });
+
+        let mut state = self.state.lock();
+        let (fabric, session) = (state.fabric.take(), state.session.take());
+        let timed_out = state.closed.is_some_and(|(reason, _)| reason.is_timeout());
+        drop(state);
+        if let Some(fabric) = fabric {
+            self.dismantle(fabric, session, timed_out);
+        }
+        drop(
+            self.turn
+                .with(|turn| core::mem::replace(turn, Turn::Retired)),
+        );
+        drop(id);
+        self.net.connections.sub(1);
+    }
+
+    fn dismantle(&self, fabric: Fabric, mut session: Option<Session>, timed_out: bool) {
+        let Fabric {
+            mut qp,
+            share,
+            stock,
+            ..
+        } = fabric;
+        if share.is_some() {
+            qp.quiesce();
+        }
+        // What did complete is reported so, and shared buffers go back to their queue.
+        while qp.poll().is_ok_and(|count| count > 0) {
+            while let Some(completion) = qp.next() {
+                match (completion, &mut session, &share) {
+                    (Completion::Sent(tag, cargo), Some(session), _) => {
+                        session.sent(tag, cargo, settings::clock())
+                    }
+                    (Completion::Received(buffer, _), _, Some(share)) => {
+                        share.queue.recycle(buffer)
+                    }
+                    _ => {}
+                }
+            }
+        }
+        let abandoned = qp.destroy();
+        drop(share);
+        let Some(Session {
+            mut channel,
+            mut backlog,
+            ..
+        }) = session
+        else {
+            return;
+        };
+        for (tag, cargo) in abandoned {
+            if let Some(transfer) = channel.item_of(tag) {
+                transfer.restore(cargo);
+            }
+        }
+        for finished in channel.abort(timed_out) {
+            self.finish(finished.item, Some(&stock), finished.outcome);
+        }
+        for transfer in backlog.drain() {
+            self.finish(
+                transfer,
+                Some(&stock),
+                Err(Wait::SendQueue.failure(timed_out)),
+            );
+        }
+    }
+}

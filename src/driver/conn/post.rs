@@ -1,0 +1,236 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Sending: from LNet's message to the send queue.
+
+use super::{Conn, Open, Session};
+use crate::driver::settings;
+use crate::driver::stats::Count;
+use crate::driver::stock::Stock;
+use crate::driver::transfer::Transfer;
+use crate::lnet::Msg;
+use crate::os::trace::Subject;
+use crate::os::{self, params, Node};
+use crate::proto::channel::{Blocked, Clock, Outgoing, Stall, Tag, Transmit, Wait, Written};
+use crate::proto::handshake::Agreement;
+use crate::proto::outcome::Outcome;
+use crate::proto::reason::Reason;
+use crate::proto::time::Span;
+use crate::proto::wire::{Body, Features, LnetHeader, LNET_HEADER_SIZE};
+use crate::rdma::{Cargo, Full, Qp, SendOptions};
+
+/// Turns the channel's decisions into work requests.
+struct Poster<'a> {
+    qp: &'a mut Qp<Conn>,
+    agreement: Agreement,
+    subject: Subject,
+    noops: u64,
+}
+
+fn body<'a>(what: Outgoing, header: LnetHeader<'a>, cargo: &'a Cargo<Msg>) -> Option<Body<'a>> {
+    Some(match (what, cargo) {
+        (Outgoing::Noop(features), _) => Body::Noop(features),
+        (Outgoing::Immediate, Cargo::Payload(buffer)) => Body::Immediate {
+            header,
+            payload: buffer.bytes(),
+        },
+        (Outgoing::Immediate, _) => Body::Immediate {
+            header,
+            payload: &[],
+        },
+        (Outgoing::PutReq(cookie), _) => Body::PutReq { header, cookie },
+        (Outgoing::GetReq(cookie), Cargo::Sink(sink)) => Body::GetReq {
+            header,
+            cookie,
+            sink: sink.descriptor(),
+        },
+        (Outgoing::PutAck { source, cookie }, Cargo::Sink(sink)) => Body::PutAck {
+            source,
+            cookie,
+            sink: sink.descriptor(),
+        },
+        (Outgoing::GetReq(_) | Outgoing::PutAck { .. }, _) => return None,
+        (
+            Outgoing::End {
+                kind,
+                cookie,
+                status,
+            },
+            _,
+        ) => Body::End {
+            kind,
+            cookie,
+            status,
+        },
+    })
+}
+
+impl Transmit<Node<Transfer>> for Poster<'_> {
+    fn send(
+        &mut self,
+        tag: Tag,
+        credits: u8,
+        what: Outgoing,
+        item: Option<&mut Node<Transfer>>,
+    ) -> Result<(), Blocked> {
+        let mut nothing = Cargo::None;
+        let (header, cargo, peer_key) = match item.map(|item| &mut **item) {
+            Some(Transfer {
+                header,
+                cargo,
+                peer_key,
+                ..
+            }) => (&*header, cargo, *peer_key),
+            None => (&[0; LNET_HEADER_SIZE], &mut nothing, None),
+        };
+        // Only a DONE has the peer's key. Its pages should not wait for the writes behind it.
+        let options = SendOptions {
+            urgent: peer_key.is_some(),
+            invalidate: peer_key
+                .filter(|_| self.agreement.features.has(Features::REMOTE_INVALIDATE)),
+        };
+        let encode = |out: &mut [u8], cargo: &Cargo<Msg>| {
+            let message = self.agreement.message(
+                credits,
+                settings::summed(),
+                body(what, LnetHeader(header), cargo)?,
+            );
+            let len = message.encode(out)?;
+            self.subject.message(
+                true,
+                &message,
+                len.saturating_add(message.body.payload().len()),
+            );
+            Some(len)
+        };
+        self.qp
+            .send(tag, cargo, options, encode)
+            .map_err(|Full| Blocked)?;
+        self.noops = self
+            .noops
+            .saturating_add(matches!(what, Outgoing::Noop(_)).into());
+        Ok(())
+    }
+
+    fn write(&mut self, tag: Tag, item: &mut Node<Transfer>) -> Result<Written, Blocked> {
+        let all = self
+            .qp
+            .write(tag, &mut item.cargo)
+            .map_err(|Full| Blocked)?;
+        Ok(if all { Written::All } else { Written::Part })
+    }
+
+    fn invalidate(&mut self, tag: Tag, item: &mut Node<Transfer>) -> Result<bool, Blocked> {
+        let Transfer { cargo, revoked, .. } = &mut **item;
+        if let Cargo::Sink(sink) = cargo {
+            if let Some(proof) = revoked.take() {
+                sink.revoked(proof);
+            }
+            if !sink.is_live() {
+                return Ok(false);
+            }
+        }
+        self.qp
+            .invalidate(tag, cargo)
+            .map(|()| true)
+            .map_err(|Full| Blocked)
+    }
+}
+
+impl Session {
+    pub(super) fn sent(&mut self, tag: Tag, cargo: Cargo<Msg>, clock: Clock) {
+        if let Some(transfer) = self.channel.completed(tag, clock) {
+            transfer.restore(cargo);
+        }
+    }
+
+    /// Moves as much of the backlog into the channel as it will take.
+    fn submit(&mut self, clock: Clock) {
+        while let Some(transfer) = self.backlog.pop() {
+            let ((request, len), now) = (transfer.request, transfer.queued);
+            if let Err(transfer) =
+                self.channel
+                    .submit(request, transfer, len, Clock { now, ..clock })
+            {
+                return self.backlog.push_front(transfer);
+            }
+        }
+    }
+}
+
+impl Open<'_> {
+    /// Posts all that can leave, with one doorbell.
+    pub(super) fn pump(&mut self, clock: Clock) -> Result<(), Reason> {
+        self.session.submit(clock);
+        let (channel, counters) = (&mut self.session.channel, &self.conn.peer.lane.counters);
+        let mut poster = Poster {
+            qp: &mut self.fabric.qp,
+            agreement: *channel.agreement(),
+            subject: self.conn.subject(),
+            noops: 0,
+        };
+        match channel.pump(&mut poster, clock) {
+            Some(Stall::Began) => {
+                counters.add(Count::CreditStalls, 1);
+                poster.subject.credit_stall("began", Span::default());
+            }
+            Some(Stall::Ended(waited)) => poster.subject.credit_stall("ended", waited),
+            None => {}
+        }
+        let requests = poster
+            .qp
+            .ring()
+            .map_err(|errno| Reason::Local("post a send", errno))?;
+        if requests > 0 {
+            counters.add(Count::Doorbells, 1);
+            counters.add(Count::WorkRequests, requests.into());
+        }
+        if poster.noops > 0 {
+            counters.add(Count::NoopsSent, poster.noops);
+        }
+        Ok(())
+    }
+}
+
+impl Conn {
+    /// Gives the message back, untouched, if the connection has closed. May sleep.
+    pub(in crate::driver) fn send(
+        &self,
+        mut transfer: Node<Transfer>,
+    ) -> Result<(), Node<Transfer>> {
+        let terms = |open: Open<'_>| {
+            (
+                open.fabric.stock.clone(),
+                open.session.channel.agreement().features,
+            )
+        };
+        let Some((stock, features)) = self.state.lock().open(self).map(terms) else {
+            return Err(transfer);
+        };
+        if let Err(failure) =
+            transfer.prepare(&self.net.ni, &stock, features, params::direct_get() != 0)
+        {
+            self.finish(transfer, Some(&stock), Err(failure));
+            return Ok(());
+        }
+        transfer.queued = os::now();
+        let mut unsent = Some(transfer);
+        self.with_open(|open| {
+            unsent
+                .take()
+                .into_iter()
+                .for_each(|transfer| open.session.backlog.push(transfer))
+        });
+        if let Some(transfer) = unsent {
+            self.finish(transfer, Some(&stock), Err(Wait::SendQueue.failure(false)));
+        }
+        Ok(())
+    }
+
+    /// Ends a transfer that is not, or no longer, in the channel. May sleep, and may call the driver.
+    pub(super) fn finish(&self, transfer: Node<Transfer>, stock: Option<&Stock>, outcome: Outcome) {
+        if outcome.is_err() {
+            self.peer.lane.counters.add(Count::MessagesFailed, 1);
+        }
+        Transfer::finish(transfer, &self.net.ni, stock, outcome);
+    }
+}

@@ -1,0 +1,175 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Receiving: giving a peer's message to LNet, and acting on LNet's answer.
+
+use super::{Conn, Open};
+use crate::driver::settings;
+use crate::driver::stock::Stock;
+use crate::driver::transfer::Transfer;
+use crate::lnet::Msg;
+use crate::os::{self, Arc, Node, PageOwner};
+use crate::proto::channel::{Answer, Ticket, Wait};
+use crate::proto::outcome::{Errno, Failure};
+use crate::proto::reason::Reason;
+use crate::proto::wire::{Body, Message, LNET_HEADER_SIZE};
+use crate::rdma::{Buffer, Inbound};
+
+/// Says what a buffer is for while LNet has it. The peer's credit is withheld all that time.
+#[derive(Default)]
+pub(crate) struct Note(Option<(Arc<Conn>, Ticket)>);
+
+pub(crate) type Rx = Buffer<Inbound<Note>>;
+
+/// The body of a message that has been decoded once already.
+fn body(rx: &Rx) -> Option<Body<'_>> {
+    Message::decode(rx.bytes()).ok().map(|message| message.body)
+}
+
+/// A transfer that could not start, and why.
+type Stillborn = Option<(Node<Transfer>, Failure)>;
+
+impl Open<'_> {
+    pub(super) fn repost(&mut self, rx: Rx) -> Result<(), Reason> {
+        match &self.fabric.share {
+            Some(share) => Ok(share.queue.recycle(rx)),
+            None => self
+                .fabric
+                .qp
+                .post_receive(rx)
+                .map_err(|errno| Reason::Local("post a receive buffer", errno)),
+        }
+    }
+}
+
+impl Conn {
+    /// Gives LNet an IMMEDIATE, a PUT_REQ or a GET_REQ. May sleep, and may call the driver.
+    pub(super) fn deliver(
+        this: &Arc<Self>,
+        mut rx: Rx,
+        ticket: Ticket,
+        header: &[u8; LNET_HEADER_SIZE],
+        rdma: bool,
+    ) {
+        rx.note_mut().0 = Some((this.clone(), ticket));
+        match this.net.ni.parse(header, this.peer.nid, rdma, rx) {
+            Ok(()) => {}
+            Err((_, Errno::ESHUTDOWN)) => this.close(Reason::Shutdown),
+            Err((_, errno)) => this.close(Reason::Unparsable(errno)),
+        }
+    }
+
+    /// LNet will keep `rx` for a while, so a shared receive queue gets another in its place.
+    pub(in crate::driver) fn park(rx: &Rx) {
+        if let Some((this, _)) = &rx.note().0 {
+            let queue = this
+                .state
+                .lock()
+                .open(this)
+                .and_then(|open| Some(open.fabric.share.as_ref()?.queue.clone()));
+            // If there is no memory now, the next batch of completions tries again.
+            let _ = queue.map(|queue| queue.refill());
+        }
+    }
+
+    /// Acts on LNet's answer to [`Conn::deliver`]. The connection may have closed since. May sleep.
+    pub(in crate::driver) fn receive(mut rx: Rx, msg: Option<Msg>) {
+        let Some((this, ticket)) = rx.note_mut().0.take() else {
+            return;
+        };
+        let (body, len) = (body(&rx), msg.as_ref().map_or(0, |msg| msg.pages().len()));
+        let (refusal, outcome) = match (body, &msg) {
+            (Some(Body::GetReq { .. }), None) => (Err(Errno::ENODATA), Ok(0)),
+            (Some(Body::Immediate { payload, .. }), Some(msg)) if len > 0 => {
+                let wanted = payload.get(..len as usize).ok_or(Errno::EPROTO);
+                (
+                    Ok(()),
+                    wanted
+                        .and_then(|wanted| msg.pages().write(0, wanted))
+                        .map(|()| len),
+                )
+            }
+            _ if len == 0 => (Ok(()), Ok(0)),
+            _ => return this.start_bulk(rx, ticket, msg, len),
+        };
+        this.answer(rx, ticket, Answer::Decline(refusal));
+        if let Some(msg) = msg {
+            msg.finalize(&this.net.ni, outcome.map_err(Failure::local));
+        }
+    }
+
+    /// Answers a PUT_REQ with a sink, or a GET_REQ with data.
+    fn start_bulk(&self, rx: Rx, ticket: Ticket, msg: Option<Msg>, len: u32) {
+        match msg.map(|msg| Transfer::new([0; LNET_HEADER_SIZE], false, msg)) {
+            Some(Ok(transfer)) => self.start(rx, ticket, transfer, len),
+            failed => {
+                self.answer(rx, ticket, Answer::Decline(Err(Errno::ENOMEM)));
+                if let Some(Err(msg)) = failed {
+                    msg.finalize(&self.net.ni, Err(Failure::local(Errno::ENOMEM)));
+                }
+            }
+        }
+    }
+
+    /// Readies a transfer of up to `len` bytes for the PUT_REQ, GET_REQ or PUT_ACK in `rx`, and
+    /// answers with it. May sleep, and may call the driver.
+    pub(super) fn start(&self, rx: Rx, ticket: Ticket, mut transfer: Node<Transfer>, len: u32) {
+        let supplies = self
+            .state
+            .lock()
+            .open(self)
+            .map(|open| (open.fabric.stock.clone(), open.fabric.width));
+        let Some((stock, width)) = supplies else {
+            return self.finish(transfer, None, Err(Wait::SendQueue.failure(false)));
+        };
+        let stillborn = match Self::ready(&rx, &mut transfer, &stock, len, width) {
+            Ok(len) => self.answer(rx, ticket, Answer::Accept(transfer, len)),
+            Err(errno) => {
+                self.answer(rx, ticket, Answer::Decline(Err(errno)));
+                Some((transfer, Failure::local(errno)))
+            }
+        };
+        if let Some((transfer, failure)) = stillborn {
+            self.finish(transfer, Some(&stock), Err(failure));
+        }
+    }
+
+    /// Gives the bytes that will move.
+    fn ready(
+        rx: &Rx,
+        transfer: &mut Transfer,
+        stock: &Stock,
+        len: u32,
+        width: u32,
+    ) -> os::Result<u32> {
+        match body(rx) {
+            Some(Body::PutReq { .. }) => transfer.expose(stock).map(|()| len),
+            Some(Body::GetReq { sink, .. }) => transfer.aim(stock, len, &sink, width).map(|()| len),
+            // The sink may want less than was offered, but never more.
+            Some(Body::PutAck { sink, .. }) if sink.total() <= len => transfer
+                .aim(stock, sink.total(), &sink, width)
+                .map(|()| sink.total()),
+            _ => Err(Errno::EPROTO),
+        }
+    }
+
+    /// Posts the buffer again, and only then lets its credit go. Gives back a transfer that the
+    /// connection is too late for.
+    fn answer(&self, rx: Rx, ticket: Ticket, answer: Answer<Node<Transfer>>) -> Stillborn {
+        let mut state = self.state.lock();
+        let Some(mut open) = state.open(self) else {
+            let Answer::Accept(transfer, _) = answer else {
+                return None;
+            };
+            return Some((transfer, Wait::SendQueue.failure(false)));
+        };
+        // A credit alone can wait for the end of the batch, and leave with the others.
+        let can_wait = open.session.corks > 0 && !ticket.needs_reply();
+        let reposted = open.repost(rx);
+        let clock = settings::clock();
+        let unused = open.session.channel.answer(ticket, answer, clock);
+        let pumped = reposted.and_then(|()| if can_wait { Ok(()) } else { open.pump(clock) });
+        drop(state);
+        self.close_on(pumped);
+        unused.map(|transfer| (transfer, Failure::local(Errno::EPROTO)))
+    }
+}

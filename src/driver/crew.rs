@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The driver's threads. Sites pin and monitor them by name.
+
+use super::conn::{Conn, Jobs};
+use super::net::Lane;
+use super::peer::Peer;
+use super::port::Port;
+use super::wake::RunQueue;
+use super::{each, settings, Lnd};
+use crate::lnet::cpt::Cpt;
+use crate::lnet::log::log;
+use crate::lnet::Ni;
+use crate::os::alloc::Slice;
+use crate::os::{self, params, Arc, Node, Queue, Result, Running, Thread};
+use crate::proto::outcome::Errno;
+use crate::proto::sizing;
+use crate::proto::time::Span;
+
+/// How soon a changed `timeout` or `keepalive` takes effect, and a lost listener is retried.
+const SOON: Span = Span::secs(1);
+/// How often idle memory is freed, and an address's adapter is checked.
+const ROUND: Span = Span::secs(10);
+
+/// The schedulers of one CPU partition.
+struct Team {
+    cpt: Cpt,
+    queue: Arc<RunQueue>,
+    threads: Queue<Thread>,
+}
+
+/// Dropping it stops the threads.
+pub(super) struct Crew {
+    teams: Slice<Team>,
+    _threads: [Thread; 3],
+}
+
+impl Crew {
+    pub(super) fn new(lnd: &Arc<Lnd>) -> Result<Self> {
+        let spawn = |name: &str, body: fn(&Lnd, &Running)| {
+            let lnd = lnd.clone();
+            Thread::spawn(format_args!("kiblnd_{name}"), move |running| {
+                body(&lnd, running)
+            })
+        };
+        let watcher = if params::dev_failover() != 0 {
+            "failover"
+        } else {
+            "link"
+        };
+        let mut cpts = Cpt::all();
+        let teams = Slice::try_new(cpts.len(), || {
+            Ok(Team {
+                cpt: cpts.next().ok_or(Errno::EINVAL)?,
+                queue: RunQueue::new()?,
+                threads: Queue::default(),
+            })
+        })?;
+        Ok(Self {
+            teams,
+            _threads: [
+                spawn("connd", connd)?,
+                spawn("reaper", reaper)?,
+                spawn(watcher, watch)?,
+            ],
+        })
+    }
+
+    /// Starts the schedulers that a new net on `port` needs, and gives its way to each team.
+    ///
+    /// Partitions without a CPU are left out. If the net has no others, any partition will do.
+    pub(super) fn lanes(&mut self, port: &Arc<Port>, ni: &Ni) -> Result<Slice<Arc<Lane>>> {
+        let staffed = |cpt: Cpt| cpt.cpus() > 0;
+        let stranded = !Cpt::all().any(|cpt| staffed(cpt) && ni.uses(cpt));
+        let chosen = |cpt: Cpt| staffed(cpt) && (stranded || ni.uses(cpt));
+        let count = Cpt::all().filter(|cpt| chosen(*cpt)).count().max(1);
+        let mut teams = self.teams.iter_mut().filter(|team| chosen(team.cpt));
+        Slice::try_new(count, || {
+            let team = teams.next().ok_or(Errno::ENODEV)?;
+            let uses_team = |other: &Arc<Port>| {
+                Arc::ptr_eq(other, port) || other.nets().any(|net| net.ni.uses(team.cpt))
+            };
+            let devices = each(&port.lnd.ports).filter(uses_team).count();
+            team.grow_to(
+                sizing::schedulers(params::nscheds(), team.cpt.cpus(), devices as u32).max(1),
+            )?;
+            Lane::new(team.cpt, &team.queue)
+        })
+    }
+}
+
+impl Team {
+    fn grow_to(&mut self, count: u32) -> Result {
+        for index in self.threads.len()..count as usize {
+            let (cpt, queue, mut jobs) = (self.cpt, self.queue.clone(), Jobs::new()?);
+            let thread = Thread::spawn(
+                format_args!("kiblnd_sd_{:02}_{index:02}", cpt.number()),
+                move |running| {
+                    if let Err(errno) = cpt.bind(running) {
+                        log!(
+                            Warning,
+                            "cannot bind a scheduler to CPU partition {} ({errno})",
+                            cpt.number()
+                        );
+                    }
+                    while let Some(place) = queue.next(running) {
+                        Conn::serve(place, &mut jobs);
+                        os::cond_resched();
+                    }
+                },
+            )?;
+            self.threads.push(Node::with(|| thread)?);
+        }
+        Ok(())
+    }
+}
+
+/// Runs every timer, and dials. A kernel thread may bind privileged ports, whoever is sending.
+fn connd(lnd: &Lnd, running: &Running) {
+    let periods = || (settings::timeout(), settings::keepalive());
+    let mut known = periods();
+    while !running.should_stop() {
+        let (now, periods) = (os::now(), periods());
+        let changed = core::mem::replace(&mut known, periods) != periods;
+        let mut next = now.after(SOON);
+        for net in lnd.nets() {
+            if changed {
+                net.conns.iter().for_each(|conn| conn.check());
+                net.roll.iter().for_each(|peer| Peer::visit(&peer, &net));
+            }
+            for conn in net.conns.due(now) {
+                conn.check();
+                os::cond_resched();
+            }
+            for peer in net.roll.due(now) {
+                Peer::visit(&peer, &net);
+                os::cond_resched();
+            }
+            next = [net.conns.next_due(), net.roll.next_due()]
+                .into_iter()
+                .flatten()
+                .fold(next, Ord::min);
+        }
+        lnd.connd.wait(running, next.since(os::now()));
+    }
+}
+
+/// Takes closed connections apart. That is slow, so it has a thread of its own.
+fn reaper(lnd: &Lnd, running: &Running) {
+    while let Some(place) = lnd.reaper.next(running) {
+        place.reap();
+        drop(place);
+        os::cond_resched();
+    }
+}
+
+/// Follows links, addresses and adapters.
+fn watch(lnd: &Lnd, running: &Running) {
+    let mut round = os::now().after(ROUND);
+    while !running.should_stop() {
+        each(&lnd.ports).for_each(|port| port.release_if_leaving());
+        let unsettled = each(&lnd.ports).filter(Port::refresh).count() > 0;
+        if os::now() >= round {
+            each(&lnd.ports).for_each(|port| port.maintain());
+            round = os::now().after(ROUND);
+        }
+        lnd.watch.wait(
+            running,
+            if unsettled {
+                SOON
+            } else {
+                round.since(os::now())
+            },
+        );
+    }
+}

@@ -1,0 +1,151 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The metrics, in Prometheus's text format. No label names a peer, so their number is bounded.
+
+use crate::driver::net::Net;
+use crate::driver::stats::COUNTS;
+use crate::driver::Lnd;
+use crate::proto::text::Quoted;
+use crate::proto::time::Span;
+use core::fmt::{self, Display, Result, Write};
+
+struct Labels<'a>(&'a Net);
+
+impl Display for Labels<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> Result {
+        write!(
+            f,
+            "nid={},interface={}",
+            Quoted(self.0.local.nid),
+            Quoted(self.0.interface)
+        )
+    }
+}
+
+fn family(out: &mut dyn Write, name: impl Display, kind: &str, help: &str) -> Result {
+    writeln!(
+        out,
+        "# HELP ko2iblnd_{name} {help}\n# TYPE ko2iblnd_{name} {kind}"
+    )
+}
+
+/// A family with one series for each net.
+fn per_net<V: Display>(
+    lnd: &Lnd,
+    out: &mut dyn Write,
+    name: impl Display,
+    kind: &str,
+    help: &str,
+    value: impl Fn(&Net) -> V,
+) -> Result {
+    family(out, &name, kind, help)?;
+    lnd.nets()
+        .try_for_each(|net| writeln!(out, "ko2iblnd_{name}{{{}}} {}", Labels(&net), value(&net)))
+}
+
+/// How many of a net's connections have an operation waiting for `what`, as their most urgent.
+fn waiting(net: &Net, what: crate::proto::channel::Wait) -> usize {
+    let urgent = net
+        .conns
+        .iter()
+        .filter_map(|conn| conn.status().flow?.oldest);
+    urgent.filter(|pending| pending.wait == what).count()
+}
+
+pub(super) fn show(lnd: &Lnd, out: &mut dyn Write) -> Result {
+    per_net(
+        lnd,
+        out,
+        "up",
+        "gauge",
+        "Whether the interface's link and adapter are usable.",
+        |net| u8::from(!net.is_down()),
+    )?;
+    per_net(
+        lnd,
+        out,
+        "connections",
+        "gauge",
+        "Connections in any state.",
+        |net| net.connections.get(),
+    )?;
+    per_net(
+        lnd,
+        out,
+        "handshakes",
+        "gauge",
+        "Accepted requests that are not yet established.",
+        |net| net.handshakes.get(),
+    )?;
+    let help = "Connections whose oldest send is waiting for credits.";
+    per_net(lnd, out, "starved_connections", "gauge", help, |net| {
+        waiting(net, crate::proto::channel::Wait::Credit)
+    })?;
+    for &(count, name, help) in COUNTS {
+        per_net(
+            lnd,
+            out,
+            format_args!("{name}_total"),
+            "counter",
+            help,
+            |net| net.total(count),
+        )?;
+    }
+
+    family(
+        out,
+        "closes_total",
+        "counter",
+        "Connections, attempts and requests that have ended, by cause.",
+    )?;
+    for net in lnd.nets() {
+        for (cause, count) in net.closes.named() {
+            writeln!(
+                out,
+                "ko2iblnd_closes_total{{{},cause=\"{cause}\"}} {count}",
+                Labels(&net)
+            )?;
+        }
+    }
+    latency(lnd, out)?;
+    super::resources(lnd).try_for_each(|(name, count)| {
+        family(
+            out,
+            format_args!("held_{name}"),
+            "gauge",
+            "What the driver holds now, over all adapters.",
+        )?;
+        writeln!(out, "ko2iblnd_held_{name} {count}")
+    })
+}
+
+fn latency(lnd: &Lnd, out: &mut dyn Write) -> Result {
+    const NAME: &str = "ko2iblnd_latency_seconds";
+    family(
+        out,
+        "latency_seconds",
+        "histogram",
+        "Time from a message being queued on a connection to its success.",
+    )?;
+    for net in lnd.nets() {
+        let labels = Labels(&net);
+        for (kind, distribution) in super::latencies(&net) {
+            let mut total = 0u64;
+            for (bound, count) in distribution.buckets() {
+                total = total.wrapping_add(count);
+                write!(out, "{NAME}_bucket{{{labels},kind=\"{kind}\",le=")?;
+                match bound {
+                    Some(micros) => writeln!(out, "\"{:#}\"}} {total}", Span::micros(micros))?,
+                    None => writeln!(out, "\"+Inf\"}} {total}")?,
+                }
+            }
+            writeln!(
+                out,
+                "{NAME}_sum{{{labels},kind=\"{kind}\"}} {:#}",
+                distribution.sum
+            )?;
+            writeln!(out, "{NAME}_count{{{labels},kind=\"{kind}\"}} {total}")?;
+        }
+    }
+    Ok(())
+}

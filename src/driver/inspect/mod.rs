@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The files in debugfs. `Documentation/observability.md` describes them.
+//!
+//! Each takes one object's lock at a time, copies what it needs, and formats it afterwards.
+
+mod metrics;
+mod yaml;
+
+use super::conn::CONNECTIONS;
+use super::net::Net;
+use super::peer::PEERS;
+use super::stats::{Counters, Distribution, Histogram};
+use super::transfer::TRANSFERS;
+use super::Lnd;
+use crate::os::debugfs::{Dir, File};
+use crate::os::{Arc, Result};
+use crate::rdma::{Resources, CM_IDS};
+use core::fmt;
+
+type Show = fn(&Lnd, &mut dyn fmt::Write) -> fmt::Result;
+
+const FILES: [(&str, Show); 8] = [
+    ("adapters", yaml::adapters),
+    ("interfaces", yaml::interfaces),
+    ("peers", yaml::peers),
+    ("connections", yaml::connections),
+    ("history", yaml::history),
+    ("latency", yaml::latency),
+    ("resources", yaml::resources),
+    ("metrics", metrics::show),
+];
+
+struct View(Arc<Lnd>, Show);
+
+impl File for View {
+    fn show(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        (self.1)(&self.0, out)
+    }
+}
+
+pub(super) fn publish(lnd: &Arc<Lnd>) -> Result<Dir> {
+    let mut dir = Dir::new("ko2iblnd");
+    for (name, show) in FILES {
+        dir.add(name, false, View(lnd.clone(), show))?;
+    }
+    #[cfg(o2ib_faults)]
+    dir.add("inject", true, super::inject::Inject(lnd.clone()))?;
+    Ok(dir)
+}
+
+/// Everything that the driver holds. It is all zero when there is no interface.
+pub(super) fn resources(lnd: &Lnd) -> impl Iterator<Item = (&'static str, usize)> {
+    let mut totals = Resources::default().list();
+    for device in lnd.client.devices() {
+        for ((_, total), (_, count)) in totals.iter_mut().zip(device.resources.list()) {
+            *total = total.saturating_add(count);
+        }
+    }
+    let gauges = [
+        ("cm_ids", &CM_IDS),
+        ("connections", &CONNECTIONS),
+        ("peers", &PEERS),
+        ("transfers", &TRANSFERS),
+    ];
+    totals
+        .into_iter()
+        .chain(gauges.map(|(name, gauge)| (name, gauge.get())))
+}
+
+/// A net's latencies, by kind of transfer.
+fn latencies(net: &Net) -> [(&'static str, Distribution); 2] {
+    let sum = |pick: fn(&Counters) -> &Histogram| {
+        net.lanes.iter().fold(Distribution::default(), |sum, lane| {
+            sum.plus(pick(&lane.counters))
+        })
+    };
+    [
+        ("send", sum(|counters| &counters.sends)),
+        ("bulk", sum(|counters| &counters.bulk)),
+    ]
+}

@@ -1,0 +1,167 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Closes and rejects: the log line for each, and a history of the latest. Nothing here sleeps.
+
+use crate::lnet::log::{self, Level};
+use crate::os::alloc::Slice;
+use crate::os::{self, new_spinlock, pin_data, pin_init, PinInit, Result, SpinLock};
+use crate::proto::lifecycle::Phase;
+use crate::proto::nid::Nid;
+use crate::proto::reason::{Reason, CAUSES};
+use crate::proto::text::Pace;
+use crate::proto::time::Span;
+use core::fmt;
+
+const HISTORY: usize = 256;
+
+/// Who began a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Side {
+    Dialled,
+    Accepted,
+}
+
+impl Side {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Dialled => "dialled",
+            Self::Accepted => "accepted",
+        }
+    }
+}
+
+/// The end of a connection, an attempt or a request.
+#[derive(Clone, Copy)]
+pub(super) struct Closure {
+    pub(super) peer: Nid,
+    /// 0 if it never had a connection.
+    pub(super) conn: u64,
+    pub(super) side: Side,
+    pub(super) stage: Phase,
+    pub(super) reason: Reason,
+    /// How long it was in that stage.
+    pub(super) after: Span,
+    /// Nothing is wrong, so the console need not hear of it.
+    pub(super) routine: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    /// Microseconds since 1970.
+    pub(super) time: u64,
+    pub(super) local: Nid,
+    pub(super) closure: Closure,
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Closure {
+            peer,
+            side,
+            stage,
+            reason,
+            after,
+            ..
+        } = self.closure;
+        let what = match side {
+            _ if reason.is_timeout() => "Timed out RDMA with",
+            Side::Dialled => "connection to",
+            Side::Accepted => "connection from",
+        };
+        write!(
+            f,
+            "{}: {what} {peer} ({} for {after} s): {reason}",
+            self.local,
+            stage.name()
+        )?;
+        reason
+            .remedy()
+            .map_or(Ok(()), |remedy| write!(f, "; {remedy}"))
+    }
+}
+
+struct Book {
+    entries: Slice<Option<Entry>>,
+    written: usize,
+    /// One for each cause, so that a flood of one hides no other, and one for expired messages.
+    paces: [Pace; CAUSES.len() + 1],
+}
+
+#[pin_data]
+pub(super) struct Journal {
+    #[pin]
+    book: SpinLock<Book>,
+}
+
+impl Journal {
+    /// May sleep.
+    pub(super) fn new() -> Result<impl PinInit<Self>> {
+        let book = Book {
+            entries: Slice::new(HISTORY)?,
+            written: 0,
+            paces: Default::default(),
+        };
+        Ok(pin_init!(Self { book <- new_spinlock!(book, "ko2iblnd::journal") }))
+    }
+
+    pub(super) fn record(&self, local: Nid, closure: Closure) {
+        let mut book = self.book.lock();
+        let entry = Entry {
+            time: os::wall_clock_micros(),
+            local,
+            closure,
+        };
+        let at = book.written % HISTORY;
+        if let Some(place) = book.entries.get_mut(at) {
+            *place = Some(entry);
+        }
+        book.written = book.written.wrapping_add(1);
+        drop(book);
+        if closure.routine {
+            log::line(Level::Net, format_args!("{entry}"));
+        } else {
+            self.complain(closure.reason.cause_index(), format_args!("{entry}"));
+        }
+    }
+
+    /// Reports a message that never had a connection. `last` is how the latest attempt ended.
+    pub(super) fn expired(&self, local: Nid, peer: Nid, waited: Span, last: Option<Reason>) {
+        let last: &dyn fmt::Display = match &last {
+            Some(reason) => reason,
+            None => &"none has ended",
+        };
+        self.complain(CAUSES.len(), format_args!("{local}: Timed out tx for {peer}: no connection after {waited} s; last attempt: {last}"));
+    }
+
+    /// What the console is spared still reaches LNet's debug log.
+    fn complain(&self, kind: usize, line: fmt::Arguments<'_>) {
+        let admitted = self
+            .book
+            .lock()
+            .paces
+            .get_mut(kind)
+            .and_then(|pace| pace.admit(os::now()));
+        match admitted {
+            Some(0) => log::line(Level::Error, line),
+            Some(skipped) => log::line(
+                Level::Error,
+                format_args!("{line} ({skipped} similar not shown)"),
+            ),
+            None => log::line(Level::NetError, line),
+        }
+    }
+
+    /// Oldest first, with the lock dropped in between.
+    pub(super) fn history(&self) -> impl Iterator<Item = Entry> + '_ {
+        let end = self.book.lock().written;
+        (end.saturating_sub(HISTORY)..end).filter_map(|number| {
+            let book = self.book.lock();
+            let overwritten = book.written.wrapping_sub(number) > HISTORY;
+            book.entries
+                .get(number % HISTORY)
+                .copied()
+                .flatten()
+                .filter(|_| !overwritten)
+        })
+    }
+}

@@ -1,0 +1,238 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One of LNet's interfaces: its table of peers, and where a send begins.
+
+use super::adapter::Adapter;
+use super::conn::Conn;
+use super::journal::Closure;
+use super::peer::Peer;
+use super::port::Port;
+use super::settings;
+use super::stats::{Closes, Count, Counters};
+use super::timers::Timers;
+use super::transfer::Transfer;
+use super::wake::RunQueue;
+use crate::lnet::cpt::Cpt;
+use crate::lnet::log::log;
+use crate::lnet::{Ni, Outbound};
+use crate::os::alloc::{self, Slice};
+use crate::os::{self, pin_data, pin_init, Arc, Gauge, Node, Result, RwLock};
+use crate::proto::interface::Name;
+use crate::proto::nid::{Endpoint, Incarnation, Nid};
+use crate::proto::outcome::{Errno, Failure};
+use crate::proto::sizing;
+use crate::proto::table::{Bucket, Table};
+use crate::proto::tunables::Tunables;
+use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+/// A net's work on one CPU partition.
+pub(super) struct Lane {
+    pub(super) cpt: Cpt,
+    pub(super) queue: Arc<RunQueue>,
+    pub(super) counters: Counters,
+}
+
+impl Lane {
+    pub(super) fn new(cpt: Cpt, queue: &Arc<RunQueue>) -> Result<Arc<Self>> {
+        alloc::arc(Self {
+            cpt,
+            queue: queue.clone(),
+            counters: Counters::default(),
+        })
+    }
+}
+
+#[pin_data]
+pub(crate) struct Net {
+    pub(super) local: Endpoint,
+    pub(super) interface: Name,
+    pub(super) tunables: Tunables,
+    /// Never empty.
+    pub(super) lanes: Slice<Arc<Lane>>,
+    #[pin]
+    peers: RwLock<Table<Slice<Bucket<Arc<Peer>>>>>,
+    /// The same peers, with their timers.
+    #[pin]
+    pub(super) roll: Timers<Peer>,
+    /// Connections and attempts that have not begun to close.
+    #[pin]
+    pub(super) conns: Timers<Conn>,
+    /// Those, and the ones still being taken apart.
+    pub(super) connections: Gauge,
+    /// Requests that we have accepted, and that are not yet established.
+    pub(super) handshakes: Gauge,
+    pub(super) closes: Closes,
+    down: AtomicBool,
+    /// Set with `peers` locked for writing.
+    closing: AtomicBool,
+    pub(super) port: Arc<Port>,
+    /// Last, because the module can be unloaded once it is gone.
+    pub(super) ni: Ni,
+}
+
+impl Net {
+    pub(super) fn new(
+        port: &Arc<Port>,
+        ni: Ni,
+        nid: Nid,
+        interface: Name,
+        tunables: Tunables,
+        lanes: Slice<Arc<Lane>>,
+    ) -> Result<Arc<Self>> {
+        alloc::shared(pin_init!(Self {
+            local: Endpoint { nid, stamp: Incarnation::from_seed(os::wall_clock_micros()) },
+            interface,
+            tunables,
+            lanes,
+            peers <- RwLock::new(Table::new(Slice::empty(), os::random())),
+            roll <- Timers::new(),
+            conns <- Timers::new(),
+            connections: Gauge::new(),
+            handshakes: Gauge::new(),
+            closes: Closes::default(),
+            down: AtomicBool::new(false),
+            closing: AtomicBool::new(false),
+            port: port.clone(),
+            ni,
+        }))
+    }
+
+    /// The queue depth that we offer, and the most that we accept.
+    pub(super) fn max_depth(&self, adapter: Option<&Adapter>) -> u16 {
+        adapter.map_or(self.tunables.depth(), |adapter| {
+            sizing::max_depth(&self.tunables, &adapter.device().facts.limits)
+        })
+    }
+
+    pub(super) fn is_down(&self) -> bool {
+        self.down.load(SeqCst)
+    }
+
+    /// Tells LNet whether to use the interface. An error says why not. Sleeps.
+    pub(super) fn set_link(&self, link: core::result::Result<(), &str>) {
+        if self.down.swap(link.is_err(), SeqCst) == link.is_err() {
+            return;
+        }
+        self.ni.set_fatal(link.is_err());
+        let (nid, interface) = (self.local.nid, self.interface);
+        match link {
+            Ok(()) => log!(Warning, "{nid} on {interface} is up again"),
+            Err(why) => log!(Warning, "{nid} on {interface} is down: {why}"),
+        }
+    }
+
+    pub(super) fn total(&self, count: Count) -> u64 {
+        self.lanes
+            .iter()
+            .fold(0, |sum, lane| sum.wrapping_add(lane.counters.get(count)))
+    }
+
+    /// Counts a close or a reject, and passes it to the history and the log.
+    pub(super) fn record(&self, closure: Closure) {
+        self.closes.add(closure.reason);
+        self.port.lnd.journal.record(self.local.nid, closure);
+    }
+
+    /// Fails a message that has no connection. May sleep, and may call the driver.
+    pub(super) fn fail(&self, transfer: Node<Transfer>, failure: Failure) {
+        if let Some(lane) = self.lanes.first() {
+            lane.counters.add(Count::MessagesFailed, 1);
+        }
+        Transfer::finish(transfer, &self.ni, None, Err(failure));
+    }
+
+    pub(super) fn send(this: &Arc<Self>, outbound: Outbound) {
+        let Outbound {
+            header,
+            target,
+            routed,
+            msg,
+        } = outbound;
+        match Transfer::new(header, routed, msg) {
+            Ok(transfer) => this.dispatch(target, transfer),
+            Err(msg) => msg.finalize(&this.ni, Err(Failure::local(Errno::ENOMEM))),
+        }
+    }
+
+    /// Puts a message on one of the peer's connections, or in line for the first. May sleep.
+    pub(super) fn dispatch(&self, target: Nid, mut transfer: Node<Transfer>) {
+        // It comes back only if the peer or the connection has just gone, and so is not found again.
+        loop {
+            let unsent = match self.peer(target) {
+                Ok(peer) => peer.send(self, transfer),
+                Err(errno) => return self.fail(transfer, Failure::local(errno)),
+            };
+            match unsent {
+                Ok(()) => return,
+                Err(unsent) => transfer = unsent,
+            }
+        }
+    }
+
+    pub(super) fn find(&self, nid: Nid) -> Option<Arc<Peer>> {
+        self.peers.read(|peers| peers.get(nid).cloned())
+    }
+
+    /// Finds or makes the record of a peer. May sleep.
+    pub(super) fn peer(&self, nid: Nid) -> Result<Arc<Peer>> {
+        loop {
+            if self.closing.load(SeqCst) {
+                return Err(Errno::ESHUTDOWN);
+            }
+            if let Some(peer) = self.find(nid) {
+                return Ok(peer);
+            }
+            if let Some(wanted) = self.peers.read(Table::wants) {
+                let buckets = Slice::new(wanted)?;
+                drop(self.peers.write(|peers| peers.grow(buckets)));
+            }
+            let peer = Peer::new(self, nid, self.lane_of(nid)?)?;
+            if self.peers.write(|peers| {
+                !self.closing.load(SeqCst) && peers.insert(nid, peer.clone()).is_ok()
+            }) {
+                return Ok(peer);
+            }
+            peer.retire(self);
+        }
+    }
+
+    /// The partition where LNet accounts for the peer, or else any one, always the same.
+    fn lane_of(&self, nid: Nid) -> Result<&Arc<Lane>> {
+        let cpt = self.ni.cpt_of(nid);
+        let fallback = || {
+            self.lanes
+                .get((nid.0 as usize).checked_rem(self.lanes.len())?)
+        };
+        self.lanes
+            .iter()
+            .find(|lane| lane.cpt.number() == cpt)
+            .or_else(fallback)
+            .ok_or(Errno::ENODEV)
+    }
+
+    /// Takes `peer` out of the table if `leaves`, which runs with the table locked, says so.
+    pub(super) fn forget(&self, peer: &Peer, leaves: impl FnOnce() -> bool) {
+        let record = self.peers.write(|peers| {
+            let listed = peers
+                .get(peer.nid)
+                .is_some_and(|other| core::ptr::eq(&**other, peer));
+            (leaves() && listed).then(|| peers.remove(peer.nid))
+        });
+        drop(record);
+    }
+
+    /// Begins to dial this net's part of `persistent_peers`. Nodes can share one list.
+    pub(super) fn keep_persistent_peers(&self) -> Result {
+        let ours = self.local.nid;
+        let mut wanted = settings::persistent_peers()
+            .flatten()
+            .filter(|nid| nid.net() == ours.net() && *nid != ours);
+        wanted.try_for_each(|nid| Ok(self.peer(nid)?.persist(self)))
+    }
+
+    /// Refuses new peers, closes every connection and fails whatever is waiting. Sleeps.
+    pub(super) fn close(&self) {
+        self.peers.write(|_| self.closing.store(true, SeqCst));
+        self.roll.iter().for_each(|peer| peer.retire(self));
+    }
+}

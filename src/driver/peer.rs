@@ -1,0 +1,434 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A peer: its connections, the messages that wait for one, and when to dial.
+//!
+//! A connection changes phase with its peer locked, so a sender never finds one that is closing.
+//! Whatever calls LNet is left to `connd`, through the peer's timer.
+
+use super::conn::{Conn, Ending};
+use super::journal::{Closure, Side};
+use super::net::{Lane, Net};
+use super::settings;
+use super::stats::Tally;
+use super::transfer::Transfer;
+use crate::os::alloc::{self, Slice};
+use crate::os::{self, new_spinlock, pin_data, pin_init, trace};
+use crate::os::{Arc, Counted, Gauge, Node, Queue, Result, SpinLock};
+use crate::proto::dial::{self, Dialler, Need};
+use crate::proto::handshake::{Offer, Reaction};
+use crate::proto::lifecycle::Phase;
+use crate::proto::nid::Nid;
+use crate::proto::outcome::{Errno, Failure, Health};
+use crate::proto::reason::Reason;
+use crate::proto::roster::Seat;
+use crate::proto::time::{Instant, Span};
+
+pub(super) static PEERS: Gauge = Gauge::new();
+
+/// How long an idle record is kept, for its back-off and its counts.
+const LINGER: Span = Span::secs(60);
+
+#[derive(Default)]
+struct State {
+    /// Established connections. The next to be used is first.
+    open: Queue<Arc<Conn>>,
+    /// Attempts in either direction.
+    pending: Queue<Arc<Conn>>,
+    waiting: Queue<Transfer>,
+    /// Messages for `connd` to fail, and how.
+    doomed: Queue<Transfer>,
+    verdict: Option<Failure>,
+    /// LNet is to be told that the peer is down.
+    report_down: bool,
+    dialler: Dialler,
+    persistent: bool,
+    /// `None` once the record has left the net.
+    seat: Option<Seat>,
+    last_alive: Instant,
+    last_used: Instant,
+    /// Times that it has gone from no connection to one.
+    connects: u64,
+    last_reason: Option<Reason>,
+    /// What its closed connections carried.
+    past: Tally,
+}
+
+impl State {
+    fn need(&self) -> Option<Need> {
+        match self.seat {
+            Some(_) if !self.open.is_empty() => None,
+            Some(_) if !self.waiting.is_empty() => Some(Need::Demand),
+            Some(_) if self.persistent => Some(Need::Background),
+            _ => None,
+        }
+    }
+
+    fn conns(&self) -> impl Iterator<Item = &Arc<Conn>> {
+        self.open.iter().chain(self.pending.iter())
+    }
+
+    fn is_unconnected(&self) -> bool {
+        self.conns().next().is_none() && !self.dialler.is_busy()
+    }
+
+    fn is_idle(&self) -> bool {
+        self.is_unconnected()
+            && self.need().is_none()
+            && self.doomed.is_empty()
+            && !self.report_down
+    }
+
+    fn doom(&mut self, failure: Failure) {
+        self.verdict = Some(failure);
+        self.waiting
+            .drain()
+            .for_each(|transfer| self.doomed.push(transfer));
+    }
+
+    /// Takes note that a connection or an attempt has ended. `reaction` is for one that we dialled
+    /// and that never became a connection.
+    fn ended(&mut self, reason: Reason, reaction: Option<Reaction>, now: Instant) {
+        let hopeless = reaction
+            .is_some_and(|reaction| self.dialler.failed(reaction, now, os::random() as u32));
+        if hopeless && self.is_unconnected() {
+            self.doom(reason.failure());
+        }
+        let retrying = reaction.is_some() && !hopeless;
+        self.report_down |= reason.is_error() && self.is_unconnected() && !retrying;
+        self.last_reason = Some(reason);
+        self.last_used = now;
+    }
+}
+
+/// How a peer stands.
+pub(super) struct Summary {
+    pub(super) connections: usize,
+    pub(super) attempts: usize,
+    pub(super) waiting: usize,
+    pub(super) oldest: Span,
+    pub(super) persistent: bool,
+    pub(super) failures: u32,
+    pub(super) reconnects: u64,
+    pub(super) last_reason: Option<Reason>,
+    pub(super) past: Tally,
+}
+
+impl Summary {
+    /// Whether `lctl` should know of it. The others are kept only for their back-off.
+    pub(super) fn is_listed(&self) -> bool {
+        self.connections > 0 || self.attempts > 0 || self.waiting > 0 || self.persistent
+    }
+}
+
+#[pin_data]
+pub(super) struct Peer {
+    pub(super) nid: Nid,
+    pub(super) lane: Arc<Lane>,
+    #[pin]
+    state: SpinLock<State>,
+    _counted: Counted,
+}
+
+impl Peer {
+    /// Makes a record, which is on the net's roll until [`Peer::retire`]. May sleep.
+    pub(super) fn new(net: &Net, nid: Nid, lane: &Arc<Lane>) -> Result<Arc<Self>> {
+        let state = State {
+            last_used: os::now(),
+            ..State::default()
+        };
+        let peer = alloc::shared(pin_init!(Self {
+            nid,
+            lane: lane.clone(),
+            state <- new_spinlock!(state, "ko2iblnd::peer"),
+            _counted: PEERS.count(),
+        }))?;
+        let seat = net.roll.insert(&peer)?;
+        peer.state.lock().seat = Some(seat);
+        net.roll.wake_by(seat, os::now().after(LINGER));
+        Ok(peer)
+    }
+
+    /// Has `connd` look at the peer now.
+    fn alert(net: &Net, state: &State) {
+        if let Some(seat) = state.seat {
+            net.roll.wake_by(seat, Instant::PAST);
+            net.port.lnd.connd.ring();
+        }
+    }
+
+    pub(super) fn persist(&self, net: &Net) {
+        let mut state = self.state.lock();
+        state.persistent = true;
+        Self::alert(net, &state);
+    }
+
+    /// Keeps the record for a while longer, unless it has already left the net.
+    pub(super) fn touch(&self) -> bool {
+        let mut state = self.state.lock();
+        state.last_used = os::now();
+        state.seat.is_some()
+    }
+
+    /// Gives the message back if the record or the chosen connection has just gone. May sleep.
+    pub(super) fn send(
+        &self,
+        net: &Net,
+        mut transfer: Node<Transfer>,
+    ) -> core::result::Result<(), Node<Transfer>> {
+        let mut state = self.state.lock();
+        if let Some(next) = state.open.pop() {
+            let conn = Arc::clone(&next);
+            state.open.push(next);
+            drop(state);
+            return conn.send(transfer);
+        }
+        if state.seat.is_none() {
+            return Err(transfer);
+        }
+        transfer.queued = os::now();
+        state.waiting.push(transfer);
+        if state.waiting.len() == 1 {
+            Self::alert(net, &state);
+        }
+        Ok(())
+    }
+
+    /// Takes on an attempt, and says whether the record is still in the net.
+    pub(super) fn admit(&self, member: Node<Arc<Conn>>) -> bool {
+        let mut state = self.state.lock();
+        state.pending.push(member);
+        state.seat.is_some()
+    }
+
+    /// Starts using `conn` if `establish` says that it is established, and gives the messages that
+    /// were waiting for it.
+    pub(super) fn promote(
+        &self,
+        conn: &Conn,
+        establish: impl FnOnce() -> bool,
+    ) -> Option<Queue<Transfer>> {
+        let mut state = self.state.lock();
+        if !establish() {
+            return None;
+        }
+        let member = state.pending.remove(|other| other.number == conn.number)?;
+        if conn.side() == Side::Dialled {
+            state.dialler.succeeded();
+        }
+        state.connects = state.connects.saturating_add(state.open.is_empty().into());
+        state.open.push(member);
+        state.report_down = false;
+        Some(core::mem::take(&mut state.waiting))
+    }
+
+    /// Lets go of `conn` if `end` says that it has just begun to close.
+    pub(super) fn dismiss(
+        &self,
+        conn: &Conn,
+        end: impl FnOnce() -> Option<Ending>,
+    ) -> Option<Ending> {
+        let mut state = self.state.lock();
+        let ending = end()?;
+        let is_it = |other: &Arc<Conn>| other.number == conn.number;
+        let now = os::now();
+        if state.open.remove(is_it).is_some() && state.open.is_empty() {
+            state.dialler.lost(
+                ending.after,
+                ending.reason.is_error(),
+                now,
+                os::random() as u32,
+            );
+        }
+        state.pending.remove(is_it);
+        state.last_alive = state.last_alive.max(ending.last_alive);
+        state.past.add(&ending.tally);
+        state.ended(ending.reason, ending.reaction, now);
+        // Before `connd` can fail a message for this reason.
+        conn.record(&ending);
+        Self::alert(&conn.net, &state);
+        Some(ending)
+    }
+
+    /// Its connections and attempts, less any that come while this runs. May sleep.
+    pub(super) fn conns(&self) -> Result<Slice<Option<Arc<Conn>>>> {
+        let summary = self.summary();
+        let mut list = Slice::new(summary.connections.saturating_add(summary.attempts))?;
+        for (place, conn) in list.iter_mut().zip(self.state.lock().conns()) {
+            *place = Some(conn.clone());
+        }
+        Ok(list)
+    }
+
+    /// Closes those of its present connections and attempts that are `chosen`, and says whether
+    /// there were any. Needs no memory. Sleeps.
+    pub(super) fn close(&self, reason: Reason, chosen: impl Fn(&Conn) -> bool) -> bool {
+        let newer = Conn::next_number();
+        let next = || {
+            self.state
+                .lock()
+                .conns()
+                .find(|conn| conn.number < newer && chosen(conn))
+                .cloned()
+        };
+        let closed = core::iter::from_fn(next).inspect(|conn| {
+            conn.close(reason);
+            os::cond_resched();
+        });
+        closed.count() > 0
+    }
+
+    /// Closes everything, and fails the messages that are waiting. Sleeps.
+    pub(super) fn clear(&self, net: &Net, reason: Reason) {
+        let mut state = self.state.lock();
+        state.doom(reason.failure());
+        state.dialler = Dialler::default();
+        drop(state);
+        self.close(reason, |_| true);
+        let mut state = self.state.lock();
+        if state.is_unconnected() {
+            state.dialler = Dialler::default();
+        }
+        Self::alert(net, &state);
+        drop(state);
+        self.fail_doomed(net);
+    }
+
+    /// Takes the record out of the net for good. Sleeps.
+    pub(super) fn retire(&self, net: &Net) {
+        self.leave(net, |_| true);
+        self.clear(net, Reason::Shutdown);
+    }
+
+    fn leave(&self, net: &Net, wanted: impl FnOnce(&State) -> bool) {
+        let mut seat = None;
+        net.forget(self, || {
+            let mut state = self.state.lock();
+            let leaves = wanted(&state);
+            if leaves {
+                seat = state.seat.take();
+            }
+            leaves
+        });
+        drop(seat.map(|seat| net.roll.remove(seat)));
+    }
+
+    fn fail_doomed(&self, net: &Net) {
+        let mut state = self.state.lock();
+        let (mut doomed, verdict) = (core::mem::take(&mut state.doomed), state.verdict);
+        drop(state);
+        for transfer in doomed.drain() {
+            net.fail(transfer, verdict.unwrap_or(Failure::local(Errno::EIO)));
+        }
+    }
+
+    /// Does whatever is due, and sets the timer again. For `connd`.
+    pub(super) fn visit(this: &Arc<Self>, net: &Arc<Net>) {
+        let mut state = this.state.lock();
+        let down = core::mem::take(&mut state.report_down).then_some(state.last_alive);
+        drop(state);
+        if let Some(last_alive) = down {
+            net.ni.peer_down(this.nid, last_alive);
+        }
+        this.fail_doomed(net);
+        let limit = dial::waiting_timeout(settings::timeout());
+        this.expire_waiting(net, limit);
+        while let Some(offer) = this.next_offer(net) {
+            if let Err(reason) = Conn::dial(net, this, offer) {
+                this.could_not_dial(net, reason);
+            }
+        }
+
+        let now = os::now();
+        let expired = |state: &State| state.is_idle() && now >= state.last_used.after(LINGER);
+        let state = this.state.lock();
+        if expired(&state) {
+            drop(state);
+            return this.leave(net, expired);
+        }
+        let dial = state.dialler.due(state.need());
+        let expiry = state
+            .waiting
+            .iter()
+            .next()
+            .map(|oldest| oldest.queued.after(limit));
+        let leave = state.is_idle().then(|| state.last_used.after(LINGER));
+        if let (Some(seat), Some(at)) = (
+            state.seat,
+            [dial, expiry, leave].into_iter().flatten().min(),
+        ) {
+            net.roll.wake_by(seat, at.max(now.after(Span(1))));
+        }
+    }
+
+    fn next_offer(&self, net: &Net) -> Option<Offer> {
+        let depth = net.max_depth(net.port.adapter().as_deref());
+        let width = net.ni.conns_per_peer().clamp(1, u16::MAX.into()) as u16;
+        let mut state = self.state.lock();
+        state.seat?;
+        // LNet cannot take what a persistent peer sends until the interface has started.
+        let need = state
+            .need()
+            .filter(|need| *need == Need::Demand || net.ni.is_active());
+        state.dialler.next(need, width, depth, os::now())
+    }
+
+    fn could_not_dial(&self, net: &Net, reason: Reason) {
+        net.record(Closure {
+            peer: self.nid,
+            conn: 0,
+            side: Side::Dialled,
+            stage: Phase::ResolvingAddress,
+            reason,
+            after: Span::default(),
+            routine: !reason.is_error(),
+        });
+        let mut state = self.state.lock();
+        state.ended(reason, Some(Reaction::GiveUp), os::now());
+        Self::alert(net, &state);
+    }
+
+    fn expire_waiting(&self, net: &Net, limit: Span) {
+        loop {
+            let (now, mut state) = (os::now(), self.state.lock());
+            let Some(waited) = state
+                .waiting
+                .iter()
+                .next()
+                .map(|oldest| now.since(oldest.queued))
+                .filter(|waited| *waited >= limit)
+            else {
+                return;
+            };
+            let (transfer, reason) = (state.waiting.pop(), state.last_reason);
+            drop(state);
+            trace::Subject::new(net.local.nid, self.nid, 0).timeout("connection", waited);
+            net.port
+                .lnd
+                .journal
+                .expired(net.local.nid, self.nid, waited, reason);
+            if let Some(transfer) = transfer {
+                net.fail(transfer, Failure(Errno::ETIMEDOUT, Health::NetworkTimeout));
+            }
+        }
+    }
+
+    pub(super) fn summary(&self) -> Summary {
+        let (now, state) = (os::now(), self.state.lock());
+        let oldest = state
+            .waiting
+            .iter()
+            .next()
+            .map(|oldest| now.since(oldest.queued));
+        Summary {
+            connections: state.open.len(),
+            attempts: state.pending.len(),
+            waiting: state.waiting.len(),
+            oldest: oldest.unwrap_or_default(),
+            persistent: state.persistent,
+            failures: state.dialler.failures(),
+            reconnects: state.connects.saturating_sub(1),
+            last_reason: state.last_reason,
+            past: state.past,
+        }
+    }
+}

@@ -1,0 +1,246 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One IP address: its listener, its adapter, and keeping both right as links and devices change.
+//!
+//! Several nets can share a port. Events only prompt a look at how things stand, so none can be
+//! missed or taken out of order.
+
+use super::adapter::Adapter;
+use super::net::Net;
+use super::stock::Quota;
+use super::{each, settings, Lnd};
+use crate::lnet::{self, log::log};
+use crate::os::netdev::Namespace;
+use crate::os::{alloc, new_mutex, new_spinlock, params, pin_data, pin_init};
+use crate::os::{Arc, Mutex, Node, Queue, Result, SpinLock};
+use crate::proto::interface::Interface;
+use crate::proto::outcome::Errno;
+use crate::proto::reason::Reason;
+use crate::rdma::{Listener, Location};
+use core::net::{Ipv4Addr, SocketAddrV4};
+
+#[derive(Default)]
+struct Binding {
+    listener: Option<Listener<Port>>,
+    /// The adapter's fatal error has been acted on.
+    failed: bool,
+    /// The last net has gone.
+    closed: bool,
+}
+
+#[pin_data]
+pub(super) struct Port {
+    pub(super) namespace: Namespace,
+    pub(super) addr: Ipv4Addr,
+    quota: Quota,
+    /// Held while the listener, the adapter or the nets' link state change.
+    #[pin]
+    binding: Mutex<Binding>,
+    #[pin]
+    adapter: SpinLock<Option<Arc<Adapter>>>,
+    #[pin]
+    nets: SpinLock<Queue<Arc<Net>>>,
+    pub(super) lnd: Arc<Lnd>,
+}
+
+impl Port {
+    pub(super) fn new(
+        lnd: &Arc<Lnd>,
+        namespace: Namespace,
+        addr: Ipv4Addr,
+        quota: Quota,
+    ) -> Result<Arc<Self>> {
+        alloc::shared(pin_init!(Self {
+            namespace,
+            addr,
+            quota,
+            binding <- new_mutex!(Binding::default(), "ko2iblnd::binding"),
+            adapter <- new_spinlock!(None, "ko2iblnd::adapter"),
+            nets <- new_spinlock!(Queue::default(), "ko2iblnd::nets"),
+            lnd: lnd.clone(),
+        }))
+    }
+
+    /// There is none between a device's removal and its return.
+    pub(super) fn adapter(&self) -> Option<Arc<Adapter>> {
+        self.adapter.lock().clone()
+    }
+
+    /// Does not sleep.
+    pub(super) fn device_priority(&self, gpu: u32) -> u32 {
+        lnet::device_priority(
+            self.adapter.lock().as_ref().map(|adapter| &adapter.pd.open),
+            gpu,
+        )
+    }
+
+    pub(super) fn nets(&self) -> impl Iterator<Item = Arc<Net>> + '_ {
+        each(&self.nets)
+    }
+
+    pub(super) fn net_at(&self, index: usize) -> Option<Arc<Net>> {
+        self.nets.lock().iter().nth(index).cloned()
+    }
+
+    pub(super) fn add(&self, net: Node<Arc<Net>>) {
+        let _binding = self.binding.lock();
+        self.nets.lock().push(net);
+    }
+
+    pub(super) fn remove(&self, net: &Arc<Net>) {
+        let _binding = self.binding.lock();
+        self.nets.lock().remove(|other| Arc::ptr_eq(other, net));
+    }
+
+    /// Lets go of the listener and the adapter for good if no net is left, and says so.
+    pub(super) fn close_if_unused(&self) -> bool {
+        let mut binding = self.binding.lock();
+        binding.closed = self.nets.lock().is_empty();
+        if binding.closed {
+            self.detach(&mut binding);
+        }
+        binding.closed
+    }
+
+    /// Makes sure that there is a listener, and gives its adapter. Sleeps.
+    pub(super) fn listen(this: &Arc<Self>) -> Result<Arc<Adapter>> {
+        Self::attach(this, &mut this.binding.lock())?;
+        this.adapter().ok_or(Errno::ENODEV)
+    }
+
+    fn bind(this: &Arc<Self>, port: u16) -> Result<(Listener<Self>, Location)> {
+        Listener::bind(
+            &this.lnd.client,
+            &this.namespace,
+            SocketAddrV4::new(this.addr, port),
+            this,
+        )
+    }
+
+    fn is_at(&self, location: &Location) -> bool {
+        self.adapter().is_some_and(|adapter| {
+            Arc::ptr_eq(&adapter.pd.open.device, &location.device) && adapter.port == location.port
+        })
+    }
+
+    fn attach(this: &Arc<Self>, binding: &mut Binding) -> Result {
+        if binding.listener.is_some() {
+            return Ok(());
+        }
+        let (mut listener, location) = Self::bind(this, settings::service())?;
+        if !this.is_at(&location) {
+            this.detach(binding);
+            let adapter = Adapter::open(&location, this.quota)?;
+            *this.adapter.lock() = Some(adapter);
+        }
+        listener.listen()?;
+        binding.listener = Some(listener);
+        Ok(())
+    }
+
+    fn detach(&self, binding: &mut Binding) {
+        binding.listener = None;
+        let adapter = self.adapter.lock().take();
+        self.close_connections();
+        drop(adapter);
+    }
+
+    fn close_connections(&self) {
+        for net in self.nets() {
+            net.conns
+                .iter()
+                .for_each(|conn| conn.close(Reason::DeviceGone));
+        }
+    }
+
+    /// Lets go of an adapter that is being removed. It does not take RTNL, which the remover may
+    /// hold.
+    pub(super) fn release_if_leaving(&self) {
+        let mut binding = self.binding.lock();
+        if self
+            .adapter()
+            .is_some_and(|adapter| adapter.device().is_leaving())
+        {
+            self.nets()
+                .for_each(|net| net.set_link(Err("its RDMA device is being removed")));
+            self.detach(&mut binding);
+        }
+    }
+
+    /// Whether the address may move to another adapter while its listener lives.
+    fn may_move(interface: &Interface) -> bool {
+        params::dev_failover() > 1 || (params::dev_failover() == 1 && interface.bond)
+    }
+
+    /// Brings the listener, the adapter and the nets' link state up to date. Says whether it should
+    /// be called again soon, because there is no listener. Sleeps, and takes RTNL.
+    pub(super) fn refresh(this: &Arc<Self>) -> bool {
+        let mut interface = None;
+        this.namespace.interfaces(|candidate| {
+            if candidate.addr == Some(this.addr)
+                && !interface.is_some_and(|best: Interface| best.running)
+            {
+                interface = Some(candidate);
+            }
+        });
+
+        let mut binding = this.binding.lock();
+        if binding.closed {
+            return false;
+        }
+        match &interface {
+            // It may come back on another network device, which this listener would not hear.
+            None => binding.listener = None,
+            Some(interface) => {
+                if Self::may_move(interface)
+                    && Self::bind(this, 0).is_ok_and(|(_, location)| !this.is_at(&location))
+                {
+                    log!(
+                        Warning,
+                        "{}: the address has moved to another RDMA port",
+                        this.addr
+                    );
+                    this.detach(&mut binding);
+                }
+                // A failure shows in the link state, and is tried again.
+                let _ = Self::attach(this, &mut binding);
+            }
+        }
+
+        let adapter = this.adapter();
+        let failed = adapter
+            .as_ref()
+            .is_some_and(|adapter| adapter.device().has_failed());
+        let link = match (interface, adapter) {
+            (None, _) => Err("its address is gone"),
+            (Some(interface), _) if !interface.enabled => Err("its interface is down"),
+            (Some(interface), _) if !interface.running => Err("its interface has no carrier"),
+            (_, None) => Err("it has no RDMA device"),
+            _ if failed => Err("its RDMA device has failed"),
+            (_, Some(adapter)) if !adapter.pd.open.port(adapter.port).is_ok_and(|(up, _)| up) => {
+                Err("its RDMA port is down")
+            }
+            _ if binding.listener.is_none() => Err("it cannot listen"),
+            _ => Ok(()),
+        };
+        this.nets().for_each(|net| net.set_link(link));
+        if !core::mem::replace(&mut binding.failed, failed) && failed {
+            this.close_connections();
+        }
+        interface.is_some() && binding.listener.is_none()
+    }
+
+    pub(super) fn maintain(&self) {
+        let _binding = self.binding.lock();
+        self.adapter().inspect(|adapter| adapter.maintain());
+    }
+
+    #[cfg(o2ib_faults)]
+    pub(super) fn inject(&self, code: u32) {
+        self.binding
+            .lock()
+            .listener
+            .as_ref()
+            .inspect(|listener| listener.inject(code));
+    }
+}

@@ -1,0 +1,109 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the module's parameters mean. The writable ones are read each time they are needed.
+
+use crate::lnet::{self, log::log};
+use crate::os::{self, params, Result};
+use crate::proto::channel::Clock;
+use crate::proto::nid::Nid;
+use crate::proto::outcome::Errno;
+use crate::proto::text::Printable;
+use crate::proto::time::Span;
+use crate::proto::tunables::{self, BadValue, Tunables};
+use crate::proto::wire::Features;
+use crate::rdma::ConnParams;
+
+/// What we tell peers that read trailers.
+pub(super) const FEATURES: Features = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
+const MAX_BUSY_POLL_MICROS: u32 = 1000;
+/// The most that a retry count can be. For receiver-not-ready retries it means "for ever".
+const MAX_RETRIES: u8 = 7;
+
+pub(super) fn complain(bad: BadValue) -> Errno {
+    log!(Error, "{bad}");
+    bad.errno
+}
+
+pub(super) fn check_at_load() -> Result {
+    tunables::check_tos(params::tos().into())
+        .map(drop)
+        .map_err(complain)
+}
+
+/// The parameters that an interface inherits, as typed.
+pub(super) fn module_tunables() -> Tunables {
+    Tunables {
+        peer_timeout: params::peer_timeout(),
+        peer_credits: params::peer_credits(),
+        peer_buffer_credits: params::peer_buffer_credits(),
+        credits: params::credits(),
+        peercredits_hiw: params::peer_credits_hiw() as u32,
+        map_on_demand: params::map_on_demand() as u32,
+        concurrent_sends: params::concurrent_sends() as u32,
+        fmr_pool_size: params::fmr_pool_size() as u32,
+        fmr_flush_trigger: params::fmr_flush_trigger() as u32,
+        fmr_cache: params::fmr_cache() as u32,
+        timeout: timeout_seconds(),
+        conns_per_peer: params::conns_per_peer() as u16,
+        ntx: params::ntx() as u16,
+        tos: params::tos() as i16,
+    }
+}
+
+pub(super) fn timeout_seconds() -> u32 {
+    tunables::timeout(params::timeout(), lnet::timeout)
+}
+
+pub(super) fn timeout() -> Span {
+    Span::secs(timeout_seconds().into())
+}
+
+pub(super) fn clock() -> Clock {
+    Clock {
+        now: os::now(),
+        timeout: timeout(),
+    }
+}
+
+pub(super) fn keepalive() -> Option<Span> {
+    u64::try_from(params::keepalive())
+        .ok()
+        .filter(|seconds| *seconds > 0)
+        .map(Span::secs)
+}
+
+pub(super) fn service() -> u16 {
+    params::service() as u16
+}
+
+pub(super) fn summed() -> bool {
+    params::cksum() != 0
+}
+
+pub(super) fn busy_poll() -> Span {
+    Span::micros(params::busy_poll().min(MAX_BUSY_POLL_MICROS).into())
+}
+
+/// A shared receive queue may run dry for a moment, so peers must try again soon and not give up.
+pub(super) fn conn_params(shared_queue: bool) -> ConnParams {
+    let retries = |count: i32| count.clamp(0, MAX_RETRIES.into()) as u8;
+    ConnParams {
+        retries: retries(params::retry_count()),
+        rnr_retries: if shared_queue {
+            MAX_RETRIES
+        } else {
+            retries(params::rnr_retry_count())
+        },
+        short_rnr_wait: shared_queue,
+    }
+}
+
+/// The NIDs in `persistent_peers`; an error is the word at fault.
+pub(super) fn persistent_peers(
+) -> impl Iterator<Item = core::result::Result<Nid, Printable<'static>>> {
+    let raw = params::persistent_peers();
+    let text = core::str::from_utf8(raw);
+    let words = Nid::parse_list(text.unwrap_or_default());
+    let words = words.map(|word| word.map_err(|word| Printable(word.as_bytes())));
+    words.chain(text.is_err().then_some(Err(Printable(raw))))
+}

@@ -1,0 +1,210 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Starting and stopping a net.
+
+use super::crew::Crew;
+use super::net::Net;
+use super::port::Port;
+use super::stock::Quota;
+use super::{each, settings, Lnd};
+use crate::lnet::log::log;
+use crate::lnet::{Ni, NiRequest, Startup};
+use crate::os::{params, Arc, Node, Result};
+use crate::proto::interface::{Missing, Name, Search};
+use crate::proto::nid::Nid;
+use crate::proto::outcome::Errno;
+use crate::proto::text::Printable;
+use crate::proto::tunables::{self, BadValue, Tunables};
+use core::fmt;
+use core::net::Ipv4Addr;
+
+/// Why a net cannot start.
+enum Obstacle {
+    LargeNid,
+    Value(BadValue),
+    PersistentPeer(Printable<'static>),
+    Missing(Missing),
+    Listen(Ipv4Addr, Errno),
+    WeakAdapter,
+    Failed(Errno),
+}
+
+impl From<Errno> for Obstacle {
+    fn from(errno: Errno) -> Self {
+        Self::Failed(errno)
+    }
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let port = settings::service();
+        match self {
+            Self::LargeNid => {
+                f.write_str("the o2ib protocol cannot carry an IPv6 NID; use an IPv4 address")
+            }
+            Self::Value(bad) => bad.fmt(f),
+            Self::PersistentPeer(word) => write!(
+                f,
+                "invalid persistent_peers entry '{word}': expected NIDs such as 192.0.2.1@o2ib"
+            ),
+            Self::Missing(missing) => missing.fmt(f),
+            Self::Listen(addr, Errno::ENODEV) => {
+                write!(f, "no RDMA device has the address {addr}; see 'rdma link'")
+            }
+            Self::Listen(addr, Errno::EADDRINUSE) => write!(
+                f,
+                "port {port} is in use on {addr}; see the service parameter"
+            ),
+            Self::Listen(addr, errno) => write!(f, "cannot listen on {addr}:{port} ({errno})"),
+            Self::WeakAdapter => {
+                f.write_str("the RDMA device lacks fast registration or gather lists")
+            }
+            Self::Failed(errno) => write!(f, "out of resources ({errno})"),
+        }
+    }
+}
+
+/// What a request comes to.
+struct Plan {
+    name: Name,
+    nid: Nid,
+    tunables: Tunables,
+}
+
+fn plan(request: &NiRequest<'_>, interface: Option<&[u8]>) -> core::result::Result<Plan, Obstacle> {
+    if request.large_nid {
+        return Err(Obstacle::LargeNid);
+    }
+    let module = settings::module_tunables();
+    let given = if request.lnd_tunables_set {
+        request.tunables
+    } else {
+        request.tunables.with_defaults(&module)
+    };
+    let tunables = given.settle(&module).map_err(Obstacle::Value)?;
+    tunables::check_mtu(params::ib_mtu()).map_err(Obstacle::Value)?;
+    if let Some(word) = settings::persistent_peers().find_map(|word| word.err()) {
+        return Err(Obstacle::PersistentPeer(word));
+    }
+
+    let name = interface.map(|name| Name::new(name).ok_or(Obstacle::Missing(Missing::Interface)));
+    let mut search = Search::new(name.transpose()?, request.addr);
+    request
+        .namespace
+        .interfaces(|candidate| search.consider(candidate));
+    let (interface, addr) = search.finish().map_err(Obstacle::Missing)?;
+    Ok(Plan {
+        name: interface.name,
+        nid: Nid::new(request.net, addr),
+        tunables,
+    })
+}
+
+/// LNet's users see every failure as `ENETDOWN`; the log says why.
+pub(super) fn start(
+    lnd: &Arc<Lnd>,
+    startup: &Startup<'_>,
+    ni: Ni,
+    request: NiRequest<'_>,
+) -> Result<Arc<Net>> {
+    let unnamed = request.addr.is_none() && !request.large_nid;
+    let interface = request.interface.or(unnamed.then(params::ipif_name));
+    let started = plan(&request, interface).and_then(|plan| {
+        let mut crew = lnd.crew.lock();
+        let port = find_port(lnd, &request, &plan)?;
+        open(&port, &mut crew, startup, ni, &plan).inspect_err(|_| forget_if_unused(lnd, &port))
+    });
+    let net = started.map_err(|obstacle| {
+        let interface = Printable(interface.unwrap_or(b"that address"));
+        log!(
+            Error,
+            "cannot start o2ib{} on {interface}: {obstacle}",
+            request.net as u16
+        );
+        Errno::ENETDOWN
+    })?;
+
+    Port::refresh(&net.port);
+    // A change since that look may have been acted on before it.
+    lnd.watch.ring();
+    if let Err(errno) = net.keep_persistent_peers() {
+        log!(
+            Error,
+            "{}: cannot keep persistent_peers ({errno})",
+            net.local.nid
+        );
+        stop(lnd, &net);
+        return Err(Errno::ENETDOWN);
+    }
+    Ok(net)
+}
+
+fn find_port(lnd: &Arc<Lnd>, request: &NiRequest<'_>, plan: &Plan) -> Result<Arc<Port>> {
+    let addr = plan.nid.addr();
+    if let Some(port) =
+        each(&lnd.ports).find(|port| port.addr == addr && port.namespace == request.namespace)
+    {
+        return Ok(port);
+    }
+    let quota = Quota {
+        buffers: plan.tunables.ntx.into(),
+        regions: plan.tunables.fmr_pool_size.min(u16::MAX.into()) as usize,
+    };
+    let port = Port::new(lnd, request.namespace.clone(), addr, quota)?;
+    let node = Node::with(|| port.clone())?;
+    lnd.ports.lock().push(node);
+    Ok(port)
+}
+
+fn open(
+    port: &Arc<Port>,
+    crew: &mut Option<Crew>,
+    startup: &Startup<'_>,
+    ni: Ni,
+    plan: &Plan,
+) -> core::result::Result<Arc<Net>, Obstacle> {
+    let Plan {
+        name,
+        nid,
+        tunables,
+    } = plan;
+    let adapter = Port::listen(port).map_err(|errno| Obstacle::Listen(port.addr, errno))?;
+    let facts = &adapter.device().facts;
+    if !facts.fast_registration || facts.limits.max_sge < 2 {
+        return Err(Obstacle::WeakAdapter);
+    }
+    startup.configure(port.addr, name, facts.node, tunables)?;
+
+    let crew = match crew {
+        Some(crew) => crew,
+        None => crew.insert(Crew::new(&port.lnd)?),
+    };
+    let lanes = crew.lanes(port, &ni)?;
+    let net = Net::new(port, ni, *nid, *name, *tunables, lanes)?;
+    port.add(Node::with(|| net.clone())?);
+
+    let depth = net.max_depth(Some(&adapter));
+    if depth < tunables.depth() {
+        log!(
+            Warning,
+            "{nid}: queue depth reduced from {} to {depth} to fit the RDMA device",
+            tunables.depth()
+        );
+    }
+    Ok(net)
+}
+
+fn forget_if_unused(lnd: &Lnd, port: &Arc<Port>) {
+    if port.close_if_unused() {
+        lnd.ports.lock().remove(|other| Arc::ptr_eq(other, port));
+    }
+}
+
+/// Starts everything on its way out. The caller waits for the last reference to go.
+pub(super) fn stop(lnd: &Lnd, net: &Arc<Net>) {
+    let crew = lnd.crew.lock();
+    net.port.remove(net);
+    forget_if_unused(lnd, &net.port);
+    drop(crew);
+    net.close();
+}

@@ -1,0 +1,181 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One LNet message on its way, with whatever the adapter has been lent for it.
+
+use super::stock::Stock;
+use crate::lnet::log::log;
+use crate::lnet::{Msg, Ni};
+use crate::os::{Counted, Gauge, Node, PageOwner, Result};
+use crate::proto::channel::Request;
+use crate::proto::outcome::{Errno, Failure, Outcome};
+use crate::proto::route;
+use crate::proto::time::Instant;
+use crate::proto::wire::{Descriptor, Features, LnetHeader, LnetType, RemoteKey, LNET_HEADER_SIZE};
+use crate::rdma::{Cargo, Revoked, Sink, Source};
+
+pub(super) static TRANSFERS: Gauge = Gauge::new();
+
+/// It ends in [`Transfer::finish`]. The methods that take a [`Stock`] may sleep.
+pub(super) struct Transfer {
+    /// LNet's header, for a message that we send.
+    pub(super) header: [u8; LNET_HEADER_SIZE],
+    routed: bool,
+    /// How it travels, and its length, once a connection is chosen.
+    pub(super) request: (Request, u32),
+    /// When it began to wait for a connection, or for a place on one.
+    pub(super) queued: Instant,
+    /// `None` while a source or a sink holds it.
+    msg: Option<Msg>,
+    /// `None` while the send queue holds it.
+    pub(super) cargo: Cargo<Msg>,
+    /// The key of the sink that a source writes to.
+    pub(super) peer_key: Option<RemoteKey>,
+    /// The peer has invalidated our sink's key.
+    pub(super) revoked: Option<Revoked>,
+    _counted: Counted,
+}
+
+impl Transfer {
+    /// Gives the message back if there is no memory. May sleep.
+    pub(super) fn new(
+        header: [u8; LNET_HEADER_SIZE],
+        routed: bool,
+        msg: Msg,
+    ) -> core::result::Result<Node<Self>, Msg> {
+        let empty = Node::with(|| Self {
+            header,
+            routed,
+            request: (Request::Immediate, 0),
+            queued: Instant::PAST,
+            msg: None,
+            cargo: Cargo::None,
+            peer_key: None,
+            revoked: None,
+            _counted: TRANSFERS.count(),
+        });
+        let Ok(mut transfer) = empty else {
+            return Err(msg);
+        };
+        transfer.msg = Some(msg);
+        Ok(transfer)
+    }
+
+    /// Chooses how the message goes to a peer with `features`, and readies its payload or sink.
+    pub(super) fn prepare(
+        &mut self,
+        ni: &Ni,
+        stock: &Stock,
+        features: Features,
+        direct_get: bool,
+    ) -> core::result::Result<(), Failure> {
+        let msg = self.msg.as_mut().ok_or(Failure::local(Errno::EINVAL))?;
+        if let Some(failure) = msg.injected_failure() {
+            return Err(failure);
+        }
+        let (header, pages) = (LnetHeader(&self.header), msg.pages());
+        let send = route::Send {
+            header,
+            len: pages.len(),
+            gpu: pages.is_gpu(),
+            routed: self.routed,
+        };
+        let request = send
+            .route(features, direct_get)
+            .ok_or(Failure::local(Errno::EMSGSIZE))?;
+        let carries_data = request != Request::Immediate
+            || matches!(header.kind(), Some(LnetType::Put | LnetType::Reply));
+        let len = if carries_data { send.len } else { 0 };
+        self.request = (request, len);
+        match request {
+            Request::Immediate if len > 0 => self.copy_payload(stock),
+            Request::Get => msg.expect_reply(ni).and_then(|()| self.expose(stock)),
+            _ => Ok(()),
+        }
+        .map_err(Failure::local)
+    }
+
+    fn copy_payload(&mut self, stock: &Stock) -> Result {
+        let pages = self.msg.as_ref().ok_or(Errno::EINVAL)?.pages();
+        let mut buffer = stock.buffer()?;
+        pages.read(buffer.fill(pages.len() as usize).ok_or(Errno::EMSGSIZE)?)?;
+        self.cargo = Cargo::Payload(buffer);
+        Ok(())
+    }
+
+    /// Makes the message's pages a sink.
+    pub(super) fn expose(&mut self, stock: &Stock) -> Result {
+        let region = stock.region()?;
+        let sink = Sink::new(region, self.msg.take().ok_or(Errno::EINVAL)?).map_err(
+            |(region, msg, errno)| {
+                stock.keep_region(region);
+                self.msg = Some(msg);
+                errno
+            },
+        )?;
+        self.cargo = Cargo::Sink(sink);
+        Ok(())
+    }
+
+    /// Makes the first `len` of the message's bytes a source for the peer's `sink`.
+    pub(super) fn aim(
+        &mut self,
+        stock: &Stock,
+        len: u32,
+        sink: &Descriptor<'_>,
+        width: u32,
+    ) -> Result {
+        let msg = self.msg.take().ok_or(Errno::EINVAL)?;
+        let source = Source::new(&stock.pd, msg, len, sink, width).map_err(|(msg, errno)| {
+            self.msg = Some(msg);
+            errno
+        })?;
+        self.cargo = Cargo::Source(source);
+        self.peer_key = Some(sink.key);
+        Ok(())
+    }
+
+    /// Takes back what an operation had borrowed.
+    pub(super) fn restore(&mut self, cargo: Cargo<Msg>) {
+        if !matches!(cargo, Cargo::None) {
+            self.cargo = cargo;
+        }
+    }
+
+    /// Takes the pages from the adapter and gives them back to LNet. May sleep, and may call the
+    /// driver.
+    pub(super) fn finish(this: Node<Self>, ni: &Ni, stock: Option<&Stock>, mut outcome: Outcome) {
+        let Self {
+            msg,
+            cargo,
+            _counted,
+            ..
+        } = this.into_inner();
+        drop(_counted);
+        let msg = match cargo {
+            Cargo::None => msg,
+            Cargo::Payload(buffer) => {
+                if let Some(stock) = stock {
+                    stock.keep_buffer(buffer);
+                }
+                msg
+            }
+            Cargo::Source(source) => Some(Source::release(source)),
+            Cargo::Sink(sink) => {
+                Sink::release(sink, outcome.unwrap_or(0)).map(|(msg, copied, region)| {
+                    if let (Some(stock), Some(region)) = (stock, region) {
+                        stock.keep_region(region);
+                    }
+                    outcome = outcome.and_then(|len| copied.map(|()| len).map_err(Failure::local));
+                    msg
+                })
+            }
+        };
+        match msg {
+            Some(msg) => msg.finalize(ni, outcome),
+            None => log!(
+                Error,
+                "the RDMA device will not give up a memory region; its message cannot be finished"
+            ),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Safe LNet, over the narrow interface of `bindings/lnet_shim.h`.
+//!
+//! Parsing, finalising and reporting a peer can sleep and can call the driver again, so no lock of
+//! the driver's may be held across them.
+
+pub(crate) mod cpt;
+mod entry;
+pub(crate) mod log;
+mod msg;
+mod ni;
+mod tunables;
+
+use crate::os::{Arc, Foreign, Result};
+use crate::proto::nid::Nid;
+use crate::proto::tunables::{Key, Tunables};
+use crate::proto::wire::LNET_HEADER_SIZE;
+
+pub(crate) use entry::Registration;
+pub(crate) use msg::Msg;
+pub(crate) use ni::{device_priority, Ni, NiRequest, Startup};
+
+/// A message to send.
+pub(crate) struct Outbound {
+    pub(crate) header: [u8; LNET_HEADER_SIZE],
+    /// The next hop.
+    pub(crate) target: Nid,
+    /// Being forwarded, or bound for a router.
+    pub(crate) routed: bool,
+    pub(crate) msg: Msg,
+}
+
+/// An LNet driver. Its methods may sleep unless they say otherwise.
+pub(crate) trait Driver: Send + Sync + Sized + 'static {
+    type Net: Send + Sync;
+    /// A received message while LNet has it.
+    type Rx: Foreign;
+
+    fn startup(
+        this: &Arc<Self>,
+        startup: &Startup<'_>,
+        ni: Ni,
+        request: NiRequest<'_>,
+    ) -> Result<Arc<Self::Net>>;
+
+    /// Must see to it that the network's [`Ni`] is dropped: LNet is kept waiting until then.
+    fn shutdown(&self, net: Arc<Self::Net>);
+
+    /// Runs once the [`Ni`] of a start-up or a shutdown is gone.
+    fn tidy(&self);
+
+    fn send(net: &Arc<Self::Net>, outbound: Outbound);
+
+    /// `msg` is where the payload goes, or for a direct GET where it comes from.
+    fn receive(rx: Self::Rx, msg: Option<Msg>);
+
+    /// LNet is going to keep `rx` for some time.
+    fn park(rx: &Self::Rx);
+
+    /// A peer's NID and reference count.
+    fn peer_at(net: &Self::Net, index: u32) -> Result<(Nid, u32)>;
+
+    /// A connection's peer and path MTU.
+    fn conn_at(net: &Self::Net, index: u32) -> Result<(Nid, u32)>;
+
+    /// Prints a peer's connections, and gives its reference count.
+    fn debug_peer(net: &Self::Net, nid: Nid) -> Result<u32>;
+
+    fn disconnect(net: &Self::Net, nid: Nid) -> Result;
+
+    fn delete_peer(net: &Self::Net, nid: Nid) -> Result;
+
+    /// Must not sleep.
+    fn device_priority(net: &Self::Net, gpu: u32) -> u32;
+
+    /// Seconds. Must not sleep.
+    fn timeout() -> u32;
+
+    fn default_tunables(given: Tunables) -> Tunables;
+
+    /// Must not sleep.
+    fn set_tunable(tunables: &mut Tunables, key: Key, value: i64) -> Result;
+}
+
+/// LNet's own figure for a driver's timeout, in seconds. Any context.
+pub(crate) fn timeout() -> i32 {
+    // SAFETY: It has no preconditions.
+    unsafe { crate::bindings::o2ib_shim_lnd_timeout() }
+}

@@ -1,0 +1,151 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Fallible allocation. Every function here may sleep.
+
+use super::{fault, flags, Arc, InPlaceInit, KBox, KVVec, PinInit, Result, UniqueArc};
+use crate::bindings as c;
+use crate::proto::outcome::Errno;
+use core::mem::MaybeUninit;
+use core::ops::{Deref, DerefMut};
+use core::pin::Pin;
+use core::ptr::NonNull;
+
+fn attempt<T, E>(
+    allocate: impl FnOnce(kernel::alloc::Flags) -> core::result::Result<T, E>,
+) -> Result<T> {
+    fault::point()?;
+    allocate(flags::GFP_KERNEL | flags::__GFP_NOWARN).map_err(|_| Errno::ENOMEM)
+}
+
+pub(crate) fn boxed<T>(value: T) -> Result<KBox<T>> {
+    attempt(|flags| KBox::new(value, flags))
+}
+
+/// Room for a value that must not be dropped if there is none.
+pub(crate) fn box_for<T>() -> Result<KBox<MaybeUninit<T>>> {
+    attempt(KBox::new_uninit)
+}
+
+pub(crate) fn arc<T>(value: T) -> Result<Arc<T>> {
+    attempt(|flags| Arc::new(value, flags))
+}
+
+pub(crate) fn pinned<T>(init: impl PinInit<T>) -> Result<Pin<KBox<T>>> {
+    attempt(|flags| KBox::pin_init(init, flags))
+}
+
+pub(crate) fn shared<T>(init: impl PinInit<T>) -> Result<Arc<T>> {
+    attempt(|flags| Arc::pin_init(init, flags))
+}
+
+/// Room for a shared value that must not be dropped if there is none.
+pub(crate) fn arc_for<T>() -> Result<UniqueArc<MaybeUninit<T>>> {
+    attempt(UniqueArc::new_uninit)
+}
+
+/// A slice of fixed length. Dropping it may sleep.
+pub(crate) struct Slice<T>(KVVec<T>);
+
+impl<T> Slice<T> {
+    pub(crate) const fn empty() -> Self {
+        Self(KVVec::new())
+    }
+
+    /// Makes `len` elements, or fails with the first that cannot be made.
+    pub(crate) fn try_new(len: usize, mut make: impl FnMut() -> Result<T>) -> Result<Self> {
+        let mut items = attempt(|flags| KVVec::with_capacity(len, flags))?;
+        for _ in 0..len {
+            items
+                .push(make()?, flags::GFP_KERNEL)
+                .map_err(|_| Errno::ENOMEM)?;
+        }
+        Ok(Self(items))
+    }
+
+    pub(crate) fn new(len: usize) -> Result<Self>
+    where
+        T: Default,
+    {
+        Self::try_new(len, || Ok(T::default()))
+    }
+}
+
+impl<T> Deref for Slice<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Slice<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.0
+    }
+}
+
+/// Zeroed, physically contiguous bytes. If `N` is a power of two they are aligned to it.
+///
+/// # Invariants
+///
+/// The pointer owns `N` initialised bytes from `kmalloc`.
+pub(crate) struct Block<const N: usize>(NonNull<[u8; N]>);
+
+// SAFETY: It owns plain bytes.
+unsafe impl<const N: usize> Send for Block<N> {}
+// SAFETY: It owns plain bytes.
+unsafe impl<const N: usize> Sync for Block<N> {}
+
+impl<const N: usize> Block<N> {
+    pub(crate) fn new(node: NumaNode) -> Result<Self> {
+        fault::point()?;
+        // SAFETY: `node` is valid by its type's invariant.
+        let bytes = unsafe { c::o2ib_kzalloc_node(N, node.0) };
+        NonNull::new(bytes.cast()).map(Self).ok_or(Errno::ENOMEM)
+    }
+
+    /// The bytes. No reference to them may exist while a device can write them.
+    pub(crate) fn as_ptr(&self) -> *mut [u8; N] {
+        self.0.as_ptr()
+    }
+}
+
+impl<const N: usize> Drop for Block<N> {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant.
+        unsafe { c::kfree(self.0.as_ptr().cast()) };
+    }
+}
+
+/// A NUMA node.
+///
+/// # Invariants
+///
+/// The number is a node that the kernel knows, or `NUMA_NO_NODE`.
+#[derive(Clone, Copy)]
+pub(crate) struct NumaNode(i32);
+
+impl NumaNode {
+    pub(crate) const ANY: Self = Self(-1);
+
+    /// # Safety
+    ///
+    /// `number` satisfies the invariant.
+    pub(crate) unsafe fn new(number: i32) -> Self {
+        Self(number)
+    }
+
+    pub(crate) fn number(self) -> i32 {
+        self.0
+    }
+}
+
+/// Runs `work` such that no allocation in it starts I/O: we may be what writeback is waiting for.
+pub(crate) fn without_io<R>(work: impl FnOnce() -> R) -> R {
+    // SAFETY: It only sets a flag of the current task.
+    let saved = unsafe { c::o2ib_memalloc_noio_save() };
+    let result = work();
+    // SAFETY: `saved` is from the matching call, on this task.
+    unsafe { c::o2ib_memalloc_noio_restore(saved) };
+    result
+}

@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Safe forms of the kernel facilities that the `kernel` crate lacks.
+
+pub(crate) mod alloc;
+mod compat;
+pub(crate) mod debugfs;
+pub(crate) mod fault;
+mod gauge;
+mod lock;
+pub(crate) mod netdev;
+mod pages;
+pub(crate) mod params;
+mod queue;
+mod text;
+mod thread;
+pub(crate) mod trace;
+mod wait;
+
+use crate::bindings as c;
+use crate::proto::outcome::Errno;
+use crate::proto::time::Instant;
+use core::ptr::NonNull;
+
+pub(crate) use compat::*;
+pub(crate) use gauge::{Counted, Gauge};
+pub(crate) use lock::{IrqLock, RwLock};
+pub(crate) use pages::{DmaDevice, PageOwner, Pages};
+pub(crate) use queue::{Node, Queue};
+pub(crate) use text::Text;
+pub(crate) use thread::{cond_resched, need_resched, Running, Thread};
+pub(crate) use wait::{Gate, Pass, Signal};
+
+pub(crate) type Result<T = ()> = core::result::Result<T, Errno>;
+
+/// Something that C can hold as one pointer.
+///
+/// # Safety
+///
+/// `from_foreign` must give back the value that `into_foreign` was given.
+pub(crate) unsafe trait Foreign: Send + Sized {
+    fn into_foreign(self) -> *mut c::ffi::c_void;
+
+    /// # Safety
+    ///
+    /// `pointer` came from `into_foreign`, and is not used again.
+    unsafe fn from_foreign(pointer: *mut c::ffi::c_void) -> Self;
+}
+
+/// Reads a C function's result: zero or more, or a negative error.
+pub(crate) fn check(status: i32) -> Result {
+    Errno::check(status).map(drop)
+}
+
+/// Reads a C function's result: an object or an `ERR_PTR`.
+pub(crate) fn check_ptr<T>(pointer: *mut T) -> Result<NonNull<T>> {
+    match pointer as isize {
+        status @ -4095..=-1 => Err(Errno::from_status(status as i32)),
+        _ => NonNull::new(pointer).ok_or(Errno::ENOMEM),
+    }
+}
+
+/// The monotonic clock. Any context.
+pub(crate) fn now() -> Instant {
+    // SAFETY: It has no preconditions.
+    Instant(unsafe { c::ktime_get() } as u64)
+}
+
+/// Microseconds since 1970. Any context.
+pub(crate) fn wall_clock_micros() -> u64 {
+    // SAFETY: It has no preconditions.
+    let nanos = unsafe { c::o2ib_ktime_get_real_ns() };
+    nanos / 1_000
+}
+
+/// Any context.
+pub(crate) fn random() -> u64 {
+    // SAFETY: It has no preconditions.
+    unsafe { c::get_random_u64() }
+}

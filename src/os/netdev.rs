@@ -1,0 +1,190 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Network namespaces, their IPv4 interfaces, and news of changes to them.
+
+use super::{alloc, check, fault, Arc, KBox, Result};
+use crate::bindings::{self as c, ffi::c_void};
+use crate::proto::interface::{Interface, Name};
+use core::ffi::CStr;
+use core::ptr::NonNull;
+
+/// # Invariants
+///
+/// We hold a reference to the namespace.
+#[derive(PartialEq, Eq)]
+pub(crate) struct Namespace(NonNull<c::net>);
+
+// SAFETY: The reference belongs to no thread.
+unsafe impl Send for Namespace {}
+// SAFETY: All that we do with it has its own locking.
+unsafe impl Sync for Namespace {}
+
+impl Namespace {
+    /// # Safety
+    ///
+    /// The caller holds a reference to `net`.
+    pub(crate) unsafe fn get(net: NonNull<c::net>) -> Self {
+        // SAFETY: By the contract.
+        unsafe { c::o2ib_get_net(net.as_ptr()) };
+        Self(net)
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut c::net {
+        self.0.as_ptr()
+    }
+
+    /// Visits each IPv4 address, and each device that has none. Sleeps, and holds RTNL.
+    pub(crate) fn interfaces(&self, mut visit: impl FnMut(Interface)) {
+        // SAFETY: It has no preconditions beyond the context.
+        unsafe { c::rtnl_lock() };
+        // SAFETY: The namespace is alive, and RTNL holds its list of devices still.
+        let mut device = unsafe { c::o2ib_first_net_device(self.as_ptr()) };
+        while !device.is_null() {
+            // SAFETY: RTNL keeps the device registered.
+            unsafe { describe(device, &mut visit) };
+            // SAFETY: Likewise.
+            device = unsafe { c::o2ib_next_net_device(device) };
+        }
+        // SAFETY: We took it above.
+        unsafe { c::rtnl_unlock() };
+    }
+}
+
+/// # Safety
+///
+/// The caller holds RTNL, and `device` is registered.
+unsafe fn describe(device: *mut c::net_device, visit: &mut impl FnMut(Interface)) {
+    // SAFETY: By the contract. These only read the device.
+    let (enabled, running, bond, mut address) = unsafe {
+        (
+            c::o2ib_netif_running(device),
+            c::o2ib_netif_oper_up(device) && c::o2ib_netif_carrier_ok(device),
+            c::o2ib_netif_is_bond_master(device),
+            c::o2ib_first_ifaddr(device),
+        )
+    };
+    let mut emit = |name: *const u8, addr| {
+        // SAFETY: Names and labels are C strings that change only under RTNL.
+        if let Some(name) = Name::new(unsafe { CStr::from_ptr(name.cast()) }.to_bytes()) {
+            visit(Interface {
+                name,
+                addr,
+                enabled,
+                running,
+                bond,
+            });
+        }
+    };
+    if address.is_null() {
+        // SAFETY: By the contract.
+        emit(unsafe { c::o2ib_netdev_name(device) }, None);
+    }
+    while !address.is_null() {
+        // SAFETY: RTNL holds the list of addresses still.
+        let (label, local, next) = unsafe {
+            (
+                c::o2ib_ifaddr_label(address),
+                c::o2ib_ifaddr_local(address),
+                c::o2ib_next_ifaddr(address),
+            )
+        };
+        emit(label, Some(local.into()));
+        address = next;
+    }
+}
+
+impl Clone for Namespace {
+    fn clone(&self) -> Self {
+        // SAFETY: By the invariant.
+        unsafe { Self::get(self.0) }
+    }
+}
+
+impl Drop for Namespace {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant.
+        unsafe { c::o2ib_put_net(self.as_ptr()) };
+    }
+}
+
+/// Hears that something may have changed, and looks for itself later.
+pub(crate) trait Watcher: Send + Sync + 'static {
+    /// Called in any context.
+    fn changed(&self);
+}
+
+#[repr(C)]
+struct Hook {
+    /// First, so that a pointer to it is a pointer to the hook.
+    block: c::notifier_block,
+    watcher: Arc<dyn Watcher>,
+}
+
+type Chain = unsafe extern "C" fn(*mut c::notifier_block) -> i32;
+
+/// A place on a notifier chain. Dropping it waits for a running call.
+///
+/// # Invariants
+///
+/// `hook` is a box that we own, registered on the chain that `unregister` leaves.
+pub(crate) struct Notifier {
+    hook: *mut Hook,
+    unregister: Chain,
+}
+
+// SAFETY: Any thread may unregister, and the watcher is `Send`.
+unsafe impl Send for Notifier {}
+// SAFETY: It has no `&self` methods.
+unsafe impl Sync for Notifier {}
+
+impl Notifier {
+    /// Watches every namespace's devices and their IPv4 addresses. Sleeps, and takes RTNL.
+    pub(crate) fn links_and_addresses(watcher: Arc<dyn Watcher>) -> Result<[Self; 2]> {
+        Ok([
+            Self::new(
+                watcher.clone(),
+                c::register_netdevice_notifier,
+                c::unregister_netdevice_notifier,
+            )?,
+            Self::new(
+                watcher,
+                c::register_inetaddr_notifier,
+                c::unregister_inetaddr_notifier,
+            )?,
+        ])
+    }
+
+    fn new(watcher: Arc<dyn Watcher>, register: Chain, unregister: Chain) -> Result<Self> {
+        /// # Safety
+        ///
+        /// `block` is that of a registered [`Hook`].
+        unsafe extern "C" fn call(block: *mut c::notifier_block, _: usize, _: *mut c_void) -> i32 {
+            // SAFETY: By the contract. The chain writes only `block`.
+            unsafe { &(*block.cast::<Hook>()).watcher }.changed();
+            c::NOTIFY_DONE as i32
+        }
+
+        fault::point()?;
+        let block = c::notifier_block {
+            notifier_call: Some(call),
+            ..Default::default()
+        };
+        let hook = KBox::into_raw(alloc::boxed(Hook { block, watcher })?);
+        // SAFETY: The hook stays in place until `drop` has unregistered it.
+        if let Err(errno) = check(unsafe { register(hook.cast()) }) {
+            // SAFETY: It is our box, and was not registered.
+            drop(unsafe { KBox::from_raw(hook) });
+            return Err(errno);
+        }
+        Ok(Self { hook, unregister })
+    }
+}
+
+impl Drop for Notifier {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant.
+        unsafe { (self.unregister)(self.hook.cast()) };
+        // SAFETY: It is our box, and no call is running.
+        drop(unsafe { KBox::from_raw(self.hook) });
+    }
+}

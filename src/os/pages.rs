@@ -1,0 +1,172 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Payload pages that belong to someone else, and the type that keeps them alive.
+
+use super::{Result, PAGE_SIZE};
+use crate::bindings as c;
+use crate::proto::frags;
+use crate::proto::outcome::Errno;
+use crate::proto::wire::Frag;
+use core::mem::MaybeUninit;
+
+/// A range of bytes in a list of page fragments.
+///
+/// # Invariants
+///
+/// `vec` holds `len` bytes at `offset`. Its pages may be read, and written if `writable`, for `'a`.
+#[derive(Clone, Copy)]
+pub(crate) struct Pages<'a> {
+    vec: &'a [c::bio_vec],
+    offset: u32,
+    len: u32,
+    writable: bool,
+    gpu: bool,
+}
+
+impl<'a> Pages<'a> {
+    /// # Safety
+    ///
+    /// The arguments satisfy the invariant.
+    pub(crate) unsafe fn new(
+        vec: &'a [c::bio_vec],
+        offset: u32,
+        len: u32,
+        writable: bool,
+        gpu: bool,
+    ) -> Self {
+        Self {
+            vec,
+            offset,
+            len,
+            writable,
+            gpu,
+        }
+    }
+
+    pub(crate) fn len(&self) -> u32 {
+        self.len
+    }
+
+    /// The first `len` bytes, if there are that many.
+    pub(crate) fn first(self, len: u32) -> Option<Self> {
+        (len <= self.len).then_some(Self { len, ..self })
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub(crate) fn is_gpu(&self) -> bool {
+        self.gpu
+    }
+
+    /// Each page, with the offset and length of our bytes in it.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = (*mut c::page, u32, u32)> + Clone + 'a {
+        let vec = self.vec;
+        frags::clip(vec.iter().map(|v| v.bv_len), self.offset, self.len).filter_map(move |part| {
+            let v = vec.get(part.index)?;
+            let len = part.len.min(v.bv_len.checked_sub(part.skip)?);
+            Some((v.bv_page, v.bv_offset.checked_add(part.skip)?, len))
+        })
+    }
+
+    /// Whether an adapter without gap support can register them as one range.
+    pub(crate) fn is_seamless(&self) -> bool {
+        let ranges = self.parts().map(|(_, offset, len)| Frag {
+            addr: offset.into(),
+            len,
+        });
+        frags::is_seamless(ranges, PAGE_SIZE as u64)
+    }
+
+    /// An iterator over `len` of our bytes, starting `at` bytes in.
+    fn iter(&self, into_pages: bool, at: usize, len: usize) -> Result<MaybeUninit<c::iov_iter>> {
+        if at
+            .checked_add(len)
+            .map_or(true, |end| end > self.len as usize)
+        {
+            return Err(Errno::EMSGSIZE);
+        }
+        let skip = at.saturating_add(self.offset as usize);
+        // ITER_DEST is 0 and ITER_SOURCE is 1.
+        let direction = u32::from(!into_pages);
+        let mut iter = MaybeUninit::uninit();
+        // SAFETY: By the invariant the fragments hold that many bytes.
+        unsafe {
+            c::iov_iter_bvec(
+                iter.as_mut_ptr(),
+                direction,
+                self.vec.as_ptr(),
+                self.vec.len(),
+                skip.saturating_add(len),
+            )
+        };
+        // SAFETY: It was just initialised.
+        unsafe { c::iov_iter_advance(iter.as_mut_ptr(), skip) };
+        Ok(iter)
+    }
+
+    /// Fills `out` from the start of the range.
+    pub(crate) fn read(&self, out: &mut [u8]) -> Result {
+        let mut iter = self.iter(false, 0, out.len())?;
+        // SAFETY: The pages may be read, and `out` has room.
+        let copied = unsafe {
+            c::o2ib_copy_from_iter(out.as_mut_ptr().cast(), out.len(), iter.as_mut_ptr())
+        };
+        (copied == out.len()).then_some(()).ok_or(Errno::EIO)
+    }
+
+    /// Stores `bytes`, starting `at` bytes into the range.
+    pub(crate) fn write(&self, at: usize, bytes: &[u8]) -> Result {
+        if !self.writable {
+            return Err(Errno::EACCES);
+        }
+        let mut iter = self.iter(true, at, bytes.len())?;
+        // SAFETY: The pages may be written.
+        let copied =
+            unsafe { c::o2ib_copy_to_iter(bytes.as_ptr().cast(), bytes.len(), iter.as_mut_ptr()) };
+        (copied == bytes.len()).then_some(()).ok_or(Errno::EIO)
+    }
+}
+
+/// Keeps pages alive for a device that is working on them.
+///
+/// # Safety
+///
+/// The pages stay valid until the owner is dropped or consumed, wherever it is moved, and
+/// `pages` always gives the same ones.
+pub(crate) unsafe trait PageOwner: Send {
+    fn pages(&self) -> Pages<'_>;
+
+    /// Maps GPU pages for `device`. Gives the entries mapped, 0 for ordinary memory, or an error.
+    ///
+    /// # Safety
+    ///
+    /// `device` is live or null, and `list` is an initialised table of an owner's pages.
+    unsafe fn map_gpu(
+        device: *mut c::device,
+        list: &mut [c::scatterlist],
+        direction: c::dma_data_direction,
+    ) -> i32;
+
+    /// # Safety
+    ///
+    /// The arguments are those of a `map_gpu` that mapped something, and the device has finished.
+    unsafe fn unmap_gpu(
+        device: *mut c::device,
+        list: &mut [c::scatterlist],
+        direction: c::dma_data_direction,
+    );
+
+    /// Whether the owner's fault injection wants this registration to come up short.
+    fn sabotaged(&self) -> bool;
+}
+
+/// Something that does DMA.
+///
+/// # Safety
+///
+/// `as_ptr` gives a device that lives as long as `self`, or null if the DMA is done in software.
+pub(crate) unsafe trait DmaDevice {
+    fn as_ptr(&self) -> *mut c::device;
+}

@@ -1,0 +1,156 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A first-in first-out queue whose nodes are allocated beforehand, so it works under any lock.
+//!
+//! `kernel::list` needs reference-counted items, and its macros differ between kernels.
+
+use super::{alloc, KBox, Result};
+use core::ops::{Deref, DerefMut};
+use core::ptr::NonNull;
+
+struct Link<T> {
+    next: Option<NonNull<Link<T>>>,
+    value: T,
+}
+
+/// A boxed value that can be queued.
+pub(crate) struct Node<T>(KBox<Link<T>>);
+
+// SAFETY: The pointer is followed only by the queue that owns the node.
+unsafe impl<T: Send> Send for Link<T> {}
+
+impl<T> Node<T> {
+    /// Makes the value only once there is room for it. May sleep.
+    pub(crate) fn with(make: impl FnOnce() -> T) -> Result<Self> {
+        Ok(Self(KBox::write(
+            alloc::box_for()?,
+            Link {
+                next: None,
+                value: make(),
+            },
+        )))
+    }
+
+    pub(crate) fn into_inner(self) -> T {
+        KBox::into_inner(self.0).value
+    }
+}
+
+impl<T> Deref for Node<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0.value
+    }
+}
+
+impl<T> DerefMut for Node<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0.value
+    }
+}
+
+/// # Invariants
+///
+/// The queue owns the boxed links from `head` on, and `tail` is the last of them.
+pub(crate) struct Queue<T> {
+    head: Option<NonNull<Link<T>>>,
+    tail: Option<NonNull<Link<T>>>,
+    len: usize,
+}
+
+// SAFETY: It owns its values.
+unsafe impl<T: Send> Send for Queue<T> {}
+
+impl<T> Default for Queue<T> {
+    fn default() -> Self {
+        Self {
+            head: None,
+            tail: None,
+            len: 0,
+        }
+    }
+}
+
+impl<T> Queue<T> {
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(crate) fn push(&mut self, mut node: Node<T>) {
+        node.0.next = None;
+        let link = NonNull::new(KBox::into_raw(node.0));
+        match core::mem::replace(&mut self.tail, link) {
+            // SAFETY: We own the old tail.
+            Some(last) => unsafe { (*last.as_ptr()).next = link },
+            None => self.head = link,
+        }
+        self.len = self.len.wrapping_add(1);
+    }
+
+    pub(crate) fn push_front(&mut self, mut node: Node<T>) {
+        node.0.next = self.head;
+        self.head = NonNull::new(KBox::into_raw(node.0));
+        self.tail = self.tail.or(self.head);
+        self.len = self.len.wrapping_add(1);
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<Node<T>> {
+        // SAFETY: We own the head, and forget it just below.
+        let link = unsafe { KBox::from_raw(self.head?.as_ptr()) };
+        self.head = link.next;
+        self.tail = self.head.and(self.tail);
+        self.len = self.len.wrapping_sub(1);
+        Some(Node(link))
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+        let mut next = self.head;
+        core::iter::from_fn(move || {
+            // SAFETY: We own the link, and the borrow of `self` keeps it here.
+            let link = unsafe { next?.as_ref() };
+            next = link.next;
+            Some(&link.value)
+        })
+    }
+
+    /// Empties the queue, oldest first.
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Node<T>> + '_ {
+        core::iter::from_fn(|| self.pop())
+    }
+
+    /// Takes out the first value that is `wanted`, keeping the order of the rest.
+    pub(crate) fn remove(&mut self, wanted: impl Fn(&T) -> bool) -> Option<Node<T>> {
+        let (mut previous, mut at) = (None::<NonNull<Link<T>>>, self.head?);
+        loop {
+            // SAFETY: We own the link.
+            let link = unsafe { at.as_ref() };
+            if wanted(&link.value) {
+                break;
+            }
+            (previous, at) = (Some(at), link.next?);
+        }
+        // SAFETY: We own the link, and unlink it just below.
+        let link = unsafe { KBox::from_raw(at.as_ptr()) };
+        match previous {
+            // SAFETY: We own that link too.
+            Some(previous) => unsafe { (*previous.as_ptr()).next = link.next },
+            None => self.head = link.next,
+        }
+        if link.next.is_none() {
+            self.tail = previous;
+        }
+        self.len = self.len.wrapping_sub(1);
+        Some(Node(link))
+    }
+}
+
+impl<T> Drop for Queue<T> {
+    fn drop(&mut self) {
+        self.drain().for_each(drop);
+    }
+}

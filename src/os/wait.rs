@@ -1,0 +1,119 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Sleeping until something happens.
+
+use super::{alloc, pin_data, pin_init, Arc, Opaque, PinInit, Result};
+use crate::bindings as c;
+use crate::proto::time::Span;
+use core::mem::MaybeUninit;
+use core::sync::atomic::{AtomicUsize, Ordering};
+
+/// A wait queue. Its sleepers add nothing to the load average.
+#[pin_data]
+pub(crate) struct Signal {
+    #[pin]
+    queue: Opaque<c::wait_queue_head>,
+}
+
+// SAFETY: A wait queue belongs to no thread.
+unsafe impl Send for Signal {}
+// SAFETY: A wait queue has its own lock.
+unsafe impl Sync for Signal {}
+
+impl Signal {
+    pub(crate) fn new() -> impl PinInit<Self> {
+        pin_init!(Self {
+            // SAFETY: `slot` is pinned memory for a wait queue.
+            queue <- Opaque::ffi_init(|slot| unsafe { c::o2ib_init_waitqueue_head(slot) }),
+        })
+    }
+
+    /// Wakes one sleeper. Any context.
+    pub(crate) fn wake(&self) {
+        // SAFETY: The queue is initialised.
+        unsafe { c::o2ib_wake_up(self.queue.get()) };
+    }
+
+    /// Sleeps once, unless `ready`, which must not sleep. A wake-up after `ready` has begun is
+    /// never lost; a spurious one is possible.
+    pub(crate) fn wait(&self, limit: Option<Span>, ready: impl FnOnce() -> bool) {
+        let jiffies = limit.map_or(isize::MAX, |span| {
+            // SAFETY: It has no preconditions.
+            let whole = unsafe { c::nsecs_to_jiffies(span.0) };
+            isize::try_from(whole)
+                .unwrap_or(isize::MAX)
+                .saturating_add(1)
+        });
+        let mut entry = MaybeUninit::<c::wait_queue_entry>::uninit();
+        let entry = entry.as_mut_ptr();
+        // SAFETY: `entry` is memory for a wait queue entry.
+        unsafe { c::o2ib_init_wait(entry) };
+        // SAFETY: Both are initialised, and the entry stays put until `finish_wait` below.
+        unsafe { c::o2ib_prepare_to_idle(self.queue.get(), entry) };
+        if !ready() {
+            // SAFETY: The timeout is not negative.
+            unsafe { c::schedule_timeout(jiffies) };
+        }
+        // SAFETY: The entry was prepared on this queue.
+        unsafe { c::finish_wait(self.queue.get(), entry) };
+    }
+}
+
+/// Counts the users of something that C will take away, so that its owner can wait for them.
+#[pin_data]
+pub(crate) struct Gate {
+    /// Twice the number of passes, plus [`Gate::CLOSED`].
+    state: AtomicUsize,
+    #[pin]
+    empty: Signal,
+}
+
+/// Keeps [`Gate::drain`] from returning. It may be dropped in any context.
+pub(crate) struct Pass(Arc<Gate>);
+
+impl Gate {
+    const CLOSED: usize = 1;
+    const PASS: usize = 2;
+
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        alloc::shared(pin_init!(Self { state: AtomicUsize::new(0), empty <- Signal::new() }))
+    }
+
+    /// Gives a pass unless the gate has closed. Any context.
+    pub(crate) fn enter(this: &Arc<Self>) -> Option<Pass> {
+        let admit = |state: usize| {
+            state
+                .checked_add(Self::PASS)
+                .filter(|_| state & Self::CLOSED == 0)
+        };
+        this.state
+            .fetch_update(Ordering::Acquire, Ordering::Relaxed, admit)
+            .ok()?;
+        Some(Pass(this.clone()))
+    }
+
+    pub(crate) fn close(&self) {
+        self.state.fetch_or(Self::CLOSED, Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.state.load(Ordering::SeqCst) & Self::CLOSED != 0
+    }
+
+    /// Closes the gate and sleeps until every pass is gone. For one caller only.
+    pub(crate) fn drain(&self) {
+        self.close();
+        let empty = || self.state.load(Ordering::SeqCst) == Self::CLOSED;
+        while !empty() {
+            self.empty.wait(None, empty);
+        }
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        if self.0.state.fetch_sub(Gate::PASS, Ordering::SeqCst) == Gate::PASS | Gate::CLOSED {
+            self.0.empty.wake();
+        }
+    }
+}

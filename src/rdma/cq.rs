@@ -1,0 +1,154 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A completion queue that belongs to one queue pair, and the callbacks of both.
+
+use super::{CmId, Owner, Pd, Plain};
+use crate::bindings::{self as c, ffi::c_void};
+use crate::os::{alloc, check_ptr, fault, pin_data, pin_init, Arc, Result, Signal};
+use crate::proto::outcome::Errno;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::{AtomicBool, Ordering};
+
+/// Completions taken from the adapter at a time.
+pub(crate) const BATCH: usize = 32;
+
+/// What the callbacks are given.
+#[pin_data]
+pub(super) struct Hook<H: Owner> {
+    pub(super) owner: Arc<H>,
+    pub(super) id: Arc<CmId<H>>,
+    /// The queue pair will take no more from its shared receive queue.
+    pub(super) quiet: AtomicBool,
+    #[pin]
+    pub(super) went_quiet: Signal,
+}
+
+/// # Safety
+///
+/// `context` points to a live [`Hook`].
+unsafe extern "C" fn completion<H: Owner>(_: *mut c::ib_cq, context: *mut c_void) {
+    // SAFETY: By the contract.
+    unsafe { &*context.cast::<Hook<H>>() }.owner.completion();
+}
+
+/// # Safety
+///
+/// `event` is valid, and `context` points to a live [`Hook`].
+pub(super) unsafe extern "C" fn event<H: Owner>(event: *mut c::ib_event, context: *mut c_void) {
+    // SAFETY: By the contract.
+    let (hook, event) = unsafe { (&*context.cast::<Hook<H>>(), (*event).event) };
+    match event {
+        c::IB_EVENT_COMM_EST => hook.id.notify_established(),
+        c::IB_EVENT_QP_LAST_WQE_REACHED => {
+            hook.quiet.store(true, Ordering::SeqCst);
+            hook.went_quiet.wake();
+        }
+        c::IB_EVENT_CQ_ERR
+        | c::IB_EVENT_QP_FATAL
+        | c::IB_EVENT_QP_REQ_ERR
+        | c::IB_EVENT_QP_ACCESS_ERR => {
+            hook.owner.broken(event);
+        }
+        _ => {}
+    }
+}
+
+/// Dropping it sleeps.
+///
+/// # Invariants
+///
+/// We own `raw`, whose context is `hook`. `batch[next..len]` came from it and are yet to be seen.
+pub(super) struct Cq<H: Owner> {
+    raw: NonNull<c::ib_cq>,
+    batch: alloc::Slice<c::ib_wc>,
+    next: usize,
+    len: usize,
+    pub(super) hook: Arc<Hook<H>>,
+    pub(super) pd: Arc<Pd>,
+}
+
+impl<H: Owner> Cq<H> {
+    /// `cpu` chooses the interrupt vector. May sleep.
+    pub(super) fn new(
+        pd: &Arc<Pd>,
+        id: &Arc<CmId<H>>,
+        owner: &Arc<H>,
+        entries: u32,
+        cpu: u32,
+    ) -> Result<Self> {
+        let batch = alloc::Slice::try_new(BATCH, || Ok(c::ib_wc::zero()))?;
+        let hook = alloc::shared(pin_init!(Hook::<H> {
+            owner: owner.clone(),
+            id: id.clone(),
+            quiet: AtomicBool::new(false),
+            went_quiet <- Signal::new(),
+        }))?;
+        let mut attr = c::ib_cq_init_attr::zero();
+        attr.cqe = entries;
+        attr.comp_vector = cpu
+            .checked_rem(pd.device().facts.vectors)
+            .unwrap_or_default();
+        let context = ptr::from_ref::<Hook<H>>(&hook).cast_mut().cast();
+        fault::point()?;
+        // SAFETY: The adapter is open, and the hook outlives the queue.
+        let raw = check_ptr(unsafe {
+            c::o2ib_ib_create_cq(
+                pd.open.raw(),
+                Some(completion::<H>),
+                Some(event::<H>),
+                context,
+                &attr,
+            )
+        })?;
+        pd.device().resources.completion_queues.add(1);
+        Ok(Self {
+            raw,
+            batch,
+            next: 0,
+            len: 0,
+            hook,
+            pd: pd.clone(),
+        })
+    }
+
+    pub(super) fn raw(&self) -> *mut c::ib_cq {
+        self.raw.as_ptr()
+    }
+
+    /// Fetches a batch unless some of the last remains, and says how many there are to see.
+    pub(super) fn poll(&mut self) -> Result<usize> {
+        if self.next >= self.len {
+            // SAFETY: We own the queue, and the batch has that many entries.
+            let count =
+                unsafe { c::o2ib_ib_poll_cq(self.raw(), BATCH as i32, self.batch.as_mut_ptr()) };
+            (self.next, self.len) = (0, Errno::check(count)? as usize);
+        }
+        Ok(self.len.saturating_sub(self.next))
+    }
+
+    pub(super) fn next(&mut self) -> Option<&c::ib_wc> {
+        let completion = self.batch.get(..self.len)?.get(self.next)?;
+        self.next = self.next.saturating_add(1);
+        Some(completion)
+    }
+
+    /// Asks for a callback on the next completion, and says whether one may have come already.
+    pub(super) fn arm(&mut self) -> Result<bool> {
+        // SAFETY: We own the queue.
+        let status = unsafe {
+            c::o2ib_ib_req_notify_cq(
+                self.raw(),
+                c::IB_CQ_NEXT_COMP | c::IB_CQ_REPORT_MISSED_EVENTS,
+            )
+        };
+        Ok(Errno::check(status)? > 0)
+    }
+}
+
+impl<H: Owner> Drop for Cq<H> {
+    fn drop(&mut self) {
+        // SAFETY: We own the queue, and its queue pair is gone. This waits for the callbacks.
+        unsafe { c::o2ib_ib_destroy_cq(self.raw()) };
+        self.pd.device().resources.completion_queues.sub(1);
+    }
+}

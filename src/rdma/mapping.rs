@@ -1,0 +1,166 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Payload pages mapped for one transfer.
+
+use super::{Pd, Plain};
+use crate::bindings as c;
+use crate::os::alloc::{Block, Slice};
+use crate::os::{fault, Arc, DmaDevice, PageOwner, Pages, Result, PAGE_SIZE};
+use crate::proto::outcome::Errno;
+use crate::proto::wire::Frag;
+use core::marker::PhantomData;
+
+/// Dropping it unmaps, and may sleep.
+///
+/// # Invariants
+///
+/// `list` is mapped for `pd`'s adapter as `mapped` segments, by `O`'s hook if `gpu`.
+pub(super) struct Mapping<O: PageOwner> {
+    list: Slice<c::scatterlist>,
+    mapped: usize,
+    direction: c::dma_data_direction,
+    gpu: bool,
+    len: usize,
+    pub(super) pd: Arc<Pd>,
+    _owner: PhantomData<O>,
+}
+
+// SAFETY: Any thread may unmap, and the pages' owner is `Send`.
+unsafe impl<O: PageOwner> Send for Mapping<O> {}
+
+fn table(entries: usize) -> Result<Slice<c::scatterlist>> {
+    if entries == 0 || i32::try_from(entries).is_err() {
+        return Err(Errno::EINVAL);
+    }
+    let mut list = Slice::try_new(entries, || Ok(c::scatterlist::zero()))?;
+    // SAFETY: The list has that many entries, and at least one.
+    unsafe { c::sg_init_table(list.as_mut_ptr(), entries as u32) };
+    Ok(list)
+}
+
+impl<O: PageOwner> Mapping<O> {
+    /// Maps pages for the device to write if they are a sink, and otherwise to read.
+    ///
+    /// # Safety
+    ///
+    /// The pages are an `O`'s and outlive the mapping, which outlives the device's use of it.
+    pub(super) unsafe fn of_pages(pd: &Arc<Pd>, pages: Pages<'_>, sink: bool) -> Result<Self> {
+        if sink && !pages.is_writable() {
+            return Err(Errno::EACCES);
+        }
+        let mut list = table(pages.parts().count())?;
+        for (entry, (page, offset, len)) in list.iter_mut().zip(pages.parts()) {
+            // SAFETY: The entry is initialised, and the range is within the owner's page.
+            unsafe { c::o2ib_sg_set_page(entry, page, len, offset) };
+        }
+        // SAFETY: By our own contract.
+        unsafe { Self::map(pd, list, sink, pages.is_gpu(), pages.len() as usize) }
+    }
+
+    /// Maps the first `len` bytes of `blocks` for the device to write.
+    ///
+    /// # Safety
+    ///
+    /// The blocks outlive the mapping, unborrowed, and it outlives the device's use of it.
+    pub(super) unsafe fn of_blocks(
+        pd: &Arc<Pd>,
+        blocks: &[Block<PAGE_SIZE>],
+        len: usize,
+    ) -> Result<Self> {
+        let mut list = table(blocks.len())?;
+        let mut left = len;
+        for (entry, block) in list.iter_mut().zip(blocks) {
+            // SAFETY: The entry is initialised, and the range is within a block from `kmalloc`.
+            unsafe { c::o2ib_sg_set_buf(entry, block.as_ptr().cast(), left.min(PAGE_SIZE) as u32) };
+            left = left.saturating_sub(PAGE_SIZE);
+        }
+        // SAFETY: By our own contract.
+        unsafe { Self::map(pd, list, true, false, len) }
+    }
+
+    /// # Safety
+    ///
+    /// `list` is filled with memory that outlives the mapping.
+    unsafe fn map(
+        pd: &Arc<Pd>,
+        mut list: Slice<c::scatterlist>,
+        sink: bool,
+        maybe_gpu: bool,
+        len: usize,
+    ) -> Result<Self> {
+        fault::point()?;
+        let direction = if sink {
+            c::dma_data_direction_DMA_FROM_DEVICE
+        } else {
+            c::dma_data_direction_DMA_TO_DEVICE
+        };
+        let mut mapped = 0;
+        if maybe_gpu {
+            // SAFETY: The adapter is open, and the list holds an owner's pages.
+            mapped = Errno::check(unsafe { O::map_gpu(pd.open.as_ptr(), &mut list, direction) })?;
+        }
+        let gpu = mapped > 0;
+        if !gpu {
+            // SAFETY: The adapter is open, and the list is filled.
+            let status = unsafe {
+                c::o2ib_ib_dma_map_sg(
+                    pd.open.raw(),
+                    list.as_mut_ptr(),
+                    list.len() as i32,
+                    direction,
+                )
+            };
+            mapped = u32::try_from(status)
+                .ok()
+                .filter(|n| *n > 0)
+                .ok_or(Errno::ENOMEM)?;
+        }
+        pd.device().resources.pinned_bytes.add(len);
+        let mapped = list.len().min(mapped as usize);
+        Ok(Self {
+            list,
+            mapped,
+            direction,
+            gpu,
+            len,
+            pd: pd.clone(),
+            _owner: PhantomData,
+        })
+    }
+
+    /// The mapped entries, which an IOMMU may have made fewer than the pages.
+    pub(super) fn entries(&mut self) -> &mut [c::scatterlist] {
+        self.list.get_mut(..self.mapped).unwrap_or_default()
+    }
+
+    pub(super) fn segment(&self, index: usize) -> Option<Frag> {
+        let entry = self.list.get(..self.mapped)?.get(index)?;
+        // SAFETY: The entry is mapped.
+        Some(unsafe {
+            Frag {
+                addr: c::o2ib_sg_dma_address(entry),
+                len: c::o2ib_sg_dma_len(entry),
+            }
+        })
+    }
+
+    pub(super) fn segments(&self) -> impl Iterator<Item = Frag> + Clone + '_ {
+        (0..self.mapped).filter_map(|index| self.segment(index))
+    }
+}
+
+impl<O: PageOwner> Drop for Mapping<O> {
+    fn drop(&mut self) {
+        let (open, count) = (&self.pd.open, self.list.len() as i32);
+        if self.gpu {
+            // SAFETY: By the invariant, and the constructor's contract.
+            unsafe { O::unmap_gpu(open.as_ptr(), &mut self.list, self.direction) };
+        } else {
+            // SAFETY: Likewise. It takes the count that was given, not the count that came back.
+            unsafe {
+                c::o2ib_ib_dma_unmap_sg(open.raw(), self.list.as_mut_ptr(), count, self.direction)
+            };
+        }
+        open.device.resources.pinned_bytes.sub(self.len);
+    }
+}

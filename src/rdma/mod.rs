@@ -1,0 +1,57 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Safe verbs and connection management. Nothing here knows of LNet.
+//!
+//! Whatever a device can reach is owned by the queue it was posted to, and comes back with its
+//! completion or when the queue pair is destroyed. Objects hold references to those that must
+//! outlive them, and dropping one waits for its callbacks.
+
+mod buffer;
+mod cm;
+mod cq;
+mod device;
+mod listener;
+mod mapping;
+mod pd;
+mod qp;
+mod recv;
+mod send;
+mod sink;
+mod source;
+
+pub(crate) use buffer::{Buffer, Dma, Inbound, Outbound};
+pub(crate) use cm::{CmId, ConnParams, Handler, Locked, News, Rejection};
+pub(crate) use cq::BATCH;
+pub(crate) use device::{Client, Device, Open, Resources, CM_IDS};
+pub(crate) use listener::{Acceptor, Listener, Location, Request};
+pub(crate) use pd::Pd;
+pub(crate) use qp::{Completion, Owner, Qp, Work};
+pub(crate) use recv::Srq;
+pub(crate) use send::{Cargo, Full, SendOptions};
+pub(crate) use sink::{Region, Revoked, Sink};
+pub(crate) use source::Source;
+
+/// A C structure for which all zeroes is a value.
+///
+/// # Safety
+///
+/// The type holds only integers, raw pointers, optional functions and aggregates of those.
+unsafe trait Plain: Sized {
+    fn zero() -> Self {
+        // SAFETY: By the trait's contract.
+        unsafe { core::mem::zeroed() }
+    }
+}
+
+macro_rules! plain {
+    ($($name:ident)*) => {$(
+        // SAFETY: bindgen makes C structures of nothing else.
+        unsafe impl Plain for crate::bindings::$name {}
+    )*};
+}
+
+plain! {
+    ib_client ib_cq_init_attr ib_event_handler ib_port_attr ib_qp_attr ib_qp_init_attr ib_rdma_wr
+    ib_recv_wr ib_reg_wr ib_send_wr ib_sge ib_srq_init_attr ib_wc rdma_cm_event rdma_conn_param
+    scatterlist sockaddr_in
+}

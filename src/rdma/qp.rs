@@ -1,0 +1,275 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A reliable queue pair, with its own completion queue.
+
+use super::cq::{self, Cq, Hook};
+use super::recv::{Posted, RECEIVE};
+use super::send::SendQueue;
+use super::{
+    Buffer, Cargo, CmId, Full, Handler, Inbound, Locked, Pd, Plain, Revoked, SendOptions, Srq,
+};
+use crate::bindings as c;
+use crate::os::alloc::NumaNode;
+use crate::os::{self, check, fault, Arc, PageOwner, Result};
+use crate::proto::outcome::Errno;
+use crate::proto::sizing::Queues;
+use crate::proto::time::Span;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::Ordering;
+
+/// How long a dying queue pair gets to hand back what it took from a shared receive queue.
+const QUIET_TIMEOUT: Span = Span::millis(100);
+
+/// Whoever a queue pair works for. Its methods are called in any context.
+pub(crate) trait Owner: Handler {
+    /// Names an operation in its completion.
+    type Tag: Send;
+    type Pages: PageOwner;
+    /// Travels with each receive buffer.
+    type Note: Default + Send;
+
+    /// There is something to [`Qp::poll`]. This must not call the queue pair.
+    fn completion(&self);
+
+    /// The queue pair is of no more use, because of this `enum ib_event_type`.
+    fn broken(&self, event: u32);
+}
+
+pub(crate) enum Completion<H: Owner> {
+    Sent(H::Tag, Cargo<H::Pages>),
+    Received(Buffer<Inbound<H::Note>>, Option<Revoked>),
+    /// An `enum ib_wc_status`. The queue pair is of no more use.
+    Failed(u32),
+}
+
+/// The size and place of a queue pair.
+pub(crate) struct Work<'a, H: Owner> {
+    pub(crate) pd: &'a Arc<Pd>,
+    pub(crate) srq: Option<&'a Arc<Srq<H::Note>>>,
+    pub(crate) sizes: Queues,
+    pub(crate) node: NumaNode,
+    /// The CPU whose interrupt vector to use.
+    pub(crate) cpu: u32,
+}
+
+enum Receives<N> {
+    Private(Posted<N>),
+    Shared(Arc<Srq<N>>),
+}
+
+/// # Invariants
+///
+/// `raw` is ours, and is the queue pair of `cq.hook.id`.
+struct RawQp<H: Owner> {
+    raw: NonNull<c::ib_qp>,
+    cq: Cq<H>,
+}
+
+impl<H: Owner> Drop for RawQp<H> {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant. Connecting and accepting borrow the queue pair, so neither is
+        // under way. When this returns the device has stopped, and so have the callbacks.
+        unsafe { c::rdma_destroy_qp(self.cq.hook.id.raw()) };
+        self.cq.pd.device().resources.queue_pairs.sub(1);
+    }
+}
+
+/// Only its creation and destruction sleep. Neither may happen under a spinlock, and it must not
+/// be destroyed from its own callbacks.
+pub(crate) struct Qp<H: Owner> {
+    /// Dropped before the memory that it can reach.
+    qp: RawQp<H>,
+    sends: SendQueue<H::Tag, H::Pages>,
+    receives: Receives<H::Note>,
+}
+
+// SAFETY: Verbs may be called from any thread, and the pointers in the send queue point to memory
+// that moves with it.
+unsafe impl<H: Owner> Send for Qp<H> {}
+
+impl<H: Owner> Qp<H> {
+    /// Creates the queue pair of `id`, whose handler is running.
+    pub(crate) fn new(
+        locked: &Locked<'_>,
+        id: &Arc<CmId<H>>,
+        owner: &Arc<H>,
+        work: Work<'_, H>,
+    ) -> Result<Self> {
+        let Work {
+            pd,
+            srq,
+            sizes,
+            node,
+            cpu,
+        } = work;
+        // SAFETY: The handler's lock keeps the identifier's device, and excludes other creators.
+        let vacant = unsafe { (*locked.raw()).qp.is_null() };
+        let one_domain = srq.map_or(true, |srq| Arc::ptr_eq(srq.pd(), pd));
+        if locked.raw() != id.raw() || !vacant || !one_domain || !locked.is_on(&pd.open) {
+            return Err(Errno::EINVAL);
+        }
+        let sends = SendQueue::new(pd, &sizes, node)?;
+        let receives = match srq {
+            Some(srq) => Receives::Shared(srq.clone()),
+            None => Receives::Private(Posted::new(sizes.recv)?),
+        };
+        let cq = Cq::new(pd, id, owner, sizes.completions(), cpu)?;
+
+        let mut attr = c::ib_qp_init_attr::zero();
+        attr.event_handler = Some(cq::event::<H>);
+        attr.qp_context = ptr::from_ref::<Hook<H>>(&cq.hook).cast_mut().cast();
+        (attr.send_cq, attr.recv_cq) = (cq.raw(), cq.raw());
+        attr.cap.max_send_wr = sizes.send;
+        attr.cap.max_send_sge = sizes.width;
+        match srq {
+            Some(srq) => attr.srq = srq.raw(),
+            None => (attr.cap.max_recv_wr, attr.cap.max_recv_sge) = (sizes.recv, 1),
+        }
+        attr.sq_sig_type = c::IB_SIGNAL_REQ_WR;
+        attr.qp_type = c::IB_QPT_RC;
+        fault::point()?;
+        // SAFETY: The identifier has no queue pair, and all that `attr` names outlives this one.
+        check(unsafe { c::rdma_create_qp(id.raw(), pd.raw(), &mut attr) })?;
+        // SAFETY: On success the core has stored it there.
+        let raw = unsafe { NonNull::new_unchecked((*id.raw()).qp) };
+        pd.device().resources.queue_pairs.add(1);
+        Ok(Self {
+            qp: RawQp { raw, cq },
+            sends,
+            receives,
+        })
+    }
+
+    pub(super) fn belongs_to(&self, locked: &Locked<'_>) -> bool {
+        self.qp.cq.hook.id.raw() == locked.raw()
+    }
+
+    /// Posts a buffer to the private receive queue, or drops it and fails.
+    pub(crate) fn post_receive(&mut self, buffer: Buffer<Inbound<H::Note>>) -> Result {
+        let Receives::Private(posted) = &mut self.receives else {
+            return Err(Errno::EINVAL);
+        };
+        let qp = self.qp.raw.as_ptr();
+        // SAFETY: The queue pair is live, and `posted` outlives it.
+        posted.post(&self.qp.cq.pd, buffer, |request, bad| unsafe {
+            c::o2ib_ib_post_recv(qp, request, bad)
+        })
+    }
+
+    /// Stages a SEND of what `encode` writes. It takes a payload from `cargo`, to follow that, or a
+    /// sink, to be registered first.
+    pub(crate) fn send(
+        &mut self,
+        tag: H::Tag,
+        cargo: &mut Cargo<H::Pages>,
+        options: SendOptions,
+        encode: impl FnOnce(&mut [u8], &Cargo<H::Pages>) -> Option<usize>,
+    ) -> core::result::Result<(), Full> {
+        self.sends.send(tag, cargo, options, encode)
+    }
+
+    /// Takes a source and stages as many of its writes as fit. Says whether that was all of them.
+    pub(crate) fn write(
+        &mut self,
+        tag: H::Tag,
+        cargo: &mut Cargo<H::Pages>,
+    ) -> core::result::Result<bool, Full> {
+        self.sends.write(tag, cargo)
+    }
+
+    /// Takes a sink whose key is live, and stages the key's invalidation.
+    pub(crate) fn invalidate(
+        &mut self,
+        tag: H::Tag,
+        cargo: &mut Cargo<H::Pages>,
+    ) -> core::result::Result<(), Full> {
+        self.sends.invalidate(tag, cargo)
+    }
+
+    /// Posts all that is staged with one doorbell, and says how many requests that was.
+    pub(crate) fn ring(&mut self) -> Result<u32> {
+        // SAFETY: It is our queue pair, and the field order destroys it first.
+        unsafe { self.sends.post(self.qp.raw.as_ptr()) }
+    }
+
+    /// Fetches up to [`cq::BATCH`] completions for [`Qp::next`], and says how many.
+    pub(crate) fn poll(&mut self) -> Result<usize> {
+        self.qp.cq.poll()
+    }
+
+    /// Asks for [`Owner::completion`], and says whether to poll again first.
+    pub(crate) fn arm(&mut self) -> Result<bool> {
+        self.qp.cq.arm()
+    }
+
+    /// The next result of the last poll. One completion can finish several sends.
+    pub(crate) fn next(&mut self) -> Option<Completion<H>> {
+        loop {
+            if let Some((tag, cargo)) = self.sends.retire() {
+                return Some(Completion::Sent(tag, cargo));
+            }
+            let wc = self.qp.cq.next()?;
+            // SAFETY: Both unions hold plain data, and every request of ours sets `wr_id`.
+            let (id, key) = unsafe { (*wc.__bindgen_anon_1.wr_id, *wc.ex.invalidate_rkey) };
+            let (status, len) = (wc.status, wc.byte_len as usize);
+            let invalidated = wc.wc_flags as u32 & c::IB_WC_WITH_INVALIDATE != 0;
+            let is_message = wc.opcode == c::IB_WC_RECV;
+
+            if id & RECEIVE == 0 {
+                if status != c::IB_WC_SUCCESS {
+                    return Some(Completion::Failed(status));
+                }
+                self.sends.completed(id);
+                continue;
+            }
+            // A write with immediate data uses up a buffer without filling it.
+            let len = if is_message { len } else { 0 };
+            let buffer = match &mut self.receives {
+                Receives::Private(posted) => posted.take(&self.qp.cq.pd, id, len),
+                Receives::Shared(srq) => srq.take(id, len),
+            };
+            if status != c::IB_WC_SUCCESS {
+                return Some(Completion::Failed(status));
+            }
+            if let Some(buffer) = buffer {
+                let revoked = invalidated.then(|| Revoked {
+                    key,
+                    pd: self.qp.cq.pd.raw() as usize,
+                });
+                return Some(Completion::Received(buffer, revoked));
+            }
+        }
+    }
+
+    /// Stops a queue pair that draws on a shared receive queue, and waits a little for the last
+    /// completions, which destruction would discard along with their buffers. May sleep.
+    pub(crate) fn quiesce(&mut self) {
+        let mut attr = c::ib_qp_attr::zero();
+        attr.qp_state = c::IB_QPS_ERR;
+        // SAFETY: The queue pair is live.
+        let stopped =
+            unsafe { c::ib_modify_qp(self.qp.raw.as_ptr(), &mut attr, c::IB_QP_STATE as i32) } == 0;
+        // iWARP has no event to wait for.
+        if !stopped || self.qp.cq.pd.device().facts.iwarp {
+            return;
+        }
+        let (hook, deadline) = (&self.qp.cq.hook, os::now().after(QUIET_TIMEOUT));
+        let quiet = || hook.quiet.load(Ordering::SeqCst);
+        while !quiet() && os::now() < deadline {
+            hook.went_quiet.wait(Some(deadline.since(os::now())), quiet);
+        }
+    }
+
+    /// Destroys the queue pair, and gives back the operations that it never finished. Sleeps.
+    pub(crate) fn destroy(self) -> impl Iterator<Item = (H::Tag, Cargo<H::Pages>)> {
+        let Self {
+            qp,
+            sends,
+            receives,
+        } = self;
+        drop(qp);
+        drop(receives);
+        // SAFETY: Just destroyed.
+        unsafe { sends.abandon() }
+    }
+}

@@ -1,0 +1,389 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A send queue: staging operations, posting them with one doorbell, and retiring them in order.
+//!
+//! An operation is a SEND, with a registration before it if need be; some writes; or an
+//! invalidation. It owns whatever the device touches on its behalf. Its requests all carry its
+//! sequence number, and the last is signalled only if someone is waiting for it or nothing follows:
+//! one successful completion retires every earlier operation too.
+
+use super::sink::Key;
+use super::{Buffer, Outbound, Pd, Plain, Sink, Source};
+use crate::bindings as c;
+use crate::os::alloc::{NumaNode, Slice};
+use crate::os::{check, fault, Arc, KBox, PageOwner, Result};
+use crate::proto::sizing::Queues;
+use crate::proto::wire::{RemoteKey, MAX_HEAD, MAX_MESSAGE};
+use core::mem::ManuallyDrop;
+use core::ptr;
+
+const CELL: usize = MAX_HEAD.next_multiple_of(32);
+const CELLS_PER_BUFFER: usize = MAX_MESSAGE / CELL;
+
+/// What an operation borrows from its caller, and its completion gives back.
+#[derive(Default)]
+pub(crate) enum Cargo<O: PageOwner> {
+    #[default]
+    None,
+    Payload(Buffer<Outbound>),
+    Source(KBox<Source<O>>),
+    Sink(KBox<Sink<O>>),
+}
+
+/// Nothing was staged: the queue is full, or can never take this.
+pub(crate) struct Full;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct SendOptions {
+    /// Signal it even if more is posted behind it.
+    pub(crate) urgent: bool,
+    /// Have the peer's adapter invalidate this key of its own.
+    pub(crate) invalidate: Option<RemoteKey>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// Its head is this long, in the oldest cell in use.
+    Send(usize),
+    Write,
+    Invalidate,
+}
+
+struct Operation<T, O: PageOwner> {
+    tag: T,
+    kind: Kind,
+    requests: u32,
+    cargo: Cargo<O>,
+}
+
+/// A SEND's request. Its head has a cell of the same number in `heads`.
+struct Cell {
+    request: c::ib_send_wr,
+    gather: [c::ib_sge; 2],
+}
+
+/// Requests linked together and not yet posted.
+///
+/// # Invariants
+///
+/// Both pointers are null, or they are the ends of a list of requests in the queue's cells and in
+/// the cargo of its operations.
+struct Chain {
+    first: *mut c::ib_send_wr,
+    last: *mut c::ib_send_wr,
+    requests: u32,
+}
+
+impl Chain {
+    const EMPTY: Self = Self {
+        first: ptr::null_mut(),
+        last: ptr::null_mut(),
+        requests: 0,
+    };
+
+    /// # Safety
+    ///
+    /// `request` is valid, and is the chain's to use until it is posted.
+    unsafe fn link(&mut self, request: *mut c::ib_send_wr, id: u64) {
+        // SAFETY: By the contract, and the invariant.
+        unsafe {
+            (*request).next = ptr::null_mut();
+            (*request).send_flags = 0;
+            (*request).__bindgen_anon_1.wr_id = ManuallyDrop::new(id);
+            *(if self.last.is_null() {
+                &mut self.first
+            } else {
+                &mut (*self.last).next
+            }) = request;
+        }
+        self.last = request;
+        self.requests = self.requests.saturating_add(1);
+    }
+
+    /// Only to be called between operations, since a completion retires a whole one.
+    fn signal_last(&mut self) {
+        if !self.last.is_null() {
+            // SAFETY: By the invariant.
+            unsafe { (*self.last).send_flags = c::IB_SEND_SIGNALED as i32 };
+        }
+    }
+}
+
+/// # Invariants
+///
+/// Operations `retired..staged` are in `operations`, each at its number modulo the length. Those
+/// before `posted` have been given to the device, and those before `done` have completed. Their
+/// SENDs use cells `cells_retired..cells_staged` in the same way.
+pub(super) struct SendQueue<T, O: PageOwner> {
+    operations: Slice<Option<Operation<T, O>>>,
+    cells: Slice<Cell>,
+    heads: Slice<Buffer<Outbound>>,
+    chain: Chain,
+    retired: u64,
+    done: u64,
+    posted: u64,
+    staged: u64,
+    cells_retired: u64,
+    cells_staged: u64,
+    /// Requests that the device's queue has room for.
+    room: u32,
+    /// A post has failed, perhaps part-way, so nothing more may follow it.
+    broken: bool,
+    pd: Arc<Pd>,
+}
+
+fn wrap(number: u64, len: usize) -> usize {
+    (number as usize).checked_rem(len).unwrap_or_default()
+}
+
+/// The buffer and offset of a cell's head.
+fn head_of(cell: usize) -> (usize, usize) {
+    (
+        cell / CELLS_PER_BUFFER,
+        (cell % CELLS_PER_BUFFER).saturating_mul(CELL),
+    )
+}
+
+impl<T, O: PageOwner> SendQueue<T, O> {
+    pub(super) fn new(pd: &Arc<Pd>, sizes: &Queues, node: NumaNode) -> Result<Self> {
+        let cells = sizes.messages as usize;
+        let cell = || {
+            Ok(Cell {
+                request: Plain::zero(),
+                gather: [Plain::zero(), Plain::zero()],
+            })
+        };
+        Ok(Self {
+            operations: Slice::new(sizes.send as usize)?,
+            cells: Slice::try_new(cells, cell)?,
+            heads: Slice::try_new(cells.div_ceil(CELLS_PER_BUFFER), || {
+                Buffer::new(&pd.dma, node)
+            })?,
+            chain: Chain::EMPTY,
+            retired: 0,
+            done: 0,
+            posted: 0,
+            staged: 0,
+            cells_retired: 0,
+            cells_staged: 0,
+            room: sizes.send,
+            broken: false,
+            pd: pd.clone(),
+        })
+    }
+
+    /// Every operation has a request, so with room for those there is a slot for it.
+    fn admits(&self, requests: u32, pd: Option<&Arc<Pd>>) -> core::result::Result<(), Full> {
+        let ours = pd.is_some_and(|pd| Arc::ptr_eq(pd, &self.pd));
+        (ours && !self.broken && (1..=self.room).contains(&requests))
+            .then_some(())
+            .ok_or(Full)
+    }
+
+    fn push(&mut self, operation: Operation<T, O>) {
+        self.room = self.room.saturating_sub(operation.requests);
+        let index = wrap(self.staged, self.operations.len());
+        match self.operations.get_mut(index) {
+            Some(slot @ None) => *slot = Some(operation),
+            // `admits` rules this out. The chain points into the cargo, so it must not be freed.
+            _ => core::mem::forget(operation),
+        }
+        self.staged = self.staged.wrapping_add(1);
+    }
+
+    /// Stages a SEND of the head that `encode` writes. It takes a payload, to follow the head, or
+    /// a sink, to be registered first.
+    pub(super) fn send(
+        &mut self,
+        tag: T,
+        cargo: &mut Cargo<O>,
+        options: SendOptions,
+        encode: impl FnOnce(&mut [u8], &Cargo<O>) -> Option<usize>,
+    ) -> core::result::Result<(), Full> {
+        let (requests, pd) = match cargo {
+            Cargo::Sink(sink) if sink.key == Key::Unposted => (2, sink.pd()),
+            _ => (1, Some(&self.pd)),
+        };
+        self.admits(requests, pd)?;
+        if self.cells_staged.wrapping_sub(self.cells_retired) >= self.cells.len() as u64 {
+            return Err(Full);
+        }
+        let index = wrap(self.cells_staged, self.cells.len());
+        let (buffer, offset) = head_of(index);
+        let head = self.heads.get_mut(buffer).ok_or(Full)?;
+        let len = encode(head.part_mut(offset, CELL).ok_or(Full)?, cargo)
+            .filter(|len| *len <= CELL)
+            .ok_or(Full)?;
+
+        // Through the base pointer, so that the chain's pointers to other cells stay valid.
+        // SAFETY: The index is in range, and the cell is free, so nothing points to it.
+        let cell = unsafe { &mut *self.cells.as_mut_ptr().add(index) };
+        cell.gather[0] = head.lend(&self.pd, offset, len).ok_or(Full)?;
+        cell.request.num_sge = 1;
+        if let Cargo::Payload(payload) = cargo {
+            cell.gather[1] = payload
+                .lend(&self.pd, 0, payload.bytes().len())
+                .ok_or(Full)?;
+            cell.request.num_sge = 2;
+        }
+        cell.request.sg_list = cell.gather.as_mut_ptr();
+        cell.request.opcode = options
+            .invalidate
+            .map_or(c::IB_WR_SEND, |_| c::IB_WR_SEND_WITH_INV);
+        cell.request.ex.invalidate_rkey =
+            ManuallyDrop::new(options.invalidate.map_or(0, |key| key.0));
+
+        let takes = requests == 2 || matches!(cargo, Cargo::Payload(_));
+        let mut cargo = if takes {
+            core::mem::take(cargo)
+        } else {
+            Cargo::None
+        };
+        if let Cargo::Sink(sink) = &mut cargo {
+            // SAFETY: The sink is boxed, and the operation owns it from here on.
+            unsafe { self.chain.link(sink.registration(), self.staged) };
+        }
+        // SAFETY: The cell is the operation's until it is retired.
+        unsafe { self.chain.link(&mut cell.request, self.staged) };
+        if options.urgent {
+            self.chain.signal_last();
+        }
+        self.cells_staged = self.cells_staged.wrapping_add(1);
+        self.push(Operation {
+            tag,
+            kind: Kind::Send(len),
+            requests,
+            cargo,
+        });
+        Ok(())
+    }
+
+    /// Takes a source and stages as many of its writes as fit. Says whether that was all of them.
+    pub(super) fn write(
+        &mut self,
+        tag: T,
+        cargo: &mut Cargo<O>,
+    ) -> core::result::Result<bool, Full> {
+        let Cargo::Source(source) = cargo else {
+            return Err(Full);
+        };
+        let remaining = source.remaining().try_into().unwrap_or(u32::MAX);
+        // Leave room for the message that follows, and wait rather than post a trickle.
+        let requests = remaining.min(self.room.saturating_sub(1));
+        self.admits(requests, Some(source.pd()))?;
+        if requests < remaining && (requests as usize) < self.operations.len() / 2 {
+            return Err(Full);
+        }
+        // SAFETY: The requests are on the heap, and the operation owns them from here on.
+        source.take_writes(requests as usize, |request| unsafe {
+            self.chain.link(request, self.staged)
+        });
+        if requests < remaining {
+            self.chain.signal_last();
+        }
+        self.push(Operation {
+            tag,
+            kind: Kind::Write,
+            requests,
+            cargo: core::mem::take(cargo),
+        });
+        Ok(requests == remaining)
+    }
+
+    /// Takes a sink whose key is live, and stages the key's invalidation.
+    pub(super) fn invalidate(
+        &mut self,
+        tag: T,
+        cargo: &mut Cargo<O>,
+    ) -> core::result::Result<(), Full> {
+        match cargo {
+            Cargo::Sink(sink) if sink.is_live() => self.admits(1, sink.pd())?,
+            _ => return Err(Full),
+        }
+        let mut cargo = core::mem::take(cargo);
+        if let Cargo::Sink(sink) = &mut cargo {
+            // SAFETY: The sink is boxed, and the operation owns it from here on.
+            unsafe { self.chain.link(sink.invalidation(), self.staged) };
+        }
+        self.chain.signal_last();
+        self.push(Operation {
+            tag,
+            kind: Kind::Invalidate,
+            requests: 1,
+            cargo,
+        });
+        Ok(())
+    }
+
+    /// Posts what is staged, and says how many requests that was.
+    ///
+    /// # Safety
+    ///
+    /// `qp` is this queue's, and is destroyed before it.
+    pub(super) unsafe fn post(&mut self, qp: *mut c::ib_qp) -> Result<u32> {
+        self.chain.signal_last();
+        let chain = core::mem::replace(&mut self.chain, Chain::EMPTY);
+        if chain.requests == 0 {
+            return Ok(0);
+        }
+        // After a failure the requests before `bad` are live. All stay where they are until the
+        // queue pair is gone, so it does not matter which.
+        let mut bad = ptr::null();
+        self.posted = self.staged;
+        // SAFETY: By the contract and the chain's invariant. The operations own all that it names.
+        let posted = fault::point()
+            .and_then(|()| check(unsafe { c::o2ib_ib_post_send(qp, chain.first, &mut bad) }));
+        self.broken = posted.is_err();
+        posted.map(|()| chain.requests)
+    }
+
+    /// Takes note of a successful completion. One that names nothing in flight is ignored.
+    pub(super) fn completed(&mut self, id: u64) {
+        if (self.done..self.posted).contains(&id) {
+            self.done = id.wrapping_add(1);
+        }
+    }
+
+    /// The oldest operation, if it has completed.
+    pub(super) fn retire(&mut self) -> Option<(T, Cargo<O>)> {
+        if self.retired >= self.done {
+            return None;
+        }
+        let Operation {
+            tag,
+            kind,
+            requests,
+            mut cargo,
+        } = self.pop()?;
+        self.room = self.room.saturating_add(requests);
+        if let Kind::Send(len) = kind {
+            let (buffer, offset) = head_of(wrap(self.cells_retired, self.cells.len()));
+            self.heads
+                .get(buffer)
+                .inspect(|head| head.reclaim(&self.pd, offset, len));
+            self.cells_retired = self.cells_retired.wrapping_add(1);
+        }
+        match &mut cargo {
+            Cargo::Payload(payload) => payload.reclaim(&self.pd, 0, payload.bytes().len()),
+            Cargo::Sink(sink) if kind == Kind::Invalidate => sink.key = Key::Dead,
+            _ => {}
+        }
+        Some((tag, cargo))
+    }
+
+    fn pop(&mut self) -> Option<Operation<T, O>> {
+        let index = wrap(self.retired, self.operations.len());
+        let operation = self.operations.get_mut(index)?.take()?;
+        self.retired = self.retired.wrapping_add(1);
+        Some(operation)
+    }
+
+    /// Gives up every operation, completed or not.
+    ///
+    /// # Safety
+    ///
+    /// The queue pair has been destroyed.
+    pub(super) unsafe fn abandon(mut self) -> impl Iterator<Item = (T, Cargo<O>)> {
+        core::iter::from_fn(move || self.pop().map(|operation| (operation.tag, operation.cargo)))
+    }
+}
