@@ -1,13 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0
 """A pair of nodes under load, over either LNet core."""
 
+import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol
 
 import lustre
 import standin
-from bed import Bed, BedError, Driver, Guest, parallel
+from bed import Bed, BedError, CommandError, Driver, Guest, parallel, wait_for
 
 DRIVER_TIMEOUT = 10
 """Seconds. Short, so that lost messages free their senders soon."""
@@ -99,15 +100,24 @@ class OverStandin:
 class OverLnet:
     """Two nodes of real LNet, running lnet_selftest with its full check."""
 
-    SIZES = (1 << 10, 64 << 10, 1 << 20)
-
     def __init__(self, bed: Bed, drivers: Sequence[Driver]) -> None:
         self._nodes = lustre.start(bed, drivers, f"timeout={DRIVER_TIMEOUT}")
         self.ours: Sequence[Guest] = [node.guest for node in self._nodes if node.driver != "c"]
         bed.each(lambda guest: guest.sh(f"modprobe lnet_selftest rpc_timeout={DRIVER_TIMEOUT}"))
+        self._bulk_sizes = itertools.cycle((1 << 20, 64 << 10, 1 << 20, 4 << 10))
+
+    def _restart(self) -> lustre.Session | None:
+        """Start new traffic, since an lst test ends at its first failed RPC."""
         a, b = self._nodes
-        self._session = lustre.Session(a, b)
-        self._session.start(lustre.both_ways(a, b, self.SIZES, loops=None, concurrency=1))
+        if not a.reaches(b.nid, timeout=5):
+            return None
+        try:
+            session = lustre.Session(a, b)
+            sizes = (1 << 10, next(self._bulk_sizes))
+            session.start(lustre.both_ways(a, b, sizes, loops=None, concurrency=1))
+        except CommandError:
+            return None  # lst's own commands may still meet the last of the fault.
+        return session
 
     def disconnect(self, guest: Guest) -> None:
         peer = self._nodes[1 - guest.index].nid
@@ -128,8 +138,9 @@ class OverLnet:
         guest.sh("modprobe ko2iblnd")
 
     def recover(self) -> None:
+        self._session = wait_for(self._restart, "lst to start", RECOVERY, interval=0.5)
         for node in self._nodes:
-            self._session.progress(node, 2 << 20, RECOVERY)
+            self._session.progress(node, 1 << 20, RECOVERY)
         if wrong := self._session.corruption():
             raise BedError("lst received wrong data:\n" + "\n".join(wrong))
 
