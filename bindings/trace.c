@@ -2,7 +2,7 @@
 /* In C because Rust's declare_trace! sees only the kernel's own tracepoints. */
 
 #define CREATE_TRACE_POINTS
-#include "trace_events.h"
+#include "tracepoints.h"
 
 void o2ib_trace_conn(const struct o2ib_trace_id *id, const char *word, size_t len)
 {

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Calls into the tracepoints of trace_events.h. A word need not end in a NUL. */
+/* Calls into the tracepoints of tracepoints.h. A word need not end in a NUL. */
 #ifndef O2IB_TRACE_H
 #define O2IB_TRACE_H
 
