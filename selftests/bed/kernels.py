@@ -105,6 +105,9 @@ def system(*, lustre: bool, only: str | None = None, prefer: str | None = None) 
     """Choose a kernel, and with `lustre` a tree for it; raise Skip if there is none."""
     prefer = prefer or chosen()
     if not lustre:
+        # A second kernel would double the time of a cold run.
+        if only not in {None, prefer} and not (CACHE / f"kernel-{only}/.built").exists():
+            raise Skip(f"needs the {only} kernel; build it with `scripts/guest-kernel {only}`")
         return System(kernel(only or prefer))
     trees = lustre_trees()
     for name in (only,) if only else (prefer, *FLAVOURS):
