@@ -3,15 +3,16 @@
 //! A send queue: staging operations, posting them with one doorbell, and retiring them in order.
 //!
 //! An operation is a SEND, with a registration before it if need be; some writes; or an
-//! invalidation. It owns whatever the device touches on its behalf. Its requests all carry its
-//! sequence number, and the last is signalled only if someone is waiting for it or nothing follows:
-//! one successful completion retires every earlier operation too.
+//! invalidation. It owns whatever the device touches on its behalf. Its last request carries its
+//! sequence number, and is signalled only if someone is waiting for it or nothing follows: one
+//! successful completion retires every earlier operation too.
 
+use super::recv::RECEIVE;
 use super::sink::Key;
 use super::{Buffer, Outbound, Pd, Plain, Sink, Source};
 use crate::bindings as c;
 use crate::os::alloc::{NumaNode, Slice};
-use crate::os::{check, fault, Arc, KBox, PageOwner, Result};
+use crate::os::{check, fault, Arc, DmaDevice, KBox, PageOwner, Result};
 use crate::proto::sizing::Queues;
 use crate::proto::wire::{RemoteKey, MAX_HEAD, MAX_MESSAGE};
 use core::mem::ManuallyDrop;
@@ -19,6 +20,8 @@ use core::ptr;
 
 const CELL: usize = MAX_HEAD.next_multiple_of(32);
 const CELLS_PER_BUFFER: usize = MAX_MESSAGE / CELL;
+/// Identifies a write that is not its operation's last, and so retires nothing.
+const MIDWAY: u64 = RECEIVE - 1;
 
 /// What an operation borrows from its caller, and its completion gives back.
 #[derive(Default)]
@@ -100,7 +103,7 @@ impl Chain {
         self.requests = self.requests.saturating_add(1);
     }
 
-    /// Only to be called between operations, since a completion retires a whole one.
+    /// Only for an operation's last request or a [`MIDWAY`] one: a completion retires a whole one.
     fn signal_last(&mut self) {
         if !self.last.is_null() {
             // SAFETY: By the invariant.
@@ -129,6 +132,8 @@ pub(super) struct SendQueue<T, O: PageOwner> {
     room: u32,
     /// A post has failed, perhaps part-way, so nothing more may follow it.
     broken: bool,
+    /// Soft-iWARP lends TCP the pages of an unsignalled write, for longer than any completion shows.
+    signal_writes: bool,
     pd: Arc<Pd>,
 }
 
@@ -168,6 +173,7 @@ impl<T, O: PageOwner> SendQueue<T, O> {
             cells_staged: 0,
             room: sizes.send,
             broken: false,
+            signal_writes: pd.device().facts.iwarp && pd.open.as_ptr().is_null(),
             pd: pd.clone(),
         })
     }
@@ -274,9 +280,15 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         if requests < remaining && (requests as usize) < self.operations.len() / 2 {
             return Err(Full);
         }
-        // SAFETY: The requests are on the heap, and the operation owns them from here on.
-        source.take_writes(requests as usize, |request| unsafe {
-            self.chain.link(request, self.staged)
+        let mut left = requests;
+        source.take_writes(requests as usize, |request| {
+            left = left.saturating_sub(1);
+            let id = if left == 0 { self.staged } else { MIDWAY };
+            // SAFETY: The requests are on the heap, and the operation owns them from here on.
+            unsafe { self.chain.link(request, id) };
+            if self.signal_writes {
+                self.chain.signal_last();
+            }
         });
         if requests < remaining {
             self.chain.signal_last();
