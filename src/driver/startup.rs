@@ -9,12 +9,13 @@ use super::stock::Quota;
 use super::{each, settings, Lnd};
 use crate::lnet::log::log;
 use crate::lnet::{Ni, NiRequest, Startup};
-use crate::os::{params, Arc, Node, Result};
+use crate::os::{params, Arc, Node, Result, PAGE_SIZE};
 use crate::proto::interface::{Missing, Name, Search};
 use crate::proto::nid::Nid;
 use crate::proto::outcome::Errno;
 use crate::proto::text::Printable;
 use crate::proto::tunables::{self, BadValue, Tunables};
+use crate::proto::wire::MAX_PAYLOAD;
 use core::fmt;
 use core::net::Ipv4Addr;
 
@@ -57,7 +58,7 @@ impl fmt::Display for Obstacle {
             ),
             Self::Listen(addr, errno) => write!(f, "cannot listen on {addr}:{port} ({errno})"),
             Self::WeakAdapter => {
-                f.write_str("the RDMA device lacks fast registration or gather lists")
+                f.write_str("the RDMA device lacks gather lists or fast registration of 1 MiB")
             }
             Self::Failed(errno) => write!(f, "out of resources ({errno})"),
         }
@@ -170,7 +171,8 @@ fn open(
     } = plan;
     let adapter = Port::listen(port).map_err(|errno| Obstacle::Listen(port.addr, errno))?;
     let facts = &adapter.device().facts;
-    if !facts.fast_registration || facts.limits.max_sge < 2 {
+    let largest_sink = (facts.max_region_pages as usize).saturating_mul(PAGE_SIZE);
+    if !facts.fast_registration || largest_sink < MAX_PAYLOAD as usize || facts.limits.max_sge < 2 {
         return Err(Obstacle::WeakAdapter);
     }
     startup.configure(port.addr, name, facts.node, tunables)?;
