@@ -249,8 +249,9 @@ impl<H: Owner> Qp<H> {
         // SAFETY: The queue pair is live.
         let stopped =
             unsafe { c::ib_modify_qp(self.qp.raw.as_ptr(), &mut attr, c::IB_QP_STATE as i32) } == 0;
-        // iWARP has no event to wait for.
-        if !stopped || self.qp.cq.pd.device().facts.iwarp {
+        // iWARP has no event to wait for, and a failed adapter sends none.
+        let device = self.qp.cq.pd.device();
+        if !stopped || device.facts.iwarp || device.has_failed() {
             return;
         }
         let (hook, deadline) = (&self.qp.cq.hook, os::now().after(QUIET_TIMEOUT));
