@@ -187,8 +187,11 @@ impl Net {
                 drop(self.peers.write(|peers| peers.grow(buckets)));
             }
             let peer = Peer::new(self, nid, self.lane_of(nid)?)?;
+            // A record that has expired already would be found, and never taken out.
             if self.peers.write(|peers| {
-                !self.closing.load(SeqCst) && peers.insert(nid, peer.clone()).is_ok()
+                !self.closing.load(SeqCst)
+                    && peer.touch()
+                    && peers.insert(nid, peer.clone()).is_ok()
             }) {
                 return Ok(peer);
             }

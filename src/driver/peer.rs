@@ -340,10 +340,12 @@ impl Peer {
 
         let now = os::now();
         let expired = |state: &State| state.is_idle() && now >= state.last_used.after(LINGER);
-        let state = this.state.lock();
+        let mut state = this.state.lock();
         if expired(&state) {
             drop(state);
-            return this.leave(net, expired);
+            this.leave(net, expired);
+            // If it has been used meanwhile it stays, and needs its timer.
+            state = this.state.lock();
         }
         let dial = state.dialler.due(state.need());
         let expiry = state
