@@ -119,7 +119,7 @@ impl Port {
 
     fn is_at(&self, location: &Location) -> bool {
         self.adapter().is_some_and(|adapter| {
-            Arc::ptr_eq(&adapter.pd.open.device, &location.device) && adapter.port == location.port
+            Arc::ptr_eq(adapter.pd.open.device(), &location.device) && adapter.port == location.port
         })
     }
 

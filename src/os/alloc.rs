@@ -68,6 +68,11 @@ impl<T> Slice<T> {
     {
         Self::try_new(len, || Ok(T::default()))
     }
+
+    /// Unlike a slice's, it borrows no element, so earlier pointers to them stay valid.
+    pub(crate) fn as_mut_ptr(&mut self) -> *mut T {
+        self.0.as_mut_ptr()
+    }
 }
 
 impl<T> Deref for Slice<T> {

@@ -51,7 +51,7 @@ impl Dma {
         };
         alloc::shared(pin_init!(Self {
             list <- new_spinlock!(list, "ko2iblnd::dma"),
-            device: open.device.clone(),
+            device: open.device().clone(),
         }))
     }
 

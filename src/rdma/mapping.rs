@@ -161,6 +161,6 @@ impl<O: PageOwner> Drop for Mapping<O> {
                 c::o2ib_ib_dma_unmap_sg(open.raw(), self.list.as_mut_ptr(), count, self.direction)
             };
         }
-        open.device.resources.pinned_bytes.sub(self.len);
+        open.device().resources.pinned_bytes.sub(self.len);
     }
 }

@@ -33,12 +33,12 @@ impl Pd {
         fault::point()?;
         // SAFETY: The adapter is open.
         let raw = check_ptr(unsafe { c::o2ib_ib_alloc_pd(open.raw()) })?;
-        open.device.resources.protection_domains.add(1);
+        open.device().resources.protection_domains.add(1);
         Ok(room.write(Self { raw, dma, open }).into())
     }
 
     pub(crate) fn device(&self) -> &Device {
-        &self.open.device
+        self.open.device()
     }
 
     pub(super) fn raw(&self) -> *mut c::ib_pd {

@@ -113,7 +113,7 @@ pub(super) fn adapters(lnd: &Lnd, out: &mut dyn Write) -> Result {
         .devices()
         .filter_map(|device| Device::open(&device));
     list(out, "adapters", open, |item, open: Open| {
-        let (device, facts) = (&open.device, &open.device.facts);
+        let (device, facts) = (open.device(), &open.device().facts);
         open.name(|name| item.text("name", name))?;
         item.field(
             "transport",
