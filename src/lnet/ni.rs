@@ -112,7 +112,10 @@ impl Ni {
 
     /// May sleep, and may call the driver.
     pub(crate) fn peer_down(&self, nid: Nid, last_alive: Instant) {
-        let seconds = last_alive.since(Instant::PAST).as_secs() as i64;
+        // SAFETY: It has no preconditions.
+        let now = unsafe { c::ktime_get_seconds() };
+        // LNet ignores a report from the future, and its clock lags ours by up to a tick.
+        let seconds = now.min(last_alive.since(Instant::PAST).as_secs() as i64);
         // SAFETY: The interface is live.
         unsafe { c::o2ib_shim_peer_down(self.raw(), nid.0, seconds) };
     }
