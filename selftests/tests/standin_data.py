@@ -49,6 +49,16 @@ def layouts(bed):
 
 
 @on_both_fabrics
+def reused_sources(bed):
+    """A source that is overwritten as soon as it is finalised still arrives intact."""
+    a, b = start(bed)
+    a.put(b.nid, MIB, count=4, ack=False, local=Shape(keep=True)).check()
+    wait_for(lambda: b.counters().puts == 4, "the PUTs to arrive")
+    assert not b.counters().corrupt
+    assert a.kept(free=True) == (4, 0)
+
+
+@on_both_fabrics
 def partial_transfers(bed):
     """MR7: a small range in a huge descriptor, truncated PUTs and short replies."""
     a, b = start(bed)
