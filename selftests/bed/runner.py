@@ -105,8 +105,10 @@ def _attempt(test: Test, bed: Bed) -> Outcome:
 class Runner:
     """Runs tests in the guests of the test before, when it can."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, deadline: float) -> None:
+        """No test begins after `deadline`, on the monotonic clock."""
         self._report = report
+        self._deadline = deadline
         self._logs = log_directory("test")
         self._bed: Bed | None = None
         self._boots = 0
@@ -154,6 +156,9 @@ class Runner:
         return bed
 
     def _one(self, test: Test, systems: list[System]) -> None:
+        if time.monotonic() > self._deadline:
+            self._report.add(Outcome(test.name, skipped="not run: MINUTES= has run out"))
+            return
         try:
             outcome = _attempt(test, self._prepare(test, systems))
         except BedError as error:
