@@ -230,7 +230,7 @@ impl Net {
         let mut wanted = settings::persistent_peers()
             .flatten()
             .filter(|nid| nid.net() == ours.net() && *nid != ours);
-        wanted.try_for_each(|nid| Ok(self.peer(nid)?.persist(self)))
+        wanted.try_for_each(|nid| self.peer(nid).map(|peer| peer.persist(self)))
     }
 
     /// Refuses new peers, closes every connection and fails whatever is waiting. Sleeps.

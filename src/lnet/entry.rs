@@ -39,9 +39,9 @@ impl Registration {
             check(unsafe { c::o2ib_shim_register() })
                 .inspect_err(|_| DRIVER.store(ptr::null_mut(), SeqCst))
         });
-        // SAFETY: The reference is still ours alone.
         registered
             .map(Self)
+            // SAFETY: The reference is still ours alone.
             .inspect_err(|_| drop(unsafe { Arc::from_raw(driver) }))
     }
 }
@@ -112,8 +112,8 @@ unsafe extern "C" fn o2ib_drv_startup(
     let request = NiRequest {
         // SAFETY: The interface holds a reference to its namespace.
         namespace: unsafe { Namespace::get(namespace) },
-        // SAFETY: It is a C string that outlasts this call.
         interface: (!request.interface.is_null())
+            // SAFETY: It is a C string that outlasts this call.
             .then(|| unsafe { CStr::from_ptr(request.interface.cast()) }.to_bytes()),
         net: request.net,
         addr: (request.addr != 0).then(|| request.addr.into()),

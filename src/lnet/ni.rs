@@ -130,8 +130,8 @@ impl Ni {
         rx: Rx,
     ) -> core::result::Result<(), (Rx, Errno)> {
         let rx = rx.into_foreign();
-        // SAFETY: The interface is live, and the header is copied.
         let parsed =
+            // SAFETY: The interface is live, and the header is copied.
             check(unsafe { c::o2ib_shim_parse(self.raw(), header.as_ptr(), from.0, rx, rdma) });
         // SAFETY: After a failure LNet has forgotten the pointer.
         parsed.map_err(|errno| (unsafe { Rx::from_foreign(rx) }, errno))

@@ -41,8 +41,8 @@ unsafe impl Sync for Dir {}
 impl Dir {
     pub(crate) fn new(name: &str) -> Self {
         let name = Text::<32>::new(format_args!("{name}"));
-        // SAFETY: The name ends in a NUL, and is copied.
         Self {
+            // SAFETY: The name ends in a NUL, and is copied.
             dentry: unsafe { c::o2ib_debugfs_create_dir(name.as_ptr()) },
             files: Queue::default(),
         }

@@ -59,8 +59,8 @@ impl Thread {
         let name = Text::<32>::new(name);
         // The handle owns the body, since a thread that is stopped early never runs it.
         let body = KBox::into_raw(alloc::boxed(body)?).cast();
-        // SAFETY: The name ends in a NUL, and `body` is the thread's until `drop` has joined it.
         let task =
+            // SAFETY: The name ends in a NUL, and `body` is the thread's until `drop` has joined it.
             check_ptr(unsafe { c::o2ib_kthread_create(Some(run::<F>), body, name.as_ptr()) });
         // SAFETY: There is no thread to use `body`.
         let task = task.inspect_err(|_| unsafe { free::<F>(body) })?;

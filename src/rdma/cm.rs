@@ -272,10 +272,10 @@ impl Locked<'_> {
             (c::IB_MTU_256..=c::IB_MTU_4096).find(|code| Some(bytes(*code)) == forced)
         {
             // SAFETY: The record lives as long as the identifier, and we hold its lock.
-            unsafe { mtu.write(code as u8) };
+            unsafe { mtu.as_ptr().write(code as u8) };
         }
         // SAFETY: Likewise.
-        Some(bytes(unsafe { mtu.read() }.into()))
+        Some(bytes(unsafe { mtu.as_ptr().read() }.into()))
     }
 
     fn handshake<H: Owner>(

@@ -247,11 +247,11 @@ impl<H: Owner> Qp<H> {
         let mut attr = c::ib_qp_attr::zero();
         attr.qp_state = c::IB_QPS_ERR;
         // SAFETY: The queue pair is live.
-        let stopped =
-            unsafe { c::ib_modify_qp(self.qp.raw.as_ptr(), &mut attr, c::IB_QP_STATE as i32) } == 0;
+        let status =
+            unsafe { c::ib_modify_qp(self.qp.raw.as_ptr(), &mut attr, c::IB_QP_STATE as i32) };
         // iWARP has no event to wait for, and a failed adapter sends none.
         let device = self.qp.cq.pd.device();
-        if !stopped || device.facts.iwarp || device.has_failed() {
+        if status != 0 || device.facts.iwarp || device.has_failed() {
             return;
         }
         let (hook, deadline) = (&self.qp.cq.hook, os::now().after(QUIET_TIMEOUT));

@@ -144,8 +144,8 @@ impl<N: Send> Srq<N> {
         attr.attr.max_wr = capacity;
         attr.attr.max_sge = 1;
         fault::point()?;
-        // SAFETY: The domain is live.
         let raw = RawSrq(
+            // SAFETY: The domain is live.
             check_ptr(unsafe { c::o2ib_ib_create_srq(pd.raw(), &mut attr) })?,
             pd.clone(),
         );

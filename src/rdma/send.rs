@@ -107,7 +107,7 @@ impl Chain {
     fn signal_last(&mut self) {
         if !self.last.is_null() {
             // SAFETY: By the invariant.
-            unsafe { (*self.last).send_flags = c::IB_SEND_SIGNALED as i32 };
+            unsafe { (*self.last).send_flags = c::IB_SEND_SIGNALED };
         }
     }
 }
@@ -342,8 +342,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         // queue pair is gone, so it does not matter which.
         let mut bad = ptr::null();
         self.posted = self.staged;
-        // SAFETY: By the contract and the chain's invariant. The operations own all that it names.
         let posted = fault::point()
+            // SAFETY: By the contract and the chain's invariant. The operations own all that it names.
             .and_then(|()| check(unsafe { c::o2ib_ib_post_send(qp, chain.first, &mut bad) }));
         self.broken = posted.is_err();
         posted.map(|()| chain.requests)

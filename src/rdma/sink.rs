@@ -81,12 +81,11 @@ impl Region {
 
     /// Says whether the adapter has confirmed that the region is gone.
     fn destroy(&mut self) -> bool {
+        let Some(raw) = self.raw.take() else {
+            return true;
+        };
         // SAFETY: We own the region, and no queue holds a request that names it.
-        let destroyed = self.raw.take().map_or(
-            true,
-            |raw| unsafe { c::o2ib_ib_dereg_mr(raw.as_ptr()) } == 0,
-        );
-        destroyed
+        unsafe { c::o2ib_ib_dereg_mr(raw.as_ptr()) == 0 }
     }
 }
 
@@ -178,15 +177,15 @@ impl<O: PageOwner> Sink<O> {
         mut region: Region,
         owner: O,
     ) -> core::result::Result<KBox<Self>, (Region, O, Errno)> {
-        // SAFETY: The tuple drops its fields in order, after `fence`.
         let made = alloc::box_for()
+            // SAFETY: The tuple drops its fields in order, after `fence`.
             .and_then(|room| Ok((room, unsafe { Exposed::new(&mut region, &owner) }?)));
         let (room, (exposed, request)) = match made {
             Ok(made) => made,
             Err(errno) => return Err((region, owner, errno)),
         };
-        // SAFETY: We own the region that the request names.
         let range = Frag {
+            // SAFETY: We own the region that the request names.
             addr: unsafe { (*request.mr).iova },
             len: owner.pages().len(),
         };

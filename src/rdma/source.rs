@@ -112,8 +112,8 @@ impl<O: PageOwner> Source<O> {
         sink: &Descriptor<'_>,
         width: u32,
     ) -> core::result::Result<KBox<Self>, (O, Errno)> {
-        // SAFETY: The plan is dropped first, both here and in the source.
         let parts = alloc::box_for()
+            // SAFETY: The plan is dropped first, both here and in the source.
             .and_then(|room| Ok((room, unsafe { Plan::new(pd, &owner, len, sink, width) }?)));
         match parts {
             Ok((room, plan)) => Ok(KBox::write(
@@ -148,8 +148,8 @@ impl<O: PageOwner> Source<O> {
     pub(super) fn take_writes(&mut self, count: usize, mut link: impl FnMut(*mut c::ib_send_wr)) {
         let gather = self.plan.gather.as_mut_ptr();
         for write in self.plan.writes.iter_mut().skip(self.posted).take(count) {
-            // SAFETY: The write has not been posted, so by the invariant this is an index.
             write.wr.sg_list =
+                // SAFETY: The write has not been posted, so by the invariant this is an index.
                 gather.wrapping_add(unsafe { *write.wr.__bindgen_anon_1.wr_id } as usize);
             link(core::ptr::from_mut(write).cast());
         }

@@ -82,7 +82,10 @@ impl Handler for Conn {
                     .and_then(|agreement| this.establish(agreement))
             }
             (Step::Establish, Origin::Accepted(agreement)) => this.establish(agreement),
-            (Step::Drain, _) => Ok(this.drain()),
+            (Step::Drain, _) => {
+                this.drain();
+                Ok(())
+            }
             // A dialler that gives up, or dislikes our answer, rejects it.
             (Step::Close, Origin::Accepted(_)) if news.event == Event::Rejected => {
                 Err(Reason::PeerClosed)

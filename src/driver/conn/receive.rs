@@ -31,7 +31,10 @@ type Stillborn = Option<(Node<Transfer>, Failure)>;
 impl Open<'_> {
     pub(super) fn repost(&mut self, rx: Rx) -> Result<(), Reason> {
         match &self.fabric.share {
-            Some(share) => Ok(share.queue.recycle(rx)),
+            Some(share) => {
+                share.queue.recycle(rx);
+                Ok(())
+            }
             None => self
                 .fabric
                 .qp

@@ -88,7 +88,7 @@ impl Credits {
     }
 
     /// What the next message hands back.
-    pub fn to_return(&self) -> u8 {
+    pub fn to_return(self) -> u8 {
         self.owed.try_into().unwrap_or(u8::MAX)
     }
 
