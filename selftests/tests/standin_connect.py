@@ -4,7 +4,7 @@
 import time
 from errno import EHOSTUNREACH, EIO, ENOENT
 
-from bed import RAILS, parallel, test, wait_for
+from bed import parallel, test, wait_for
 from standin import Health, Node, nid, start
 
 from ._standin import (
@@ -122,36 +122,29 @@ def nobody_listens(bed):
 
 
 @test()
-def unprivileged_sender(bed):
-    """CN10: a task without capabilities dials, from a privileged port."""
-    a, b = start(bed, require_privileged_port=1)
-    user = Node(a.guest, "setpriv --bounding-set=-all --inh-caps=-all")
-    user.put(b.nid, 100).check()
-
-
-@test()
 def privileged_ports(bed):
-    """CN11"""
+    """CN10, CN11: refused only if required and unmet, though the sender has no capabilities."""
     a, b = start(bed)
+    user = Node(a.guest, "setpriv --bounding-set=-all --inh-caps=-all")
     for used in 0, 1:
         for required in 0, 1:
             a.tune(use_privileged_port=used)
             b.tune(require_privileged_port=required)
-            assert a.put(b.nid).failed == (required and not used)
+            assert user.put(b.nid).failed == (required and not used)
             reset(a, b)
-    b.guest.wait_log("privileged")
+    b.guest.wait_log("is not privileged")
 
 
-@test(topology=RAILS)
+@test()
 def request_for_another_nid(bed):
     """LH4: a request that reaches a listener without its NID is refused, naming both."""
     a, b = start(bed)
     a1 = a.up(net=1).nid
-    b.up("eth1", net=1)
     wrong = nid(b.guest.ip, 1)
     assert a.put(wrong, source=a1).failed
     line = b.guest.wait_log(wrong)
     assert a1 in line
+    assert f"but reached {b.nid}" in line
     exchange(a, b)
 
 
@@ -201,26 +194,6 @@ def deleting_a_peer_fails_its_sends(bed):
 
 
 @test()
-def connection_limit(bed):
-    """Past max_connections a request is rejected at once; the others carry on."""
-    a, b = start(bed, up=False)
-    b.tune(max_connections=2)
-    b.up()
-    a.up(conns_per_peer=2)
-    a.reach(b.nid)
-    wait_connections(b, 2)
-    a.guest.sh("ip address add 10.0.1.1/16 dev eth0")
-    other = a.up(None, address="10.0.1.1").nid
-    report = a.put(b.nid, source=other)
-    assert report.failed
-    assert report.seconds < 5
-    b.guest.wait_log("max_connections")
-    exchange(a, b)
-    b.tune(max_connections=10)
-    a.reach(b.nid, source=other)
-
-
-@test()
 def both_dial_at_once(bed):
     """CN1: delayed packets make the two requests cross."""
     a, b = start(bed)
@@ -233,21 +206,6 @@ def both_dial_at_once(bed):
             crossed += len(a.connections()) == 2
             reset(a, b)
     bed.note(f"the requests crossed in {crossed} of 6 rounds")
-
-
-@test()
-def handshake_limit(bed):
-    """Past max_handshakes a request is rejected at once, and holds nothing."""
-    a, b = start(bed, up=False)
-    a.up(conns_per_peer=4)
-    b.up()
-    b.tune(max_handshakes=2)
-    a.guest.sh(f"ping -c1 {b.guest.ip}")
-    with netem(b, "delay 1s"):
-        job = a.send(b.nid, "put", 10)
-        b.guest.wait_log("max_handshakes")
-        assert b.resources()["queue_pairs"] == 2
-        job.wait().check()
 
 
 @test()

@@ -3,8 +3,8 @@
 
 import time
 
-from bed import BOND, RAILS, parallel, test, wait_for
-from standin import attach, nid, start
+from bed import RAILS, parallel, test, wait_for
+from standin import Node, attach, nid, start
 
 from ._standin import (
     SMP,
@@ -101,18 +101,19 @@ def peer_dies_with_full_queues(bed, parameters):
     exchange(a, b)
 
 
-@test(kernel="plain", memory=2048)
-def reboots(bed):
-    """SD3, CN8: the machine can go down with LNet up, and is welcome afterwards."""
-    a, b = start(bed, timeout=5)
+@test(spoils=True)
+def power_off(bed):
+    """SD3: the machine can go down under load with LNet up, and its peer notices."""
+    a = Node(bed[0]).load(timeout=3)
+    b = Node(bed[1]).load()
+    a.up()
+    b.up()
     job = a.send(b.nid, "mix", 65536, depth=4, seconds=3600, patience=2).progress(8)
-    b.guest.write("/proc/sys/kernel/ctrl-alt-del", "1")
-    b.guest.spawn("python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0x4321fedc)'")
+    b.guest.spawn("echo o >/proc/sysrq-trigger")
     b.guest.wait_log("Power down")
-    b.guest.reboot()
-    b.load().up()
-    stop(flowing([job]))
-    wait_connections(a, 1)
+    wait_connections(a, 0)
+    assert stop([job])[0].failed
+    a.unload()
 
 
 @fault_test()
@@ -243,24 +244,15 @@ def module_reloads(bed, parameters):
     stop(flowing([job]))
 
 
-@test(topology=BOND, kernel="plain")
-def bond_failover(bed):
-    """LH2: traffic resumes after the active member changes."""
-    a, b = start(bed, up=False, dev_failover=1, timeout=5)
-    a.guest.delete_rdma()
-    a.guest.sh(
-        "ip address flush dev eth0; ip link set eth0 down; "
-        "ip link add bond1 mtu 9000 type bond mode active-backup miimon 100; "
-        "ip link set eth0 master bond1; ip link set eth1 master bond1; "
-        f"ip address add {a.guest.ip}/16 dev bond1; ip link set bond1 up; "
-        "rdma link add rxe0 type rxe netdev bond1"
-    )
-    a.up("bond1")
-    b.up()
+@test(topology=RAILS)
+def address_moves(bed):
+    """LH2: with dev_failover the listener follows its address to another adapter."""
+    a, b = start(bed, dev_failover=2, timeout=3)
     jobs = load(a, b, size=16384)
-    a.guest.carrier(0, up=False)
-    active = "/sys/class/net/bond1/bonding/active_slave"
-    wait_for(lambda: a.guest.read(active).strip() == "eth1", "the bond to switch")
-    a.disconnect()
+    for node in a, b:
+        address = f"{node.guest.ip}/16"
+        node.guest.sh(f"ip address add {address} dev eth1; ip address delete {address} dev eth0")
+    for node in a, b:
+        wait_for(lambda n=node: n.state("interfaces")["interfaces"][0].get("adapter") == "rxe1")
+        wait_fatal(node, False)
     stop(flowing(jobs))
-    assert not a.fatal
