@@ -202,7 +202,7 @@ static void patrol(struct work_struct *work)
 {
 	standin_ops_expire();
 	standin_msgs_check();
-	queue_delayed_work(standin_wq, to_delayed_work(work), HZ / 2);
+	queue_delayed_work(standin_wq, to_delayed_work(work), HZ / 10);
 }
 
 static DECLARE_DELAYED_WORK(patrol_work, patrol);

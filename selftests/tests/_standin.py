@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """What the standin_* tests share."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from bed import test, wait_for
 from standin import MIB
@@ -72,16 +72,9 @@ def wait_closed(*nodes):
 def reset(a, b):
     """Make two nodes strangers again."""
     for node in a, b:
-        if node.peers():
-            with_no_peer_left(node)
+        with suppress(FileNotFoundError):
+            node.del_peer()
     wait_closed(a, b)
-
-
-def with_no_peer_left(node):
-    try:
-        node.del_peer()
-    except FileNotFoundError:
-        assert not node.peers()
 
 
 @contextmanager

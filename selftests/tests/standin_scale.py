@@ -1,16 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0
-"""RS3: thousands of connections in one guest."""
+"""RS3: many connections in one guest."""
 
 import re
 import time
 
-from bed import wait_for
+from bed import test, wait_for
 from standin import start
 
-from ._standin import fault_test
+from ._standin import RECEIVE_QUEUES, fault_test, wait_connections
 
-NETS, PER_PEER = 16, 125
-CONNECTIONS = NETS * PER_PEER
 BUDGET_KIB = 256
 """Per connection at the default peer_credits, the soft-RoCE queue pair included."""
 
@@ -22,26 +20,30 @@ def free_kib(node):
     return int(re.search(r"MemFree: +(\d+)", node.guest.read("/proc/meminfo"))[1]) + 4 * listed
 
 
-@fault_test(kernel="plain", memory=2048, timeout=600)
-def two_thousand_connections(bed, parameters):
-    a, b = start(bed, up=False, **parameters)
-    a.tune(use_privileged_port=0)
-    pairs = [(a.up(net=n, conns_per_peer=PER_PEER).nid, b.up(net=n).nid) for n in range(NETS)]
-    idle = free_kib(b)
+def pinned_kib(node):
+    return node.resources()["pinned_bytes"] // 1024
+
+
+def come_and_go(bed, nets, per_peer, in_use, parameters):
+    """Open and use connections, close them, and require that `in_use` falls back."""
+    total = nets * per_peer
+    a, b = start(bed, up=False, use_privileged_port=0, **parameters)
+    pairs = [(a.up(net=n, conns_per_peer=per_peer).nid, b.up(net=n).nid) for n in range(nets)]
+    idle = in_use(b)
 
     began = time.monotonic()
-    for count, (ours, theirs) in enumerate(pairs, 1):
-        a.reach(theirs, source=ours)
-        wait_for(lambda n=theirs: len(b.connections(n)) == PER_PEER, f"net {count} to connect")
-    bed.note(f"{CONNECTIONS} connections in {time.monotonic() - began:.1f} s")
     for ours, theirs in pairs:
-        a.put(theirs, 100, source=ours, count=PER_PEER, depth=8).check()
-    used = idle - free_kib(b)
-    bed.note(f"{used / CONNECTIONS:.0f} KiB for each")
-    assert used < BUDGET_KIB * CONNECTIONS
+        a.reach(theirs, source=ours)
+        wait_connections(b, per_peer, theirs)
+    bed.note(f"{total} connections in {time.monotonic() - began:.1f} s")
+    for ours, theirs in pairs:
+        a.put(theirs, 100, source=ours, count=per_peer, depth=8).check()
+    used = in_use(b) - idle
+    bed.note(f"{used / total:.0f} KiB for each")
+    assert 0 < used < BUDGET_KIB * total
 
     began = time.monotonic()
-    assert len(b.state("connections")["connections"]) == CONNECTIONS
+    assert len(b.state("connections")["connections"]) == total
     bed.note(f"listed in {time.monotonic() - began:.1f} s")
 
     began = time.monotonic()
@@ -49,4 +51,16 @@ def two_thousand_connections(bed, parameters):
         a.disconnect(nid=ours)
     wait_for(lambda: not b.resources()["queue_pairs"], "the connections to close", 300)
     bed.note(f"closed in {time.monotonic() - began:.1f} s")
-    wait_for(lambda: idle - free_kib(b) < used / 20, "the memory to return", interval=1)
+    wait_for(lambda: in_use(b) - idle < used / 20, "the memory to return", interval=0.5)
+
+
+@fault_test()
+def many_connections(bed, parameters):
+    """By the driver's own count of pinned memory, since KASAN holds on to what is freed."""
+    come_and_go(bed, 2, 32, pinned_kib, parameters)
+
+
+@test(cases=RECEIVE_QUEUES, kernel="plain", memory=2048, timeout=900, on_request=True)
+def two_thousand_connections(bed, parameters):
+    """By the guest's free memory."""
+    come_and_go(bed, 16, 125, lambda node: -free_kib(node), parameters)

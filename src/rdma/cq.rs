@@ -128,7 +128,8 @@ impl<H: Owner> Cq<H> {
 
     pub(super) fn next(&mut self) -> Option<&c::ib_wc> {
         let completion = self.batch.get(..self.len)?.get(self.next)?;
-        self.next = self.next.saturating_add(1);
+        // Test builds can repeat a completion, as a faulty adapter might.
+        self.next = self.next.saturating_add(fault::point().is_ok().into());
         Some(completion)
     }
 

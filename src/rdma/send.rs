@@ -345,6 +345,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         let posted = fault::point()
             // SAFETY: By the contract and the chain's invariant. The operations own all that it names.
             .and_then(|()| check(unsafe { c::o2ib_ib_post_send(qp, chain.first, &mut bad) }));
+        // Test builds can also fail it with the requests live.
+        let posted = posted.and_then(|()| fault::point());
         self.broken = posted.is_err();
         posted.map(|()| chain.requests)
     }
