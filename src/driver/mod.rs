@@ -38,7 +38,7 @@ use crate::lnet::log::log;
 use crate::lnet::{self, Msg, Ni, NiRequest, Outbound, Startup};
 use crate::os::netdev::Notifier;
 use crate::os::{alloc, debugfs, new_mutex, new_spinlock, pin_data, pin_init};
-use crate::os::{Arc, Mutex, Queue, Result, SpinLock};
+use crate::os::{Arc, Mutex, Queue, Result, Signal, SpinLock};
 use crate::proto::nid::Nid;
 use crate::proto::outcome::Errno;
 use crate::proto::tunables::{Key, Tunables};
@@ -65,6 +65,9 @@ pub(crate) struct Lnd {
     watch: Arc<Bell>,
     /// Closed connections, waiting to be taken apart.
     reaper: Arc<RunQueue>,
+    /// Tells the reaper that a closed connection has had an event.
+    #[pin]
+    late: Signal,
     #[pin]
     journal: Journal,
 }
@@ -101,6 +104,7 @@ impl Loaded {
             connd,
             watch,
             reaper,
+            late <- Signal::new(),
             journal <- journal,
         }))?;
         Ok(Self {

@@ -165,9 +165,12 @@ impl<H: Handler> CmId<H> {
     }
 
     /// Tells the core that data has overtaken the last packet of the handshake. Any context.
-    pub(crate) fn notify_established(&self) {
+    ///
+    /// Says whether the core now counts the handshake as complete. Its event may be yet to come.
+    pub(crate) fn notify_established(&self) -> bool {
         // SAFETY: We own the identifier. The core ignores this in any other state.
-        unsafe { c::rdma_notify(self.raw(), c::IB_EVENT_COMM_EST) };
+        let status = unsafe { c::rdma_notify(self.raw(), c::IB_EVENT_COMM_EST) };
+        matches!(check(status), Ok(()) | Err(Errno::EISCONN))
     }
 
     /// Delivers an event that did not happen.

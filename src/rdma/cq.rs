@@ -38,7 +38,7 @@ pub(super) unsafe extern "C" fn event<H: Owner>(event: *mut c::ib_event, context
     // SAFETY: By the contract.
     let (hook, event) = unsafe { (&*context.cast::<Hook<H>>(), (*event).event) };
     match event {
-        c::IB_EVENT_COMM_EST => hook.id.notify_established(),
+        c::IB_EVENT_COMM_EST => _ = hook.id.notify_established(),
         c::IB_EVENT_QP_LAST_WQE_REACHED => {
             hook.quiet.store(true, Ordering::SeqCst);
             hook.went_quiet.wake();

@@ -14,10 +14,12 @@ use crate::proto::handshake::Reaction;
 use crate::proto::lifecycle::Phase;
 use crate::proto::reason::Reason;
 use crate::proto::time::{Instant, Span};
-use crate::rdma::Completion;
+use crate::rdma::{CmId, Completion};
 
 /// Lets the connection manager's own verdict, which says more, arrive before ours.
 const RESOLVE_GRACE: Span = Span::millis(500);
+/// The longest wait for an event that the connection manager has already queued.
+const EVENT_TIMEOUT: Span = Span::secs(1);
 
 /// What a closing connection leaves to its peer.
 pub(in crate::driver) struct Ending {
@@ -168,26 +170,7 @@ impl Conn {
     /// the peer.
     pub(in crate::driver) fn reap(&self) {
         let id = self.state.lock().id.take();
-        // Once a running handler has returned, the others find the connection closing.
-        id.as_ref().inspect(|id| {
-            id.locked(|locked| {
-                let state = self.state.lock();
-                let on_infiniband = state
-                    .fabric
-                    .as_ref()
-                    .is_some_and(|fabric| !fabric.stock.pd.device().facts.iwarp);
-                let accepted = on_infiniband && matches!(state.closed, Some((_, Phase::Accepting)));
-                let connected = state.connected;
-                drop(state);
-                // A peer that has our answer must see a disconnect: a reject crashes older C drivers.
-                if accepted {
-                    id.notify_established();
-                }
-                if accepted || connected {
-                    locked.disconnect();
-                }
-            })
-        });
+        id.as_ref().inspect(|id| self.hang_up(id));
 
         let mut state = self.state.lock();
         let (fabric, session) = (state.fabric.take(), state.session.take());
@@ -202,6 +185,32 @@ impl Conn {
         );
         drop(id);
         self.net.connections.sub(1);
+    }
+
+    /// Tells the peer, if it may think that it has a connection. Sleeps.
+    fn hang_up(&self, id: &CmId<Self>) {
+        // Once a running handler has returned, the others find the connection closing.
+        let answered = id.locked(|_| {
+            let state = self.state.lock();
+            let on_infiniband = state
+                .fabric
+                .as_ref()
+                .is_some_and(|fabric| !fabric.stock.pd.device().facts.iwarp);
+            on_infiniband && matches!(state.closed, Some((_, Phase::Accepting)))
+        });
+        let connected = || self.state.lock().connected;
+        // A peer that has our answer must see a disconnect: a reject crashes older C drivers.
+        if answered && id.notify_established() {
+            // The core stops resending the answer just before its event. A disconnect that came
+            // sooner would leave those resends running, and the identifier would wait them out.
+            let (signal, deadline) = (&self.net.port.lnd.late, os::now().after(EVENT_TIMEOUT));
+            while !connected() && os::now() < deadline {
+                signal.wait(Some(deadline.since(os::now())), connected);
+            }
+        }
+        if answered || connected() {
+            id.locked(|id| id.disconnect());
+        }
     }
 
     fn dismantle(&self, fabric: Fabric, mut session: Option<Session>, timed_out: bool) {

@@ -72,6 +72,9 @@ impl Handler for Conn {
         state.connected |= news.event == Event::Established;
         let phase = state.phase;
         drop(state);
+        if phase == Phase::Closing {
+            this.net.port.lnd.late.wake();
+        }
         let stepped = match (phase.step(news.event), this.origin) {
             (Step::ResolveRoute, _) => this.resolve_route(id),
             (Step::Connect, Origin::Dialled(offer)) => Self::connect(this, id, offer),
