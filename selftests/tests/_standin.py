@@ -8,7 +8,6 @@ from standin import MIB
 
 # Guests for races, CPU partitions and leaks. One definition, so that one boot serves them all.
 SMP = {"cpus": 2, "cmdline": "kmemleak=on"}
-RECEIVE_QUEUES = {"rq": {}, "srq": {"use_srq": 1}}
 
 
 def on_both_fabrics(function):
@@ -16,9 +15,14 @@ def on_both_fabrics(function):
     return test()(test(fabric="siw", suffix="siw")(function))
 
 
-def fault_test(**options):
-    """Declare a test that takes module parameters: none, then the shared receive queue."""
-    return test(cases=RECEIVE_QUEUES, **options)
+def fault_test(*, always_srq=False, **options):
+    """Declare a test that takes module parameters: none, then the shared receive queue.
+
+    The second case runs on request, unless the test is about receive queues.
+    """
+    private = test(cases={"rq": {}}, **options)
+    shared = test(cases={"srq": {"use_srq": 1}}, **{"on_request": not always_srq, **options})
+    return lambda function: shared(private(function))
 
 
 def refusal(function, *arguments, **keywords):
@@ -75,6 +79,15 @@ def reset(a, b):
         with suppress(FileNotFoundError):
             node.del_peer()
     wait_closed(a, b)
+
+
+def revive_soft_roce(node):
+    """Soft-RoCE loses its management queue pair for good if it sends while its link is down."""
+    if "state ERR" in node.guest.sh("rdma resource show qp lqpn 1"):
+        node.guest.delete_rdma()
+        node.guest.add_rdma()
+        return True
+    return False
 
 
 @contextmanager

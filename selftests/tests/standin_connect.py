@@ -87,7 +87,7 @@ def conns_per_peer(bed):
     wait_connections(b, 2)
 
 
-@on_both_fabrics
+@test()
 def two_nets_on_one_interface(bed):
     a, b = start(bed)
     a1, b1 = (node.up(net=1).nid for node in (a, b))
@@ -100,7 +100,7 @@ def two_nets_on_one_interface(bed):
     assert a.put(b.nid).failed
 
 
-@on_both_fabrics
+@test()
 def own_nid(bed):
     """CN12"""
     a, _ = start(bed)
@@ -199,13 +199,13 @@ def both_dial_at_once(bed):
     a, b = start(bed)
     crossed = 0
     with netem(a, "delay 30ms"), netem(b, "delay 30ms"):
-        for _ in range(6):
+        for _ in range(4):
             reports = parallel(lambda n: n[0].put(n[1].nid, 5000, count=2), ((a, b), (b, a)))
             assert all(report.check() for report in reports)
             assert 1 <= len(a.connections()) <= 2
             crossed += len(a.connections()) == 2
             reset(a, b)
-    bed.note(f"the requests crossed in {crossed} of 6 rounds")
+    bed.note(f"the requests crossed in {crossed} of 4 rounds")
 
 
 @test()

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Data arrives intact, by the right path, whatever its size and layout."""
 
-from errno import EIO, ENODATA
+from errno import EIO, EMSGSIZE, ENODATA
 
 from bed import test, wait_for
 from standin import INLINE_LIMIT, MIB, Health, Shape, start
@@ -121,6 +121,10 @@ def gpu_memory(bed):
     for node in a, b:
         wait_for(lambda n=node: n.counters().gpu_unmaps == 4, "every mapping to be undone")
         assert node.counters().gpu_maps == 4
+
+    # The CPU cannot reach it, so a sink with holes cannot be bounced.
+    holes = Shape(gpu=True, fragment=3000, holes=True)
+    assert a.get(b.nid, 9000, local=holes).errors == {(EMSGSIZE, Health.LOCAL_ERROR)}
 
     a.set(gpu=0)
     a.put(b.nid, 10_000, local=gpu).check()

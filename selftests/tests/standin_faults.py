@@ -2,9 +2,10 @@
 """Connections, nets, links and devices that go away, under load, and come back."""
 
 import time
+from errno import EHOSTUNREACH
 
 from bed import RAILS, parallel, test, wait_for
-from standin import Node, attach, nid, start
+from standin import Health, Node, attach, nid, start
 
 from ._standin import (
     SMP,
@@ -14,6 +15,7 @@ from ._standin import (
     load,
     netem,
     reset,
+    revive_soft_roce,
     stop,
     wait_closed,
     wait_connections,
@@ -27,7 +29,7 @@ def wait_fatal(node, fatal, index=0):
     wait_for(lambda: node.interfaces()[index].fatal == fatal, f"fatal={fatal} on {node}")
 
 
-@fault_test(**SMP)
+@fault_test(always_srq=True, **SMP)
 def disconnects_under_load(bed, parameters):
     """EV4, SD5, CF7: both sides close at once while sending, dialling and being listed."""
     a, b = start(bed, **parameters)
@@ -73,6 +75,8 @@ def shutdown_while_connecting(bed, parameters):
         assert a.down() < 3
         a.up()
         wait_for(lambda: a.resources()["queue_pairs"], "an attempt")
+        wait_for(lambda: b.state("interfaces")["interfaces"][0]["handshakes"], "b to answer")
+        assert b.down() < 3
         assert a.down() < 3
 
 
@@ -117,15 +121,23 @@ def power_off(bed):
 
 
 @fault_test()
+@fault_test(fabric="siw", suffix="siw")
 def link_flaps(bed, parameters):
     """EV2, EV5: attempts fail at every stage, some before the call that began them returns."""
     a, b = start(bed, timeout=3, **parameters)
     job = a.send(b.nid, "put", 5000, depth=2, seconds=3600, patience=1).progress()
-    assert a.put(nid("192.0.2.1"), count=3).failed == 3
-    for pause in 0, 0.02, 0.1, 0.3:
+    for pause in 0, 0.05, 0.3:
         a.disconnect()
         time.sleep(pause)
         a.guest.sh(f"ip link set eth0 down; sleep {pause}; ip link set eth0 up")
+    a.guest.sh("ip link set eth0 down")
+    wait_fatal(a, True)
+    report = a.put(nid("10.0.0.99"), count=3)
+    assert (report.failed, report.errors) == (3, {(EHOSTUNREACH, Health.NETWORK_TIMEOUT)})
+    a.guest.wait_log("ADDR ERROR")
+    a.guest.sh("ip link set eth0 up")
+    if revive_soft_roce(a):
+        bed.note("soft-RoCE had to be restarted")
     wait_fatal(a, False)
     stop(flowing([job]))
 
@@ -151,7 +163,7 @@ def one_rail_of_two(bed, parameters):
     assert not a.interfaces()[0].fatal_changes
 
 
-@fault_test()
+@fault_test(always_srq=True)
 def device_removed(bed, parameters):
     """SD3: removal takes under 10 s with LNet up, and traffic returns with the device."""
     a, b = start(bed, timeout=5, **parameters)

@@ -9,7 +9,7 @@ from standin import MIB, Health, Shape, start
 from ._standin import SMP, exchange, fault_test, netem, reset, wait_closed
 
 
-@fault_test(**SMP)
+@fault_test(always_srq=True, **SMP)
 def saturation(bed, parameters):
     """CR1, RS2: both sides send far past their credits, from many threads."""
     a, b = start(bed, **parameters)
@@ -31,7 +31,7 @@ def most_fragments(bed, parameters):
         job.wait().check()
 
 
-@fault_test()
+@fault_test(always_srq=True)
 def slow_consumer(bed, parameters):
     """CR2: a peer whose messages are held waits; another peer does not."""
     a, b = start(bed, **parameters)

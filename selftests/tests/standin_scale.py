@@ -4,10 +4,10 @@
 import re
 import time
 
-from bed import test, wait_for
+from bed import wait_for
 from standin import start
 
-from ._standin import RECEIVE_QUEUES, fault_test, wait_connections
+from ._standin import fault_test, wait_connections
 
 BUDGET_KIB = 256
 """Per connection at the default peer_credits, the soft-RoCE queue pair included."""
@@ -54,13 +54,13 @@ def come_and_go(bed, nets, per_peer, in_use, parameters):
     wait_for(lambda: in_use(b) - idle < used / 20, "the memory to return", interval=0.5)
 
 
-@fault_test()
+@fault_test(always_srq=True)
 def many_connections(bed, parameters):
     """By the driver's own count of pinned memory, since KASAN holds on to what is freed."""
     come_and_go(bed, 2, 32, pinned_kib, parameters)
 
 
-@test(cases=RECEIVE_QUEUES, kernel="plain", memory=2048, timeout=900, on_request=True)
+@fault_test(kernel="plain", memory=2048, timeout=900, on_request=True)
 def two_thousand_connections(bed, parameters):
     """By the guest's free memory."""
     come_and_go(bed, 16, 125, lambda node: -free_kib(node), parameters)

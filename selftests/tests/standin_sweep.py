@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
-"""RS1: each allocation and verbs call fails in turn, and nothing is left behind."""
+"""RS1, EV6: each allocation and verbs call fails in turn, and nothing is left behind."""
 
-import itertools
 import time
 from contextlib import suppress
 
@@ -12,20 +11,29 @@ from ._standin import SMP, exchange, fault_test, reset
 
 KMEMLEAK = "/sys/kernel/debug/kmemleak"
 KMEMLEAK_MIN_AGE = 5
+NEVER = 1_000_000
+ENDS = 40
+"""Between the first and the last so many calls there is only the filling of a shared queue."""
 
 
 def sweep(node, action, recover):
-    """Fail the first, second, ... call that `action` makes on `node`. Return how many there are."""
-    for nth in itertools.count(1):
+    """Fail the first, second, ... call that `action` makes on `node`. Return how many failed."""
+
+    def calls_left(nth):
         node.tune(fail_nth=nth)
         action()
-        fired = node.parameter("fail_nth") == "0"
+        left = int(node.parameter("fail_nth"))
         node.tune(fail_nth=0)
         recover()
-        if not fired:
-            assert nth > 1
-            return nth - 1
-    raise AssertionError
+        return left
+
+    calls = NEVER - calls_left(NEVER)
+    points = range(1, calls + 1)
+    if node.parameter("use_srq") == "1":
+        points = sorted({*points[:ENDS], *points[-ENDS:]})
+    failed = sum(not calls_left(nth) for nth in points)
+    assert failed
+    return f"{failed} of {calls}"
 
 
 def leaks(node):
@@ -48,7 +56,7 @@ def sweep_traffic(a, b, victim):
         wait_for(lambda: not a.counters().owed and not b.counters().owed, "messages to end")
 
     def send(op, size, **options):
-        assert not a.run(b.nid, op, size, patience=0.2, **options).corrupt
+        assert not a.run(b.nid, op, size, patience=0.1, **options).corrupt
         settle()
 
     def reconnect():
@@ -72,7 +80,7 @@ def sweep_traffic(a, b, victim):
 @fault_test(timeout=900, **SMP)
 def every_call_fails(bed, parameters):
     a, b = start(bed, up=False, timeout=3, **parameters)
-    bed.note(f"start-up: {sweep_startup(a)} points")
+    bed.note(f"start-up: {sweep_startup(a)}")
     a.up()
     b.up()
     for victim, role in (a, "initiator"), (b, "target"):
