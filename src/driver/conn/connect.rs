@@ -188,7 +188,16 @@ impl Conn {
             )
         });
         this.state.lock().fabric = Some(fabric);
-        sent.map_err(local("send a connection request"))
+        // Soft-iWARP makes its TCP connection within the call.
+        sent.map_err(|errno| match errno {
+            Errno::ECONNREFUSED => Reason::NoListener {
+                port: settings::service(),
+            },
+            Errno::EHOSTUNREACH | Errno::ENETUNREACH | Errno::ETIMEDOUT => {
+                Reason::Unreachable(errno)
+            }
+            _ => Reason::Local("send a connection request", errno),
+        })
     }
 
     /// Takes on a request. After an error the caller must reject it. Sleeps.
