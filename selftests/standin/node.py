@@ -97,7 +97,7 @@ class Traffic:
 class Node:
     """The driver and the fixture in one guest. A refused command raises OSError.
 
-    Commands come from a task started under `prefix`, such as "ip netns exec blue".
+    Commands come from a task started under `prefix`, such as "nsenter --net=/run/netns/blue".
     """
 
     def __init__(self, guest: Guest, prefix: str = "") -> None:

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Parameters, tunables, interfaces, namespaces and threads."""
 
-from errno import ERANGE
+from errno import ENETDOWN, ERANGE
 
 from bed import test
 from standin import Node, attach, nid, start
@@ -39,7 +39,7 @@ def threads(node):
 def refused_with(node, pattern, *arguments, **settings):
     """Require that start-up fails, explains itself, and leaves nothing behind."""
     mark = node.guest.mark()
-    refusal(node.up, *arguments, **settings)
+    assert refusal(node.up, *arguments, **settings) == ENETDOWN
     node.guest.wait_log(pattern, 10, since=mark)
     assert not any(node.resources().values())
 
@@ -123,9 +123,8 @@ def namespace(bed):
     )
     b.guest.sh(f"ip address add {b.guest.address(1)}/16 dev eth1; ip link set eth1 mtu 9000 up")
     b.guest.add_rdma(1)
-    blue = Node(a.guest, "ip netns exec blue")
-    refusal(a.up, "eth1")
-    refusal(blue.up, "eth0")
+    blue = Node(a.guest, "nsenter --net=/run/netns/blue")
+    assert refusal(a.up, "eth1") == refusal(blue.up, "eth0") == ENETDOWN
     blue.up("eth1")
     b.up("eth1")
     exchange(blue, b)
