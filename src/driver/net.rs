@@ -133,8 +133,8 @@ impl Net {
         self.port.lnd.journal.record(self.local.nid, closure);
     }
 
-    /// Fails a message that has no connection. May sleep, and may call the driver.
-    pub(super) fn fail(&self, transfer: Node<Transfer>, failure: Failure) {
+    /// Fails a message that has no peer. May sleep, and may call the driver.
+    fn fail(&self, transfer: Node<Transfer>, failure: Failure) {
         if let Some(lane) = self.lanes.first() {
             lane.counters.add(Count::MessagesFailed, 1);
         }

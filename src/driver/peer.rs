@@ -9,7 +9,7 @@ use super::conn::{Conn, Ending};
 use super::journal::{Closure, Side};
 use super::net::{Lane, Net};
 use super::settings;
-use super::stats::Tally;
+use super::stats::{Count, Tally};
 use super::transfer::Transfer;
 use crate::os::alloc::{self, Slice};
 use crate::os::{self, new_spinlock, pin_data, pin_init, trace};
@@ -49,7 +49,7 @@ struct State {
     /// Times that it has gone from no connection to one.
     connects: u64,
     last_reason: Option<Reason>,
-    /// What its closed connections carried.
+    /// What its closed connections carried, and what failed without one.
     past: Tally,
 }
 
@@ -317,8 +317,20 @@ impl Peer {
         let (mut doomed, verdict) = (core::mem::take(&mut state.doomed), state.verdict);
         drop(state);
         for transfer in doomed.drain() {
-            net.fail(transfer, verdict.unwrap_or(Failure::local(Errno::EIO)));
+            self.fail(net, transfer, verdict.unwrap_or(Failure::local(Errno::EIO)));
         }
+    }
+
+    /// Fails a message that was waiting. May sleep, and may call the driver.
+    fn fail(&self, net: &Net, transfer: Node<Transfer>, failure: Failure) {
+        self.count_failure();
+        Transfer::finish(transfer, &net.ni, None, Err(failure));
+    }
+
+    /// Counts a failed message that no open connection can.
+    pub(super) fn count_failure(&self) {
+        self.state.lock().past.count(Count::MessagesFailed, 1);
+        self.lane.counters.add(Count::MessagesFailed, 1);
     }
 
     /// Does whatever is due, and sets the timer again. For `connd`.
@@ -409,7 +421,11 @@ impl Peer {
                 .journal
                 .expired(net.local.nid, self.nid, waited, reason);
             if let Some(transfer) = transfer {
-                net.fail(transfer, Failure(Errno::ETIMEDOUT, Health::NetworkTimeout));
+                self.fail(
+                    net,
+                    transfer,
+                    Failure(Errno::ETIMEDOUT, Health::NetworkTimeout),
+                );
             }
         }
     }

@@ -229,7 +229,9 @@ impl Conn {
     /// Ends a transfer that is not, or no longer, in the channel. May sleep, and may call the driver.
     pub(super) fn finish(&self, transfer: Node<Transfer>, stock: Option<&Stock>, outcome: Outcome) {
         if outcome.is_err() {
-            self.peer.lane.counters.add(Count::MessagesFailed, 1);
+            let count = |mut open: Open<'_>| open.count(Count::MessagesFailed, 1);
+            let counted = self.state.lock().open(self).map(count);
+            counted.unwrap_or_else(|| self.peer.count_failure());
         }
         Transfer::finish(transfer, &self.net.ni, stock, outcome);
     }

@@ -207,27 +207,24 @@ impl Open<'_> {
     fn next_finished(&mut self, clock: Clock) -> Option<Job> {
         let finished = self.session.channel.pop_finished()?;
         let (role, counters) = (finished.role, &self.conn.peer.lane.counters);
-        match finished.outcome {
-            Ok(bytes) => {
-                let histogram = if role == Role::Immediate {
-                    &counters.sends
+        if let Ok(bytes) = finished.outcome {
+            let histogram = if role == Role::Immediate {
+                &counters.sends
+            } else {
+                &counters.bulk
+            };
+            histogram.record(clock.now.since(finished.began));
+            self.count(
+                if role.is_sink() {
+                    Count::BytesReceived
                 } else {
-                    &counters.bulk
-                };
-                histogram.record(clock.now.since(finished.began));
-                self.count(
-                    if role.is_sink() {
-                        Count::BytesReceived
-                    } else {
-                        Count::BytesSent
-                    },
-                    bytes.into(),
-                );
-                if role.is_ours() {
-                    self.count(Count::MessagesSent, 1);
-                }
+                    Count::BytesSent
+                },
+                bytes.into(),
+            );
+            if role.is_ours() {
+                self.count(Count::MessagesSent, 1);
             }
-            Err(_) => self.session.tally.count(Count::MessagesFailed, 1),
         }
         Some(Job::Finish(finished))
     }
