@@ -117,11 +117,8 @@ impl Team {
 
 /// Runs every timer, and dials. A kernel thread may bind privileged ports, whoever is sending.
 fn connd(lnd: &Lnd, running: &Running) {
-    let periods = || (settings::timeout(), settings::keepalive());
-    let mut known = periods();
     while !running.should_stop() {
-        let (now, periods) = (os::now(), periods());
-        let changed = core::mem::replace(&mut known, periods) != periods;
+        let (now, changed) = (os::now(), settings::periods_changed());
         let mut next = now.after(SOON);
         for net in lnd.nets() {
             if changed {

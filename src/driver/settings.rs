@@ -12,6 +12,7 @@ use crate::proto::time::Span;
 use crate::proto::tunables::{self, BadValue, Tunables};
 use crate::proto::wire::Features;
 use crate::rdma::ConnParams;
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 /// What we tell peers that read trailers.
 pub(super) const FEATURES: Features = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
@@ -70,6 +71,24 @@ pub(super) fn keepalive() -> Option<Span> {
         .ok()
         .filter(|seconds| *seconds > 0)
         .map(Span::secs)
+}
+
+/// The `timeout` and `keepalive` last seen, and whether they have changed since `connd` asked.
+static PERIODS: AtomicU64 = AtomicU64::new(0);
+static PERIODS_CHANGED: AtomicBool = AtomicBool::new(false);
+
+/// For whoever sets a timer: a value that is gone before `connd` looks must still count as a change.
+pub(super) fn note_periods() {
+    let periods = (u64::from(timeout_seconds()) << 32) | u64::from(params::keepalive() as u32);
+    if PERIODS.swap(periods, SeqCst) != periods {
+        PERIODS_CHANGED.store(true, SeqCst);
+    }
+}
+
+/// Whether a timer may have been set, since the last call, by other periods than the present ones.
+pub(super) fn periods_changed() -> bool {
+    note_periods();
+    PERIODS_CHANGED.swap(false, SeqCst)
 }
 
 pub(super) fn service() -> u16 {

@@ -66,6 +66,7 @@ impl Conn {
     /// Closes the connection if something is overdue, sends a keepalive if one is due, and sets the
     /// timer.
     pub(in crate::driver) fn check(&self) {
+        settings::note_periods();
         let mut state = self.state.lock();
         let (clock, phase, since) = (settings::clock(), state.phase, state.since);
         let next = match state.open(self) {
