@@ -13,7 +13,15 @@ Everything that the driver sends is checked against the protocol's rules.
 from .endpoint import Call, Peer, Refused
 from .journal import Journal, listing
 from .link import Link
-from .scene import RECEIVE_MODES, each_case, face, neighbour, start_peer, wait_connections
+from .scene import (
+    RECEIVE_MODES,
+    each_case,
+    face,
+    neighbour,
+    srq_on_request,
+    start_peer,
+    wait_connections,
+)
 from .transport import Sink, Status, pattern
 from .wire import V1, V2, Descriptor, LnetType, Message, Reject, Type, Why
 
@@ -39,6 +47,7 @@ __all__ = [
     "listing",
     "neighbour",
     "pattern",
+    "srq_on_request",
     "start_peer",
     "wait_connections",
 ]

@@ -67,7 +67,7 @@ class Call:
         )
         ack = replace(ack, **fields)
         transport("accept", self._name, ack.encode(), _receives(ack, receives))
-        link = Link(transport, self._name, replace(ack, credits=0, payload=b""), request)
+        link = self._peer.link(self._name, replace(ack, credits=0, payload=b""), request)
         transport.until(lambda: link.established or link.closed, "the end of the handshake")
         return link
 
@@ -86,6 +86,14 @@ class Peer:
         """The incarnation. Change it to restart."""
         self._target_address = target
         self._listener = 0
+        self._links: list[Link] = []
+
+    def link(self, name: int, envelope: Message, theirs: Message) -> Link:
+        """Take on a connection whose handshake is agreed."""
+        link = Link(self.transport, name, envelope, theirs)
+        link.siblings = self._links
+        self._links.append(link)
+        return link
 
     def hello(self, **fields: Any) -> Message:
         """Make a CONNREQ."""
@@ -126,7 +134,7 @@ class Peer:
         limits = (ack.depth, ack.max_frags, ack.max_size)
         require(limits == (hello.depth, hello.max_frags, MAX_MESSAGE), "other limits", ack)
         self.transport("start", name)
-        link = Link(self.transport, name, replace(hello, dst_stamp=ack.src_stamp, credits=0), ack)
+        link = self.link(name, replace(hello, dst_stamp=ack.src_stamp, credits=0), ack)
         if establish:
             link.establish()
         return link

@@ -46,6 +46,8 @@ class Link:
         self.noops: list[Message] = []
         self.statuses: list[int] = []
         """How each SEND and WRITE has completed."""
+        self.siblings = [self]
+        """All connections of this peer. The other side may send a new message on any."""
         self._name = name
         self._posted = 0
         transport.hand_over(name, self._handle)
@@ -184,7 +186,12 @@ class Link:
         else:
             lnet = self.header(LnetType.PUT, shape, length=size, handle=handle)
             self.send(Type.IMMEDIATE, lnet=lnet, payload=pattern(size))
-        ack = self.take(Type.IMMEDIATE)
+
+        def carriers() -> list[Link]:
+            return [x for x in self.siblings if any(m.lnet.handle == handle for m in x.inbox)]
+
+        self._until(carriers, "an ACK")
+        ack = carriers()[0].take(Type.IMMEDIATE)
         require((ack.lnet.type, ack.lnet.handle) == (LnetType.ACK, handle), "not our ACK", ack)
         require(ack.lnet.sink_length <= size, "the data arrived damaged", ack)
         return ack.lnet.sink_length

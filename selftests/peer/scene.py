@@ -3,8 +3,9 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from operator import itemgetter
 
-from bed import Bed, Guest, wait_for
+from bed import Bed, Guest, test, wait_for
 from standin import Node, attach
 
 from .endpoint import Peer
@@ -12,6 +13,11 @@ from .transport import Transport
 
 RECEIVE_MODES = {"own_queues": 0, "srq": 1}
 """Test cases for the parameter use_srq."""
+
+
+def srq_on_request[F: Callable[..., None]](function: F) -> F:
+    """Declare a test of both modes, the second of which the usual suite has no time for."""
+    return test(cases={"own_queues": 0})(test(cases={"srq": 1}, on_request=True)(function))
 
 
 def start_peer(bed: Bed, guest: Guest, target: Guest) -> Peer:
@@ -56,5 +62,6 @@ def each_case[T](cases: Mapping[str, T], check: Callable[[T], object]) -> None:
 
 
 def wait_connections(node: Node, count: int) -> None:
-    """Wait until the driver has just `count` queue pairs, those of closing connections included."""
-    wait_for(lambda: node.resources()["queue_pairs"] == count, f"{count} queue pairs")
+    """Wait until the driver has just `count` connections, those being taken apart included."""
+    held = itemgetter("connections", "queue_pairs")
+    wait_for(lambda: held(node.resources()) == (count, count), f"{count} connections")

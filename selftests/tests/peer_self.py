@@ -2,13 +2,15 @@
 """The scripted peer without the driver, so that a failure elsewhere can be laid to the driver."""
 
 from concurrent.futures import ThreadPoolExecutor
+from errno import ENODATA
 
-from bed import TOP, test
-from peer import Message, Reject, Why, start_peer
+from bed import NO_GUESTS, TOP, test, wait_for
+from lustre import start
+from peer import V1, V2, LnetType, Message, Reject, Type, Why, start_peer
 from peer.wire import checksum, nid_of
 
 
-@test()
+@test(topology=NO_GUESTS)
 def codec(_bed):
     """It reads the C driver's captured messages, and writes them back the same."""
     lines = (TOP / "tests/data/c-driver-messages.txt").read_text().splitlines()
@@ -23,7 +25,7 @@ def codec(_bed):
     assert checksum(hello.encode(), "signed") == 0x4B46017A
 
 
-@test()
+@test(on_request=True)
 def against_itself(bed):
     a, b = bed
     near, far = start_peer(bed, a, b), start_peer(bed, b, a).listen()
@@ -46,3 +48,24 @@ def against_itself(bed):
         assert link.get_by_reply(10000) == 10000
         link.close()
         served.result()
+
+
+@test(lustre=True)
+def against_the_c_driver(bed):
+    """Lustre's own driver understands the peer, and passes its audit."""
+    a, b = bed
+    peer = start_peer(bed, b, a)
+    (node,) = start([a], ["c"])
+    assert peer.refusal(peer.hello(depth=9)).why == Why.MSG_QUEUE_SIZE
+    for version, order in ((V2, "<"), (V2, ">"), (V1, "<")):
+        link = peer.dial(version=version, order=order, cksum="unsigned")
+        # LNet's ping, more often than there are credits.
+        ping = link.header(LnetType.GET, match_bits=1 << 63, sink_length=256)
+        for _ in range(12):
+            link.send(Type.IMMEDIATE, lnet=ping)
+            assert link.take(Type.IMMEDIATE).payload.startswith(b"gnip")
+        link.ask_put(9000)
+        assert link.take(Type.PUT_NAK).status == 0
+        assert link.get(9000, frags=3) == -ENODATA
+        link.close()
+        wait_for(lambda: not node.peer_list(), "the peer to be forgotten")
