@@ -127,7 +127,8 @@ def namespace(bed):
     assert refusal(a.up, "eth1") == refusal(blue.up, "eth0") == ENETDOWN
     blue.up("eth1")
     b.up("eth1")
-    exchange(blue, b)
+    # Soft-iWARP makes outgoing sockets in the first namespace, so b dials.
+    exchange(b, blue)
     a.guest.sh("ip link add eth1 type dummy; ip link set eth1 up; ip link delete eth1")
     assert not blue.interfaces()[0].fatal_changes
     blue.down()

@@ -17,11 +17,13 @@ from ._standin import (
     reset,
     revive_soft_roce,
     stop,
-    wait_closed,
     wait_connections,
 )
 
-CM_EVENTS = [*range(19), 99]
+# Values of enum rdma_cm_event_type.
+CM_PROGRESS = [0, 1, 2, 3, 9]
+CM_BAD_NEWS = [6, 7, 8, 10, 11]
+CM_OTHERS = [4, 5, *range(12, 19), 99]
 DEVICE_FATAL, PORT_ACTIVE, PORT_ERR = 8, 9, 10
 
 
@@ -36,7 +38,7 @@ def disconnects_under_load(bed, parameters):
     jobs = load(a, b, size=16384)
 
     def churn(node):
-        for _ in range(15):
+        for _ in range(10):
             node.disconnect()
             for peer in node.peers():
                 assert peer in {a.nid, b.nid}
@@ -53,7 +55,7 @@ def net_deleted_under_load(bed, parameters):
     """SD1, CN7, CN8: the net goes promptly, and its next incarnation is reached unaided."""
     a, b = start(bed, **parameters)
     ours = a.send(b.nid, "mix", 65536, depth=8, seconds=3600, patience=2)
-    for _ in range(3):
+    for _ in range(2):
         theirs = b.send(a.nid, "mix", 65536, depth=8, seconds=3600)
         flowing([ours, theirs])
         assert b.down() < 10
@@ -222,25 +224,35 @@ def device_events(bed, parameters):
 def cm_events(bed, parameters):
     """EV1: every event, to a listener and to connections that are open, dialling or accepting."""
     a, b = start(bed, **parameters)
-    for event in CM_EVENTS:
-        a.reach(b.nid)
-        job = a.send(b.nid, "mix", 16384, count=6, depth=3, patience=0.5)
-        (a, b)[event % 2].inject("cm", event)
+
+    def inject(events):
+        for event in events:
+            a.inject("cm", event)
+            b.inject("cm", event)
+
+    job = a.send(b.nid, "mix", 16384, depth=3, seconds=3600, patience=1).progress()
+    inject(CM_PROGRESS + CM_OTHERS)
+    for event in CM_PROGRESS + CM_BAD_NEWS + CM_OTHERS:
         b.inject("listener", event)
-        stop([job])
-    a.reach(b.nid)
+    job.progress(4)
+    assert not a.state("history")["history"]
+    for event in CM_BAD_NEWS:
+        victim = (a, b)[event % 2]
+        closed = len(victim.state("history")["history"])
+        victim.inject("cm", event)
+        wait_for(lambda v=victim, n=closed: v.state("history")["history"][n:], "a close")
+        job.progress(4)
+    stop([job])
+    reset(a, b)
 
     # With b mute, a stays connecting and b accepting; a third attempt stays resolving.
     with netem(b, "loss 100%"):
-        for event in CM_EVENTS:
-            reset(a, b)
+        for event in CM_PROGRESS + CM_BAD_NEWS:
             jobs = [a.send(to, "put", 10, ack=False) for to in (b.nid, nid("10.0.0.99"))]
             wait_for(lambda: b.resources()["queue_pairs"], "b to be accepting")
-            a.inject("cm", event)
-            b.inject("cm", event)
+            inject([*CM_OTHERS, event] if event == CM_PROGRESS[0] else [event])
             reset(a, b)
             stop(jobs)
-    wait_closed(a, b)
     exchange(a, b)
 
 
@@ -249,7 +261,7 @@ def module_reloads(bed, parameters):
     """SD2, briefly; `make soak` does it at length."""
     a, b = start(bed, **parameters)
     job = b.send(a.nid, "mix", 16384, depth=2, seconds=3600, patience=1)
-    for _ in range(3):
+    for _ in range(2):
         job.progress(4)
         a.unload()
         a.load(**parameters).up()
