@@ -304,12 +304,17 @@ impl Conn {
         } else {
             Features::NONE
         };
+        // On iWARP the dialler must speak first: data on the heels of the acceptance ends the
+        // attempt. Only a dialler that greets can be waited for.
+        let on_iwarp = |fabric: &Fabric| fabric.stock.pd.device().facts.iwarp;
+        let iwarp = self.state.lock().fabric.as_ref().is_some_and(on_iwarp);
         let mut session = Some(Session {
             channel: Channel::new(agreement, limits, slots, greeting, os::now()),
             backlog: Queue::default(),
             tally: Tally::default(),
             corks: 0,
             draining: false,
+            mute: iwarp && !dialled && agreement.announce,
             last_alive: os::now(),
         });
 

@@ -71,6 +71,8 @@ struct Session {
     corks: u32,
     /// The peer has disconnected; what it sent before is still to be handled.
     draining: bool,
+    /// Nothing may be sent until the peer's first message has come.
+    mute: bool,
     last_alive: Instant,
 }
 

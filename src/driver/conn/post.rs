@@ -161,6 +161,9 @@ impl Open<'_> {
     /// Posts all that can leave, with one doorbell.
     pub(super) fn pump(&mut self, clock: Clock) -> Result<(), Reason> {
         self.session.submit(clock);
+        if self.session.mute {
+            return Ok(());
+        }
         let (channel, counters) = (&mut self.session.channel, &self.conn.peer.lane.counters);
         let mut poster = Poster {
             qp: &mut self.fabric.qp,

@@ -118,6 +118,7 @@ impl Open<'_> {
                 .counters
                 .add(Count::Completions, polled as u64);
             self.session.last_alive = clock.now;
+            self.session.mute = false;
         }
         full |= jobs.fill(|| self.next_arrival(clock))?;
         self.pump(clock)?;
