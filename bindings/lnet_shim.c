@@ -7,6 +7,7 @@
  */
 #define DEBUG_SUBSYSTEM S_LND
 
+#include <linux/inetdevice.h>
 #include <linux/module.h>
 #include <linux/uio.h>
 #include <net/netlink.h>
@@ -226,6 +227,16 @@ static void shim_shutdown(struct lnet_ni *ni)
 	module_put(THIS_MODULE);
 }
 
+/* A software RDMA device has no NUMA node of its own, but its network card has. */
+static int node_of_address(struct net *ns, u32 addr)
+{
+	struct net_device *dev = ip_dev_find(ns, cpu_to_be32(addr));
+	int node = dev ? dev_to_node(&dev->dev) : NUMA_NO_NODE;
+
+	dev_put(dev);
+	return node;
+}
+
 int o2ib_shim_ni_configure(struct o2ib_ni *handle, u32 addr, const char *interface, int node,
 			   const struct o2ib_tunables *t)
 {
@@ -238,6 +249,8 @@ int o2ib_shim_ni_configure(struct o2ib_ni *handle, u32 addr, const char *interfa
 			return rc;
 	}
 	lnet_nid4_to_nid(LNET_MKNID(LNET_NID_NET(&ni->ni_nid), addr), &ni->ni_nid);
+	if (node == NUMA_NO_NODE)
+		node = node_of_address(ni->ni_net_ns, addr);
 	ni->ni_dev_cpt = cfs_cpt_of_node(lnet_cpt_table(), node);
 	store_common(t, &ni->ni_net->net_tunables);
 	store_lnd(t, &ni->ni_lnd_tunables);
@@ -258,12 +271,17 @@ u32 o2ib_shim_ni_conns_per_peer(struct o2ib_ni *ni)
 	return READ_ONCE(lnet_ni_of(ni)->ni_lnd_tunables.lnd_tun_u.lnd_o2ib.lnd_conns_per_peer);
 }
 
-void o2ib_shim_ni_set_fatal(struct o2ib_ni *ni, bool fatal)
+void o2ib_shim_ni_set_fatal(struct o2ib_ni *handle, bool fatal)
 {
-	bool was = lnet_set_link_fatal_state(lnet_ni_of(ni), fatal);
+	struct lnet_ni *ni = lnet_ni_of(handle);
+	bool was = lnet_set_link_fatal_state(ni, fatal);
 
-	if (was != fatal && o2ib_shim_ni_active(ni))
-		lnet_mark_ping_buffer_for_update();
+	if (was == fatal || !o2ib_shim_ni_active(handle))
+		return;
+	/* Up to 2.17.0, each ping buffer inherits "down" from the one before. */
+	if (!fatal && atomic_read(&ni->ni_healthv))
+		lnet_ni_set_status(ni, LNET_NI_STATUS_UP);
+	lnet_mark_ping_buffer_for_update();
 }
 
 void o2ib_shim_peer_down(struct o2ib_ni *ni, u64 nid, s64 last_alive)
