@@ -7,9 +7,9 @@ from bed import Guest, wait_for
 def add_dummy(guest: Guest, name: str, address: str, device: str | None = None) -> None:
     """Add an interface that leads nowhere, with a soft-RoCE device if one is named."""
     rdma = f" && rdma link add {device} type rxe netdev {name}" if device else ""
-    guest.sh(
-        f"ip -batch - <<<'link add {name} up type dummy\naddress add {address}/24 dev {name}'{rdma}"
-    )
+    # Left in state "unknown", it would count as down with the C driver.
+    steps = f"link add {name} up type dummy\nlink set {name} state up\n"
+    guest.sh(f"ip -batch - <<<'{steps}address add {address}/24 dev {name}'{rdma}")
 
 
 def add_bond(guest: Guest, members: tuple[str, ...], devices: dict[str, str]) -> None:

@@ -3,12 +3,16 @@
 
 import re
 
-from bed import parallel, test, wait_for
+from bed import test, wait_for
 from lustre import Flow, Node, Session, start, verify
 from lustre.network import add_dummy
 
 RUST_AND_C = ("rust", "c")
 MTU = 4096
+
+
+def held(node):
+    return {name: count for name, count in node.state("resources")["resources"].items() if count}
 
 
 @test(lustre=True)
@@ -105,7 +109,7 @@ def fail_loc_short_map(bed):
     a.lctl("set_param fail_loc=0")
     verify(a, b)
     a.guest.sh("rmmod lnet_selftest && lnetctl net del --net o2ib")
-    assert not any(a.state("resources").values())
+    assert not held(a)
 
 
 @test(lustre=True)
@@ -119,7 +123,7 @@ def failed_add_names_its_cause(bed):
         mark = guest.mark()
         assert not a.lnetctl(f"net add --net o2ib --if {interface}", check=False).ok
         guest.wait_log(cause, 10, since=mark)
-        assert not any(a.state("resources").values())
+        assert not held(a)
 
     guest.sh("ip link add ib0 up type dummy")
     # lnetctl itself refuses an interface that does not exist, but not a NID.
@@ -140,12 +144,12 @@ def failed_add_names_its_cause(bed):
 
 
 SQUATTER = """
-import sys
-from pyverbs.cmid import CMID, AddrInfo
-from pyverbs.cm_enums import RAI_PASSIVE, RDMA_PS_TCP
-where = AddrInfo(src="10.9.0.1", src_service="987", port_space=RDMA_PS_TCP, flags=RAI_PASSIVE)
-listener = CMID(creator=where)
-listener.listen()
+import ctypes, socket, struct, sys
+cm = ctypes.CDLL("librdmacm.so.1")
+listener, tcp = ctypes.c_void_p(), 0x106
+where = struct.pack("=H", socket.AF_INET) + (987).to_bytes(2) + bytes([10, 9, 0, 1]) + bytes(8)
+assert cm.rdma_create_id(None, ctypes.byref(listener), None, tcp) == 0
+assert cm.rdma_bind_addr(listener, where) == cm.rdma_listen(listener, 1) == 0
 print("listening", flush=True)
 sys.stdin.read()
 """
@@ -165,15 +169,16 @@ def static_net_on_a_missing_interface(bed):
 
 @test(lustre=True)
 def ipv6_is_refused(bed):
-    a, b = Node(bed[0], "rust"), Node(bed[1], "c")
-    parallel(Node.load, (a, b))
-    a.guest.sh("ip address add fd00::1/64 dev eth0 nodad")
-    assert not a.lnetctl("net add --nid fd00::1@o2ib", check=False).ok
-    a.guest.wait_log("IPv6")
+    """With large NIDs on, the C driver would take the IPv6 address and cut it on the wire."""
+    a = Node(bed[0], "rust")
+    a.guest.sh(
+        "ip link add ib0 up type dummy && rdma link add rxe9 type rxe netdev ib0 && "
+        "ip address add fd00::1/64 dev ib0 nodad && modprobe lnet && lnetctl lnet configure --large"
+    )
+    for how in ("--nid fd00::1@o2ib", "--net o2ib --if ib0"):
+        assert not a.lnetctl(f"net add {how}", check=False).ok
+    a.guest.wait_log("ib0.*no IPv4 address")
     assert not a.interfaces()
-    parallel(Node.add_net, (a, b))
-    # Cut to 32 bits, this address would be the other guest's.
-    assert not a.reaches("a00:2::1@o2ib")
-    assert not a.peer_list()
-    a.guest.sh("ip address del fd00::1/64 dev eth0")
-    a.ping(b.nid)
+    a.guest.sh("ip address add 10.9.0.1/24 dev ib0")
+    a.lnetctl("net add --net o2ib --if ib0")
+    assert list(a.interfaces()) == ["10.9.0.1@o2ib"]

@@ -17,14 +17,22 @@ FEWEST_ROUTER_BUFFERS = "tiny_router_buffers=512 small_router_buffers=4096 large
 @test(lustre=True)
 def conns_per_peer(bed):
     a, b = start(bed, RUST_AND_C, {"rust": "conns_per_peer=4", "c": "conns_per_peer=2"})
+
+    def wait_connections(count):
+        ends = ((a, b), (b, a))
+        wait_for(
+            lambda: all([nid for nid, _ in x.conn_list()].count(y.nid) == count for x, y in ends),
+            f"{count} connections",
+        )
+
     for dialler, listener, count in ((a, b, 4), (b, a, 2)):
         dialler.ping(listener.nid)
-        wait_for(lambda n=count: [len(a.conn_list()), len(b.conn_list())] == [n, n], "connections")
+        wait_connections(count)
         verify(b, a)
         a.disconnect(b)
     a.lnetctl("net set --all --conns-per-peer 3")
     a.ping(b.nid)
-    wait_for(lambda: len(a.conn_list()) == 3, "the new number of connections")
+    wait_connections(3)
 
 
 @test(lustre=True)
