@@ -158,6 +158,6 @@ def both_ways(
 
 def verify(a: Node, b: Node, sizes: Sequence[int] = (1 << 10, 1 << 20)) -> int:
     """Move and check a little small and bulk data each way; return the byte count."""
-    work: list[tuple[Kind, int]] = [(kind, size) for size in sizes for kind in ("read", "write")]
+    kinds: tuple[Kind, ...] = ("read", "write")
     with Session(a, b) as session:
-        return session.run([Flow(a, b, kind, size, 2, 2) for kind, size in work])
+        return session.run([Flow(a, b, kind, size, 2, 2) for size in sizes for kind in kinds])
