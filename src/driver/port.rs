@@ -161,9 +161,14 @@ impl Port {
             .adapter()
             .is_some_and(|adapter| adapter.device().is_leaving())
         {
+            // LNet announces the change to its peers. Were that to leave on a connection that is
+            // about to close, LNet would hold its configuration lock until the answer timed out.
+            let adapter = self.adapter.lock().take();
+            self.close_connections();
             self.nets()
                 .for_each(|net| net.set_link(Err("its RDMA device is being removed")));
             self.detach(&mut binding);
+            drop(adapter);
         }
     }
 
