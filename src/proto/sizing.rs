@@ -91,13 +91,13 @@ pub fn queues(depth: u16, tunables: &Tunables, wrq_sge: u32, adapter: &AdapterLi
     }
 }
 
-/// The buffers to keep on a shared receive queue: one peer's full promise twice over, and a few
+/// The buffers to keep on a shared receive queue: one peer's full promise twice over, and one
 /// for each connection.
 pub fn shared_receives(depth: u16, connections: u32) -> u32 {
     receives(depth)
         .max(64)
         .saturating_mul(2)
-        .saturating_add(connections.saturating_mul(2))
+        .saturating_add(connections)
 }
 
 /// Scheduler threads for a partition with `cpus` that serves `devices` interfaces.

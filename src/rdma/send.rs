@@ -47,7 +47,7 @@ pub(crate) struct SendOptions {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     /// Its head is this long, in the oldest cell in use.
-    Send(usize),
+    Send(u16),
     Write,
     Invalidate,
 }
@@ -257,7 +257,7 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         self.cells_staged = self.cells_staged.wrapping_add(1);
         self.push(Operation {
             tag,
-            kind: Kind::Send(len),
+            kind: Kind::Send(len as u16),
             requests,
             cargo,
         });
@@ -374,7 +374,7 @@ impl<T, O: PageOwner> SendQueue<T, O> {
             let (buffer, offset) = head_of(wrap(self.cells_retired, self.cells.len()));
             self.heads
                 .get(buffer)
-                .inspect(|head| head.reclaim(&self.pd, offset, len));
+                .inspect(|head| head.reclaim(&self.pd, offset, len.into()));
             self.cells_retired = self.cells_retired.wrapping_add(1);
         }
         match &mut cargo {
