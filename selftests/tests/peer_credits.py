@@ -67,7 +67,12 @@ def peer_stops_consuming(bed, use_srq):
     link = peer.dial()
     link.hoard = True
     assert consumed(node, link, 1) == []
-    traffic = node.send(peer.nid, "put", 10, count=12, depth=12, ack=False, greedy=True)
+    node.put(peer.nid, 10, count=8, depth=8, ack=False).check()
+    # One at a time, since the lanes of a single job race each other.
+    jobs = []
+    for size in (1, 2, 3, 4):
+        jobs.append(node.send(peer.nid, "put", size, ack=False))
+        wait_for(lambda: listing(node, "connections")[0]["sends_queued"] == len(jobs), "queueing")
     settle(link, 8)
 
     assert link.get(9000) == 9000
@@ -80,10 +85,10 @@ def peer_stops_consuming(bed, use_srq):
     link.send(Type.NOOP, credits=1)
     settle(link, 9)
     link.send(Type.NOOP, credits=8)
-    traffic.wait().check()
+    for job in jobs:
+        job.wait().check()
     settle(link, 12)
-    numbers = [message.lnet.hdr_data for message in link.inbox]
-    assert numbers == sorted(set(numbers))
+    assert [len(message.payload) for message in link.inbox[8:]] == [1, 2, 3, 4]
 
 
 @test()
