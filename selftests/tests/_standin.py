@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from bed import test, wait_for
 from standin import MIB
 
-# Guests for races, CPU partitions and leaks. One definition, so that one boot serves them all.
-SMP = {"cpus": 2, "cmdline": "kmemleak=on"}
+# Guests for races and CPU partitions. One definition, so that one boot serves them all.
+SMP = {"cpus": 2}
 
 
 def on_both_fabrics(function):

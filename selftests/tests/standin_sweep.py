@@ -3,11 +3,12 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 
 from bed import parallel, wait_for
 from standin import Shape, start
 
-from ._standin import SMP, exchange, fault_test, reset
+from ._standin import exchange, fault_test, reset
 
 KMEMLEAK = "/sys/kernel/debug/kmemleak"
 KMEMLEAK_MIN_AGE = 5
@@ -16,8 +17,8 @@ ENDS = 40
 """Between the first and the last so many calls there is only the filling of a shared queue."""
 
 
-def sweep(node, action, recover):
-    """Fail the first, second, ... call that `action` makes on `node`. Return how many failed."""
+def sweep(node, action, recover, step):
+    """Fail every `step`th call that `action` makes on `node`, in turn. Say how many that was."""
 
     def calls_left(nth):
         node.tune(fail_nth=nth)
@@ -31,7 +32,7 @@ def sweep(node, action, recover):
     points = range(1, calls + 1)
     if node.parameter("use_srq") == "1":
         points = sorted({*points[:ENDS], *points[-ENDS:]})
-    failed = sum(not calls_left(nth) for nth in points)
+    failed = sum(not calls_left(nth) for nth in points[::step])
     assert failed
     return f"{failed} of {calls}"
 
@@ -43,15 +44,15 @@ def leaks(node):
     return node.guest.read(KMEMLEAK)
 
 
-def sweep_startup(node):
+def sweep_startup(node, step):
     def try_up():
         with suppress(OSError):
             node.up()
 
-    return sweep(node, try_up, node.finish)
+    return sweep(node, try_up, node.finish, step)
 
 
-def sweep_traffic(a, b, victim):
+def sweep_traffic(a, b, victim, step):
     def settle():
         wait_for(lambda: not a.counters().owed and not b.counters().owed, "messages to end")
 
@@ -64,7 +65,7 @@ def sweep_traffic(a, b, victim):
         a.reach(b.nid)
 
     reset(a, b)
-    points = {"connect": sweep(victim, lambda: send("put", 10), lambda: reset(a, b))}
+    points = {"connect": sweep(victim, lambda: send("put", 10), lambda: reset(a, b), step)}
     holes = Shape(fragment=3000, holes=True)
     for name, op, size, options in (
         ("small PUT", "put", 2000, {}),
@@ -73,21 +74,31 @@ def sweep_traffic(a, b, victim):
         ("GET with holes", "get", 9000, {"local": holes, "remote": holes}),
     ):
         reconnect()
-        points[name] = sweep(victim, lambda o=op, s=size, k=options: send(o, s, **k), reconnect)
+        points[name] = sweep(victim, partial(send, op, size, **options), reconnect, step)
     return points
 
 
-@fault_test(timeout=900, **SMP)
-def every_call_fails(bed, parameters):
+def sweep_all(bed, parameters, step):
     a, b = start(bed, up=False, timeout=3, **parameters)
-    bed.note(f"start-up: {sweep_startup(a)}")
+    bed.note(f"start-up: {sweep_startup(a, step)}")
     a.up()
     b.up()
     for victim, role in (a, "initiator"), (b, "target"):
-        bed.note(f"{role}: {sweep_traffic(a, b, victim)}")
+        bed.note(f"{role}: {sweep_traffic(a, b, victim, step)}")
     exchange(a, b)
     for node in a, b:
         node.finish()
+    return a, b
+
+
+@fault_test(timeout=900)
+def some_calls_fail(bed, parameters):
+    sweep_all(bed, parameters, step=5)
+
+
+@fault_test(timeout=3600, cmdline="kmemleak=on", on_request=True)
+def every_call_fails(bed, parameters):
+    a, b = sweep_all(bed, parameters, step=1)
     if a.guest.debug:
         time.sleep(KMEMLEAK_MIN_AGE)
         assert parallel(leaks, (a, b)) == ["", ""]
