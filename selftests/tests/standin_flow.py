@@ -3,7 +3,7 @@
 
 from errno import ECONNABORTED, ECONNREFUSED
 
-from bed import parallel, wait_for
+from bed import parallel, test, wait_for
 from standin import MIB, Health, Shape, start
 
 from ._standin import SMP, exchange, fault_test, netem, reset, wait_closed
@@ -166,3 +166,13 @@ def bad_network(bed, parameters):
     b.guest.sh("ip link set eth0 mtu 9000")
     reset(a, b)
     exchange(a, b)
+
+
+@test()
+def retransmissions(bed):
+    """LH5: a lost packet fails nothing, even with registrations queued behind it."""
+    a, b = start(bed)
+    a.reach(b.nid)
+    with netem(a, "loss 5% seed 1"):
+        a.get(b.nid, 8192, count=80, depth=8, patience=60).check()
+    assert not a.state("history")["history"]

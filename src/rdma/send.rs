@@ -206,8 +206,11 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         options: SendOptions,
         encode: impl FnOnce(&mut [u8], &Cargo<O>) -> Option<usize>,
     ) -> core::result::Result<(), Full> {
+        let barrier = self.pd.device().facts.soft_roce;
         let (requests, pd) = match cargo {
-            Cargo::Sink(sink) if sink.key == Key::Unposted => (2, sink.pd()),
+            Cargo::Sink(sink) if sink.key == Key::Unposted => {
+                (if barrier { 3 } else { 2 }, sink.pd())
+            }
             _ => (1, Some(&self.pd)),
         };
         self.admits(requests, pd)?;
@@ -239,15 +242,17 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         cell.request.ex.invalidate_rkey =
             ManuallyDrop::new(options.invalidate.map_or(0, |key| key.0));
 
-        let takes = requests == 2 || matches!(cargo, Cargo::Payload(_));
+        let takes = requests > 1 || matches!(cargo, Cargo::Payload(_));
         let mut cargo = if takes {
             core::mem::take(cargo)
         } else {
             Cargo::None
         };
         if let Cargo::Sink(sink) = &mut cargo {
-            // SAFETY: The sink is boxed, and the operation owns it from here on.
-            unsafe { self.chain.link(sink.registration(), self.staged) };
+            for request in sink.registration().into_iter().skip((!barrier).into()) {
+                // SAFETY: The sink is boxed, and the operation owns it from here on.
+                unsafe { self.chain.link(request, self.staged) };
+            }
         }
         // SAFETY: The cell is the operation's until it is retired.
         unsafe { self.chain.link(&mut cell.request, self.staged) };

@@ -21,6 +21,8 @@ use core::ptr::{self, NonNull};
 pub(crate) struct Region {
     raw: Option<NonNull<c::ib_mr>>,
     gaps: bool,
+    /// The key that the adapter last heard of. A registration that is never posted skips one.
+    last_key: u32,
     pd: Arc<Pd>,
 }
 
@@ -45,6 +47,8 @@ impl Region {
         Ok(Self {
             raw: Some(raw),
             gaps,
+            // SAFETY: We own the region.
+            last_key: unsafe { raw.as_ref() }.rkey,
             pd: pd.clone(),
         })
     }
@@ -128,6 +132,8 @@ pub(crate) struct Sink<O: PageOwner> {
     pub(super) key: Key,
     /// Registers the region, or once that has completed, invalidates it.
     request: c::ib_reg_wr,
+    /// Invalidates the last key once more.
+    barrier: c::ib_send_wr,
     range: Frag,
 }
 
@@ -195,6 +201,7 @@ impl<O: PageOwner> Sink<O> {
                 parts: Some((region, exposed, owner)),
                 key: Key::Unposted,
                 request,
+                barrier: Plain::zero(),
                 range,
             },
         ))
@@ -256,10 +263,20 @@ impl<O: PageOwner> Sink<O> {
         self.parts.as_ref().map(|(region, ..)| &region.pd)
     }
 
-    /// The request that brings the key to life, valid while the sink stays put.
-    pub(super) fn registration(&mut self) -> *mut c::ib_send_wr {
+    /// A barrier, and the request that brings the key to life. Both are valid while the sink stays
+    /// put.
+    ///
+    /// When soft-RoCE retransmits it repeats every later request, and a repeated registration fails
+    /// the queue pair. The barrier has no effect, but soft-RoCE holds it, and so the registration,
+    /// until all before it are acknowledged.
+    pub(super) fn registration(&mut self) -> [*mut c::ib_send_wr; 2] {
         self.key = Key::Live;
-        ptr::from_mut(&mut self.request).cast()
+        if let Some((region, ..)) = &mut self.parts {
+            let last_key = core::mem::replace(&mut region.last_key, self.request.key);
+            self.barrier.opcode = c::IB_WR_LOCAL_INV;
+            self.barrier.ex.invalidate_rkey = ManuallyDrop::new(last_key);
+        }
+        [&mut self.barrier, ptr::from_mut(&mut self.request).cast()]
     }
 
     /// The request that kills the key, valid while the sink stays put.
