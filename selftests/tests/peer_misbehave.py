@@ -3,9 +3,8 @@
 
 from dataclasses import replace
 
-from bed import test, wait_for
+from bed import wait_for
 from peer import (
-    RECEIVE_MODES,
     V1,
     Descriptor,
     Journal,
@@ -227,7 +226,7 @@ def out_of_turn(bed, use_srq):
     trial.finish()
 
 
-@test(cases=RECEIVE_MODES)
+@srq_on_request
 def overrun(bed, use_srq):
     """RS5: spending a credit that it lacks, or giving a bad key, costs the peer its connection."""
     trial = Trial(bed, use_srq)
