@@ -9,18 +9,23 @@ from lustre import Session, both_ways, start
 PAIRS = {"rust-rust": ("rust", "rust"), "rust-c": ("rust", "c")}
 
 
-@test(lustre=True, cases=PAIRS, timeout=600)
-@test(lustre=True, cases={"rust-rust": PAIRS["rust-rust"]}, timeout=600, fabric="siw", suffix="siw")
-@test(lustre=True, cases={"c-c": ("c", "c")}, timeout=600, on_request=True)
-@test(foreign_peer=True, cases={"rust-c": PAIRS["rust-c"]}, timeout=600, suffix="other-release")
+@test(lustre=True, cases=PAIRS, timeout=1200)
+@test(
+    lustre=True, cases={"rust-rust": PAIRS["rust-rust"]}, timeout=1200, fabric="siw", suffix="siw"
+)
+@test(lustre=True, cases={"c-c": ("c", "c")}, timeout=1200, on_request=True)
+@test(foreign_peer=True, cases={"rust-c": PAIRS["rust-c"]}, timeout=1200, suffix="other-release")
 def traffic(bed, drivers):
     """Pings, reads and writes of 1 KiB to 1 MiB each way, with each side dialling."""
     a, b = start(bed, drivers, shipped=True)
+    # KASAN makes traffic five to ten times slower.
+    each = 1 if a.guest.debug else 2
+    flows = both_ways(a, b, loops=each, concurrency=each)
     for dialler, listener in ((a, b), (b, a)):
         dialler.ping(listener.nid)
         listener.ping(dialler.nid)
         with Session(dialler, listener) as session:
-            moved = session.run(both_ways(a, b))
+            moved = session.run(flows)
         assert len(dialler.dialled()) == 1
         assert not listener.dialled()
         bed.note(f"{dialler} dialled {listener}: {moved} bytes verified")
