@@ -92,7 +92,8 @@ def peer_dies_with_full_queues(bed, parameters):
     with netem(b, "loss 100%"):
         report = a.run(b.nid, "mix", 16384, count=150, depth=150, greedy=True)
         assert report.failed == 150
-        assert report.seconds < 15
+        # Those sent after the close wait for a new connection, for at most 15 s.
+        assert all(outcome.slowest < 16 for outcome in report.outcomes)
         b.down()
     b.up()
     exchange(a, b)
