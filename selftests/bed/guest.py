@@ -235,6 +235,18 @@ class Guest:
         fabric = self._network[0]
         self.sh(f"rdma link add {fabric}{link} type {fabric} netdev eth{link}")
 
+    def revive_soft_roce(self) -> bool:
+        """Make the first RDMA device again if it has lost its management queue pair.
+
+        Soft-RoCE loses it for good when it cannot queue a packet: while the link is down, or
+        while its queueing discipline is being replaced.
+        """
+        dead = "state ERR" in self.sh("rdma resource show qp lqpn 1")
+        if dead:
+            self.delete_rdma()
+            self.add_rdma()
+        return dead
+
     def delete_rdma(self, link: int = 0, timeout: float = TIMEOUT) -> None:
         self.sh(f"rdma link delete {self._network[0]}{link}", timeout)
 

@@ -81,18 +81,10 @@ def reset(a, b):
     wait_closed(a, b)
 
 
-def revive_soft_roce(node):
-    """Soft-RoCE loses its management queue pair for good if it sends while its link is down."""
-    if "state ERR" in node.guest.sh("rdma resource show qp lqpn 1"):
-        node.guest.delete_rdma()
-        node.guest.add_rdma()
-        return True
-    return False
-
-
 @contextmanager
 def netem(node, rule):
     """Disturb the packets that a node sends."""
     node.guest.sh(f"tc qdisc add dev eth0 root netem {rule}")
     yield
     node.guest.sh("tc qdisc del dev eth0 root")
+    node.guest.revive_soft_roce()

@@ -15,7 +15,6 @@ from ._standin import (
     load,
     netem,
     reset,
-    revive_soft_roce,
     stop,
     wait_connections,
 )
@@ -139,7 +138,7 @@ def link_flaps(bed, parameters):
     assert (report.failed, report.errors) == (3, {(EHOSTUNREACH, Health.NETWORK_TIMEOUT)})
     a.guest.wait_log("ADDR ERROR")
     a.guest.sh("ip link set eth0 up")
-    if revive_soft_roce(a):
+    if a.guest.revive_soft_roce():
         bed.note("soft-RoCE had to be restarted")
     wait_fatal(a, False)
     stop(flowing([job]))

@@ -48,6 +48,8 @@ def soak(bed: Bed, name: str, seconds: float, seed: int) -> None:
             each.write("/dev/kmsg", f"soak: {what}\n")
         fault(pair, guest, lasting, random)
         dealt[fault.__name__] += 1
+        if fault in OURS_ONLY and guest.revive_soft_roce():
+            dealt["revivals of soft-RoCE"] += 1
         # Now and then the next fault lands in the middle of the recovery.
         if random.random() < 3 / 4:
             repaired = time.monotonic()

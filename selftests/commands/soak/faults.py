@@ -51,6 +51,6 @@ def module_reload(pair: Pair, guest: Guest, seconds: float, _: Random) -> None:
     pair.net_up(guest)
 
 
-ANYWHERE: tuple[Fault, ...] = (disconnects, link_flap, packet_loss)
-OURS_ONLY: tuple[Fault, ...] = (net_deletion, device_removal, module_reload)
-"""On a C node these would test the C driver, which cannot lose its device while LNet is up."""
+ANYWHERE: tuple[Fault, ...] = (disconnects,)
+OURS_ONLY: tuple[Fault, ...] = (link_flap, packet_loss, net_deletion, device_removal, module_reload)
+"""The C driver cannot lose its device while LNet is up, and soft-RoCE may need that to recover."""
