@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from bed import test, wait_for
 from peer import (
+    RECEIVE_MODES,
     V1,
     V2,
     Journal,
@@ -13,7 +14,6 @@ from peer import (
     Why,
     each_case,
     face,
-    srq_on_request,
     start_peer,
     wait_connections,
 )
@@ -130,7 +130,7 @@ def privileged_ports(bed):
         traffic.wait().check()
 
 
-@test(on_request=True)
+@test()
 def not_ready(bed):
     """CN7: an interface that LNet is taking down refuses with EARLY, and accepts once back."""
     node, peer = face(bed)
@@ -187,7 +187,8 @@ def restarted_peer(bed):
     assert downgraded.put(1) == 1
 
 
-@test(cases={"higher_nid": 1, "lower_nid": 0}, on_request=True)
+@test(cases={"higher_nid": 1}, on_request=True)
+@test(cases={"lower_nid": 0})
 def race(bed, index):
     """CN1, CN2: while its own attempt hangs, the driver accepts the peer's at once and uses it."""
     node = attach(bed, bed[index])
@@ -208,7 +209,7 @@ def race(bed, index):
     assert not peer.called
 
 
-@srq_on_request
+@test(cases=RECEIVE_MODES)
 def data_before_established(bed, use_srq):
     """CN5, CN6: messages that overtake the handshake's last packet all arrive, in order."""
     node, peer = face(bed, use_srq=use_srq)

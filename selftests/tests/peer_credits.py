@@ -25,7 +25,7 @@ def consumed(node, link, count):
     return [noop.credits for noop in link.noops[seen:]]
 
 
-@test(cases=RECEIVE_MODES, on_request=True)
+@srq_on_request
 def noops(bed, use_srq):
     """Credits return at the high-water mark; a NOOP is free and is never answered."""
     node, peer = face(bed, use_srq=use_srq, peer_credits=16, peer_credits_hiw=12)
@@ -48,7 +48,7 @@ def noops(bed, use_srq):
     assert link.take(Type.PUT_ACK).credits == 3
 
 
-@test(on_request=True)
+@test()
 def keepalive(bed):
     """CR6: an idle connection gets a NOOP each period, and outlives a peer that says nothing."""
     _, peer = face(bed, keepalive=1, timeout=3)
@@ -59,7 +59,7 @@ def keepalive(bed):
     assert link.put(1) == 1
 
 
-@test(cases=RECEIVE_MODES, on_request=True)
+@srq_on_request
 def peer_stops_consuming(bed, use_srq):
     """CR2: sends wait for credits in order; answers, NOOPs and other peers do not."""
     node, peer = face(bed, use_srq=use_srq)
@@ -91,7 +91,7 @@ def peer_stops_consuming(bed, use_srq):
     assert [len(message.payload) for message in link.inbox[8:]] == [1, 2, 3, 4]
 
 
-@test(on_request=True)
+@test()
 def reserved_credits(bed):
     """No more requests are outstanding than there are buffers for their answers."""
     node, peer = face(bed, direct_get=1, peer_credits=16)
@@ -111,8 +111,7 @@ def reserved_credits(bed):
     gets.wait().check()
 
 
-@test(cases={"own_queues": 0}, on_request=True)
-@test(cases={"srq": 1})
+@test(cases=RECEIVE_MODES)
 def lnet_stops_consuming(bed, use_srq):
     """CR2: a message that LNet holds keeps its credit, which pushes back on that peer alone."""
     node, peer = face(bed, use_srq=use_srq)

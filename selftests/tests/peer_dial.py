@@ -65,7 +65,7 @@ def renegotiation(bed):
     each_case(scripts, run)
 
 
-@test(on_request=True)
+@test()
 def final_rejects(bed):
     """LH3: any other reject fails what is waiting, against the peer, without another attempt."""
     node, peer = face(bed)
@@ -192,7 +192,7 @@ def reject_until(peer, done, why):
     return times
 
 
-@test(on_request=True)
+@test()
 def endless_rejects(bed):
     """CN4, SD4: attempts are paced, memory is flat, and a send waits its full time, no more."""
     node, peer = face(bed, timeout=8)

@@ -25,7 +25,7 @@ def starve(node, peer, link):
     node.put(peer.nid, 1, count=link.audit.credits, ack=False).check()
 
 
-@test(on_request=True)
+@test()
 def refusals_and_closes(bed):
     """LH3: a refusal is the peer's fault, and only what never left is a local error."""
     node, peer = face(bed, direct_get=1)

@@ -3,8 +3,9 @@
 
 from dataclasses import replace
 
-from bed import wait_for
+from bed import test, wait_for
 from peer import (
+    RECEIVE_MODES,
     V1,
     Descriptor,
     Journal,
@@ -226,7 +227,7 @@ def out_of_turn(bed, use_srq):
     trial.finish()
 
 
-@srq_on_request
+@test(cases=RECEIVE_MODES)
 def overrun(bed, use_srq):
     """RS5: spending a credit that it lacks, or giving a bad key, costs the peer its connection."""
     trial = Trial(bed, use_srq)

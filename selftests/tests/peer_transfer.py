@@ -75,7 +75,7 @@ def dialects(bed, use_srq):
     each_case(forms, speak)
 
 
-@test(on_request=True)
+@test()
 def our_checksums(bed):
     """With cksum=1 every message is summed, its payload included; by default none is."""
     node, peer, link = connect(bed)
@@ -94,7 +94,7 @@ def our_checksums(bed):
     assert link.handshake.cksum == checksum(link.handshake.encode(), "unsigned")
 
 
-@test(on_request=True)
+@test()
 def sizes(bed):
     """MR1: the right path for each size, and either path taken from a peer at any size."""
     node, peer, link = connect(bed, direct_get=1)
@@ -143,7 +143,7 @@ def most_fragments(bed, use_srq):
     assert link.get(MIB, Shape(offset=1), frags=257) == MIB
 
 
-@test(on_request=True)
+@test()
 def partial_transfers(bed):
     """MR7: only the needed range moves, and the true length is reported."""
     node, peer, link = connect(bed)
