@@ -196,7 +196,7 @@ impl Conn {
             let on_infiniband = state
                 .fabric
                 .as_ref()
-                .is_some_and(|fabric| !fabric.stock.pd.device().facts.iwarp);
+                .is_some_and(|fabric| !fabric.is_iwarp());
             on_infiniband && matches!(state.closed, Some((_, Phase::Accepting)))
         });
         let connected = || self.state.lock().connected;

@@ -33,16 +33,6 @@ fn local(step: &'static str) -> impl Fn(Errno) -> Reason {
     move |errno| Reason::Local(step, errno)
 }
 
-/// Passes the bytes of a CONNREQ or CONNACK to `send`.
-fn encoded(message: Message<'_>, send: impl FnOnce(&[u8]) -> os::Result) -> os::Result {
-    let mut bytes = [0; MAX_HEAD];
-    let len = message.encode(&mut bytes);
-    send(
-        len.and_then(|len| bytes.get(..len))
-            .ok_or(Errno::EMSGSIZE)?,
-    )
-}
-
 /// Why bad news ends a connection.
 fn reason(news: &News<'_>) -> Reason {
     let errno = Errno::from_status(news.status);
@@ -180,14 +170,7 @@ impl Conn {
         }
         let fabric = Self::equip(this, id, offer.depth)?;
         let request = offer.request(this.net.local, this.peer.nid, settings::summed());
-        let sent = encoded(request, |data| {
-            id.connect(
-                &fabric.qp,
-                settings::conn_params(fabric.share.is_some()),
-                data,
-            )
-        });
-        this.state.lock().fabric = Some(fabric);
+        let sent = this.introduce(id, fabric, request);
         // Soft-iWARP makes its TCP connection within the call.
         sent.map_err(|errno| match errno {
             Errno::ECONNREFUSED => Reason::NoListener {
@@ -235,15 +218,21 @@ impl Conn {
         // If the last packet of the handshake is lost, the first message stands in for it.
         fabric.qp.arm().map_err(local("arm a completion queue"))?;
         let reply = agreement.accept(FEATURES, settings::summed());
-        let sent = encoded(reply, |data| {
-            id.accept(
-                &fabric.qp,
-                settings::conn_params(fabric.share.is_some()),
-                data,
-            )
-        });
-        this.state.lock().fabric = Some(fabric);
-        sent.map_err(local("accept a connection"))
+        this.introduce(id, fabric, reply)
+            .map_err(local("accept a connection"))
+    }
+
+    /// Sends our CONNREQ or CONNACK. Whatever comes of it, `fabric` is left for the reaper.
+    fn introduce(&self, id: &Locked<'_>, fabric: Fabric, message: Message<'_>) -> os::Result {
+        let (mut bytes, params) = ([0; MAX_HEAD], settings::conn_params(fabric.share.is_some()));
+        let data = message.encode(&mut bytes).and_then(|len| bytes.get(..len));
+        let sent = match (data, self.origin) {
+            (None, _) => Err(Errno::EMSGSIZE),
+            (Some(data), Origin::Dialled(_)) => id.connect(&fabric.qp, params, data),
+            (Some(data), Origin::Accepted(_)) => id.accept(&fabric.qp, params, data),
+        };
+        self.state.lock().fabric = Some(fabric);
+        sent
     }
 
     /// Makes the queue pair, with every receive buffer that `depth` promises.
@@ -306,8 +295,12 @@ impl Conn {
         };
         // On iWARP the dialler must speak first: data on the heels of the acceptance ends the
         // attempt. Only a dialler that greets can be waited for.
-        let on_iwarp = |fabric: &Fabric| fabric.stock.pd.device().facts.iwarp;
-        let iwarp = self.state.lock().fabric.as_ref().is_some_and(on_iwarp);
+        let iwarp = self
+            .state
+            .lock()
+            .fabric
+            .as_ref()
+            .is_some_and(Fabric::is_iwarp);
         let mut session = Some(Session {
             channel: Channel::new(agreement, limits, slots, greeting, os::now()),
             backlog: Queue::default(),

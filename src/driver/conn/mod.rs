@@ -61,6 +61,12 @@ struct Fabric {
     mtu: u32,
 }
 
+impl Fabric {
+    fn is_iwarp(&self) -> bool {
+        self.stock.pd.device().facts.iwarp
+    }
+}
+
 /// What a connection has once it is established.
 struct Session {
     channel: Channel,

@@ -150,8 +150,7 @@ impl Open<'_> {
                 }
                 Completion::Failed(status) => {
                     // On iWARP the peer's disconnect flushes our queues before it is reported.
-                    let leaving =
-                        self.session.draining || self.fabric.stock.pd.device().facts.iwarp;
+                    let leaving = self.session.draining || self.fabric.is_iwarp();
                     return Err(Reason::of_completion(status, leaving));
                 }
             }
