@@ -25,6 +25,9 @@ class Kernel:
     def release(self) -> str:
         return self.modules.name
 
+    def has_rdma_driver(self, module: str) -> bool:
+        return any(self.modules.glob(f"kernel/drivers/infiniband/sw/*/{module}.ko*"))
+
 
 @dataclass(frozen=True)
 class System:

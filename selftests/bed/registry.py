@@ -9,9 +9,9 @@ from typing import Literal
 
 from . import kernels
 from .cluster import PAIR, Topology
-from .guest import Hardware
+from .guest import FABRIC_MODULES, Hardware
 from .kernels import System
-from .util import TOP, BedError
+from .util import TOP, BedError, Skip
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class Test:
         systems = [kernels.system(lustre=self.lustre, only=self.kernel)] * len(self.topology.wiring)
         if self.foreign_peer:
             systems[-1] = kernels.foreign_peer()
+        module = FABRIC_MODULES[self.fabric]
+        for system in systems:
+            if not system.kernel.has_rdma_driver(module):
+                raise Skip(f"Linux {system.kernel.release} has no {module}")
         return systems
 
     def matches(self, pattern: str) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from . import qemu
+from . import builds, qemu
 from .cluster import Bed, log_directory
 from .guest import FABRIC_MODULES, KERNEL_REPORT, Guest, Hardware
 from .kernels import System
@@ -138,6 +138,9 @@ class Runner:
         self._bed = None
 
     def _prepare(self, test: Test, systems: list[System]) -> Bed:
+        for system in systems[: -1 if test.foreign_peer else None]:
+            # Compiling must not count against the test's time.
+            builds.module(system, "rust" if test.lustre else "standin")
         start = time.monotonic()
         booting = not self._bed
         if not self._bed:
