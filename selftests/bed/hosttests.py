@@ -16,6 +16,8 @@ GROUPS = ("lint", "host")
 RESULT = re.compile(r"^test (.+) \.\.\. (ok|FAILED|ignored)(?:, (.*))?$", re.MULTILINE)
 STRICT = ("CLIPPY=1", "KRUSTFLAGS=-Dwarnings")
 TIMEOUT = 1800
+LONGEST_SYMBOL = 500
+"""The kernel's limit is 511 bytes, with any prefix that objtool adds."""
 
 
 def _run(*command: str | Path) -> tuple[bool, str]:
@@ -35,7 +37,10 @@ def _run(*command: str | Path) -> tuple[bool, str]:
 
 def kernel_clippy() -> None:
     """Build the module with Clippy, for both cores if there is a Lustre."""
-    builds.module(kernels.system(lustre=False), "standin", *STRICT)
+    module = builds.module(kernels.system(lustre=False), "standin", *STRICT)
+    symbol = max(host("nm", "--just-symbols", module).split(), key=len)
+    if len(symbol) > LONGEST_SYMBOL:
+        raise BedError(f"this symbol is too long for the kernel; simplify its types: {symbol}")
     try:
         builds.module(kernels.system(lustre=True), "rust", *STRICT)
     except Skip as reason:

@@ -79,7 +79,10 @@ fn each<T>(list: &SpinLock<Queue<Arc<T>>>) -> impl Iterator<Item = Arc<T>> + '_ 
 
 impl Lnd {
     fn nets(&self) -> impl Iterator<Item = Arc<Net>> + '_ {
-        each(&self.ports).flat_map(|port| (0..).map_while(move |index| port.net_at(index)))
+        let mut nets =
+            each(&self.ports).flat_map(|port| (0..).map_while(move |index| port.net_at(index)));
+        // This keeps the type above out of its users' symbols, which the kernel limits to 512 bytes.
+        core::iter::from_fn(move || nets.next())
     }
 }
 

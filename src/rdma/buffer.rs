@@ -149,9 +149,9 @@ impl<P: Purpose> Buffer<P> {
     /// May sleep.
     pub(crate) fn new(dma: &Arc<Dma>, node: NumaNode) -> Result<Self> {
         let direction = if P::FROM_DEVICE {
-            c::dma_data_direction_DMA_FROM_DEVICE
+            c::DMA_FROM_DEVICE
         } else {
-            c::dma_data_direction_DMA_TO_DEVICE
+            c::DMA_TO_DEVICE
         };
         let mut record = alloc::boxed(Record {
             mapped: Mapped {

@@ -90,9 +90,9 @@ impl<O: PageOwner> Mapping<O> {
     ) -> Result<Self> {
         fault::point()?;
         let direction = if sink {
-            c::dma_data_direction_DMA_FROM_DEVICE
+            c::DMA_FROM_DEVICE
         } else {
-            c::dma_data_direction_DMA_TO_DEVICE
+            c::DMA_TO_DEVICE
         };
         let mut mapped = 0;
         if maybe_gpu {

@@ -87,7 +87,10 @@ fn list<T>(
         "{name}:{}",
         if items.peek().is_some() { "" } else { " []" }
     )?;
-    items.try_for_each(|item| show(&mut Item { out, begun: false }, item))
+    for item in items {
+        show(&mut Item { out, begun: false }, item)?;
+    }
+    Ok(())
 }
 
 /// A net's peers or connections, each with the net.
@@ -290,13 +293,14 @@ pub(super) fn latency(lnd: &Lnd, out: &mut dyn Write) -> Result {
             return item.field("up_to_microseconds", "{}");
         }
         item.nest("up_to_microseconds")?;
-        distribution
-            .buckets()
-            .filter(|(_, count)| *count > 0)
-            .try_for_each(|bucket| match bucket {
-                (Some(bound), count) => item.inner(format_args!("{bound}: {count}")),
-                (None, count) => item.inner(format_args!(".inf: {count}")),
-            })
+        for bucket in distribution.buckets() {
+            match bucket {
+                (_, 0) => {}
+                (Some(bound), count) => item.inner(format_args!("{bound}: {count}"))?,
+                (None, count) => item.inner(format_args!(".inf: {count}"))?,
+            }
+        }
+        Ok(())
     })
 }
 
