@@ -42,6 +42,21 @@ pub fn is_seamless(ranges: impl Iterator<Item = Frag>, page_size: u64) -> bool {
     })
 }
 
+/// The same bytes in the same order, with ranges that follow each other in memory made one.
+pub fn join(ranges: impl Iterator<Item = Frag> + Clone) -> impl Iterator<Item = Frag> + Clone {
+    let mut ranges = ranges.peekable();
+    core::iter::from_fn(move || {
+        let mut run = ranges.next()?;
+        while let Some(next) = ranges.next_if(|next| {
+            run.addr.checked_add(run.len.into()) == Some(next.addr)
+                && run.len.checked_add(next.len).is_some()
+        }) {
+            run.len = run.len.saturating_add(next.len);
+        }
+        Some(run)
+    })
+}
+
 /// The pages that a region must hold for `len` bytes at any alignment.
 pub fn pages_spanned(len: u32, page_size: u32) -> u32 {
     let slack = page_size.saturating_sub(1);

@@ -133,19 +133,14 @@ impl<O: PageOwner> Mapping<O> {
         self.list.get_mut(..self.mapped).unwrap_or_default()
     }
 
-    pub(super) fn segment(&self, index: usize) -> Option<Frag> {
-        let entry = self.list.get(..self.mapped)?.get(index)?;
-        // SAFETY: The entry is mapped.
-        Some(unsafe {
+    pub(super) fn segments(&self) -> impl Iterator<Item = Frag> + Clone + '_ {
+        // SAFETY: These entries are mapped.
+        self.list.iter().take(self.mapped).map(|entry| unsafe {
             Frag {
                 addr: c::o2ib_sg_dma_address(entry),
                 len: c::o2ib_sg_dma_len(entry),
             }
         })
-    }
-
-    pub(super) fn segments(&self) -> impl Iterator<Item = Frag> + Clone + '_ {
-        (0..self.mapped).filter_map(|index| self.segment(index))
     }
 }
 

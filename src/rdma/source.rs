@@ -52,13 +52,11 @@ impl<O: PageOwner> Plan<O> {
         let mapping = unsafe {
             Mapping::of_pages(pd, owner.pages().first(len).ok_or(Errno::EMSGSIZE)?, false)
         }?;
-        let pieces = || {
-            frags::split(
-                mapping.segments().map(|s| s.len),
-                sink.frags(),
-                width as usize,
-            )
-        };
+        let mut joined = frags::join(mapping.segments());
+        let runs = Slice::try_new(joined.clone().count(), move || {
+            joined.next().ok_or(Errno::EINVAL)
+        })?;
+        let pieces = || frags::split(runs.iter().map(|run| run.len), sink.frags(), width as usize);
         let starts = pieces().filter(|piece| piece.starts.is_some()).count();
         let mut writes = Slice::try_new(starts, || Ok(c::ib_rdma_wr::zero()))?;
         let mut gather = Slice::try_new(pieces().count(), || Ok(c::ib_sge::zero()))?;
@@ -67,15 +65,12 @@ impl<O: PageOwner> Plan<O> {
         let mut total = 0u32;
         for (index, (entry, piece)) in gather.iter_mut().zip(pieces()).enumerate() {
             let part = piece.source;
-            let within = |segment: &crate::proto::wire::Frag| {
-                part.skip.saturating_add(part.len) <= segment.len
-            };
-            let segment = mapping
-                .segment(part.index)
-                .filter(within)
+            let run = runs
+                .get(part.index)
+                .filter(|run| part.skip.saturating_add(part.len) <= run.len)
                 .ok_or(Errno::EINVAL)?;
             *entry = c::ib_sge {
-                addr: segment.addr.wrapping_add(part.skip.into()),
+                addr: run.addr.wrapping_add(part.skip.into()),
                 length: part.len,
                 lkey: pd.local_key(),
             };

@@ -2,7 +2,7 @@
 
 //! Fragment arithmetic, with pages of 4 KiB and of 64 KiB.
 
-use ko2iblnd::proto::frags::{clip, is_seamless, pages_spanned, split, Part};
+use ko2iblnd::proto::frags::{clip, is_seamless, join, pages_spanned, split, Part};
 use ko2iblnd::proto::wire::Frag;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -93,7 +93,27 @@ fn bytes_in(part: Part) -> impl Iterator<Item = (usize, u32)> {
     (part.skip..part.skip + part.len).map(move |at| (part.index, at))
 }
 
+#[test]
+fn joining_never_wraps() {
+    for ranges in [
+        [(u64::MAX, 1), (0, 1)],
+        [(0, u32::MAX), (u32::MAX.into(), 1)],
+    ] {
+        let ranges = ranges.map(|(addr, len)| Frag { addr, len });
+        assert!(join(ranges.into_iter()).eq(ranges));
+    }
+}
+
 proptest! {
+    #[test]
+    fn joining_keeps_the_bytes_and_leaves_no_neighbours(ranges in vec((0..6u64, 1..4u32), 0..12)) {
+        let ranges = ranges.iter().map(|&(addr, len)| Frag { addr, len });
+        let addresses = |range: Frag| range.addr..range.addr + u64::from(range.len);
+        let runs: Vec<_> = join(ranges.clone()).collect();
+        prop_assert!(runs.iter().copied().flat_map(addresses).eq(ranges.flat_map(addresses)));
+        prop_assert!(runs.windows(2).all(|pair| addresses(pair[0]).end != pair[1].addr));
+    }
+
     #[test]
     fn clipping_selects_exactly_the_range(
         lengths in vec(0..9u32, 0..12),
