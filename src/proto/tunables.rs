@@ -46,6 +46,8 @@ pub struct BadValue {
     pub name: &'static str,
     pub value: i64,
     pub allowed: &'static str,
+    /// Another setting on which that depends.
+    pub given: Option<(&'static str, i64)>,
     pub errno: Errno,
 }
 
@@ -55,7 +57,9 @@ impl fmt::Display for BadValue {
             f,
             "invalid {}={}: expected {}",
             self.name, self.value, self.allowed
-        )
+        )?;
+        self.given
+            .map_or(Ok(()), |(name, value)| write!(f, ", with {name}={value}"))
     }
 }
 
@@ -64,6 +68,7 @@ fn invalid<T>(name: &'static str, value: i64, allowed: &'static str) -> Result<T
         name,
         value,
         allowed,
+        given: None,
         errno: Errno::EINVAL,
     })
 }
@@ -73,6 +78,7 @@ fn out_of_range(name: &'static str, value: i64, allowed: &'static str) -> BadVal
         name,
         value,
         allowed,
+        given: None,
         errno: Errno::ERANGE,
     }
 }
@@ -177,11 +183,13 @@ impl Tunables {
         self.timeout = module.timeout;
 
         if self.fmr_pool_size < u32::from(self.ntx / 4) {
-            return invalid(
-                "fmr_pool_size",
-                self.fmr_pool_size.into(),
-                "at least ntx / 4",
-            );
+            return Err(BadValue {
+                name: "fmr_pool_size",
+                value: self.fmr_pool_size.into(),
+                allowed: "at least ntx / 4",
+                given: Some(("ntx", self.ntx.into())),
+                errno: Errno::EINVAL,
+            });
         }
         Ok(self)
     }

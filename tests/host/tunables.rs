@@ -150,7 +150,7 @@ fn a_bad_value_is_named_with_what_is_allowed() {
     for (bad, text, status) in [
         (
             start("ntx=4096").err(),
-            "fmr_pool_size=512: expected at least ntx / 4",
+            "fmr_pool_size=512: expected at least ntx / 4, with ntx=4096",
             -22,
         ),
         (
