@@ -207,7 +207,8 @@ def changes_while_up(bed):
 
     ours, theirs = parallel(change, start(bed, ("rust", "c")))
     assert ours == theirs
-    assert tunables(ours[0][0]) == DEFAULTS | {"conns_per_peer": 3, "timeout": 33}
+    # The lnetctl of 2.17.0 sends a tos of 0 with any change.
+    assert tunables(ours[0][0]) | {"tos": -1} == DEFAULTS | {"conns_per_peer": 3, "timeout": 33}
     assert tunables(ours[1][0])["timeout"] == 49
 
 

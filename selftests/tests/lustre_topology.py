@@ -12,6 +12,8 @@ KIB = 1 << 10
 MIB = 1 << 20
 PRIVILEGED = range(1, 1024)
 FEWEST_ROUTER_BUFFERS = "tiny_router_buffers=512 small_router_buffers=4096 large_router_buffers=256"
+# A router starts to forward after the sum of these.
+PROMPT_ROUTER = "alive_router_check_interval=3 router_ping_timeout=20"
 
 
 @test(lustre=True)
@@ -205,7 +207,7 @@ def one_of_two_rails_fails(bed):
 )
 def router(bed, drivers):
     a, middle, c = nodes = [Node(*pair) for pair in zip(bed, drivers, strict=True)]
-    parallel(lambda node: node.load(lnet=FEWEST_ROUTER_BUFFERS), nodes)
+    parallel(lambda node: node.load(lnet=f"{FEWEST_ROUTER_BUFFERS} {PROMPT_ROUTER}"), nodes)
     gateways = middle.add_net("o2ib", 0), middle.add_net("o2ib1", 1)
     middle.lnetctl("set routing 1")
     a.add_net("o2ib")
@@ -213,6 +215,7 @@ def router(bed, drivers):
     a.lnetctl(f"route add --net o2ib1 --gateway {gateways[0]}")
     c.lnetctl(f"route add --net o2ib --gateway {gateways[1]}")
     a.wait_reachable(c.nid)
+    c.wait_reachable(a.nid)
     with Session(a, c) as session:
         moved = session.run(both_ways(a, c, (KIB, 64 * KIB, MIB), loops=1))
     assert middle.counters().routed_bytes >= moved

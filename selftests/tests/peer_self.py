@@ -64,7 +64,8 @@ def against_the_c_driver(bed):
         for _ in range(12):
             link.send(Type.IMMEDIATE, lnet=ping)
             assert link.take(Type.IMMEDIATE).payload.startswith(b"gnip")
-        link.ask_put(9000)
+        # Portal 0 would keep it until somebody wanted it.
+        link.send(Type.PUT_REQ, lnet=link.header(LnetType.PUT, portal=1, length=9000), cookie=1)
         assert link.take(Type.PUT_NAK).status == 0
         assert link.get(9000, frags=3) == -ENODATA
         link.close()
