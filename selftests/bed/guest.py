@@ -235,7 +235,7 @@ class Guest:
         fabric = self._network[0]
         self.sh(f"rdma link add {fabric}{link} type {fabric} netdev eth{link}")
 
-    def revive_soft_roce(self) -> bool:
+    def revive_soft_roce(self, interface: str = "eth0") -> bool:
         """Make the first RDMA device again if it has lost its management queue pair.
 
         Soft-RoCE loses it for good when it cannot queue a packet: while the link is down, or
@@ -244,7 +244,7 @@ class Guest:
         dead = "state ERR" in self.sh("rdma resource show qp lqpn 1")
         if dead:
             self.delete_rdma()
-            self.add_rdma()
+            self.sh(f"rdma link add rxe0 type rxe netdev {interface}")
         return dead
 
     def delete_rdma(self, link: int = 0, timeout: float = TIMEOUT) -> None:

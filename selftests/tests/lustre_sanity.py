@@ -115,8 +115,8 @@ def rust_driver(bed):
     """Every test that passed in the last run with the C driver passes with ours."""
     if not transcript(bed[0], "c").exists():
         raise Skip("needs the result of lustre_sanity.c_driver")
-    theirs = verdicts(transcript(bed[0], "c").read_text())
     ours = run_suite(bed, "rust")
+    theirs = verdicts(transcript(bed[0], "c").read_text())
     bed.note(summary("C", theirs))
     bed.note(summary("Rust", ours))
     bed.note(f"transcript: {transcript(bed[0], 'rust')}")
