@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 # Lustre's own LNet tests, from the tree in LUSTRE=, on each driver in turn.
-# ONLY="232 310" chooses among them.
+# ONLY="232 310" chooses among them, and NODES=1 skips those that need a remote node.
 
 .PHONY: sanity-lnet
 sanity-lnet:

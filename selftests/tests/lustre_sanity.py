@@ -7,6 +7,7 @@ import shlex
 from collections import Counter
 
 from bed import CACHE, TOP, TRIO, Skip, test
+from bed.util import number
 from lustre import Node
 
 HOURS = 3600
@@ -43,6 +44,8 @@ def prepare(guest, driver):
     guest.env |= {tool.upper(): guest.sh(f"which {tool}") for tool in ("lnetctl", "lctl", "lst")}
     # It also puts libtool's slow wrappers first on its path.
     guest.sh(f"cd {tree}/lustre/utils && ln -sf .libs/lctl .")
+    # No udev runs here, and on a remote node that would fail every test's clean-up.
+    guest.sh("ln -sf true /usr/bin/udevadm")
     return node
 
 
@@ -85,7 +88,7 @@ def run_suite(bed, driver):
         text = run_script(bed, driver, log, ONLY=os.environ.get("ONLY", ""))
         allow_logins(bed)
         wanting = WANTS_NODES.findall(text)
-        for count in range(1, len(nodes)):
+        for count in range(1, min(len(nodes), number("NODES", len(nodes)))):
             if only := " ".join(name for name, wanted in wanting if int(wanted) == count):
                 remote = " ".join(guest.name for guest in bed.guests[1 : count + 1])
                 run_script(bed, driver, log, ONLY=only, RCLIENTS=remote, PDSH=REMOTE_SHELL)
