@@ -56,6 +56,7 @@ class Session:
     def __init__(self, *nodes: Node) -> None:
         self.nodes = nodes
         self._batch = 0
+        self._running = False
         parallel(lambda node: node.guest.sh("modprobe lnet_selftest"), nodes)
         groups = [f"add_group {node.guest.name} {node.nid}" for node in nodes]
         self._lst("new_session --force --timeout 100000 bed", *groups)
@@ -68,6 +69,8 @@ class Session:
             self.close()
 
     def close(self) -> None:
+        """End the session. lnet_selftest 2.17.0 deadlocks if that finds a batch running."""
+        self.stop()
         self._lst("end_session")
 
     def _lst(self, *commands: str) -> str:
@@ -79,16 +82,22 @@ class Session:
         self._batch += 1
         batch = f"b{self._batch}"
         tests = [f"add_test --batch {batch} {flow.arguments()}" for flow in flows]
-        self._lst(f"add_batch {batch}", *tests, f"run {batch}")
+        self._lst(f"add_batch {batch}", *tests)
+        self._running = True
+        self._lst(f"run {batch}")
 
     def wait(self, timeout: float = 240) -> None:
         """Wait for the batch to end."""
         query = f"query b{self._batch}"
         wait_for(lambda: "is stopped" in self._lst(query), "the lst batch to end", timeout, 0.5)
+        self._running = False
 
     def stop(self) -> None:
-        """Stop the batch, letting the RPCs in flight finish."""
-        self._lst(f"stop b{self._batch}")
+        """Stop the batch, and wait for the RPCs in flight to finish."""
+        if self._running:
+            # The console sends no stop to a node that it has given up on, until that answers.
+            self._lst(f"query b{self._batch}", f"stop b{self._batch}")
+            self._running = False
 
     def errors(self) -> list[str]:
         """Return lst's complaints in this session: failed RPCs and wrong data alike."""

@@ -9,6 +9,7 @@ from typing import Protocol
 import lustre
 import standin
 from bed import Bed, BedError, CommandError, Driver, Guest, parallel, wait_for
+from bed.util import say
 
 DRIVER_TIMEOUT = 10
 """Seconds. Short, so that lost messages free their senders soon."""
@@ -105,19 +106,22 @@ class OverLnet:
         self.ours: Sequence[Guest] = [node.guest for node in self._nodes if node.driver != "c"]
         bed.each(lambda guest: guest.sh(f"modprobe lnet_selftest rpc_timeout={DRIVER_TIMEOUT}"))
         self._bulk_sizes = itertools.cycle((1 << 20, 64 << 10, 1 << 20, 4 << 10))
+        self._session = lustre.Session(*self._nodes)
 
-    def _restart(self) -> lustre.Session | None:
+    def _restart(self) -> bool:
         """Start new traffic, since an lst test ends at its first failed RPC."""
         a, b = self._nodes
         if not a.reaches(b.nid, timeout=5):
-            return None
+            return False
         try:
-            session = lustre.Session(a, b)
+            self._session.stop()
             sizes = (1 << 10, next(self._bulk_sizes))
-            session.start(lustre.both_ways(a, b, sizes, loops=None, concurrency=1))
-        except CommandError:
-            return None  # lst's own commands may still meet the last of the fault.
-        return session
+            self._session.start(lustre.both_ways(a, b, sizes, loops=None, concurrency=1))
+        except CommandError as error:
+            # lst's own commands may still meet the last of the fault.
+            say(f"trying again after: {str(error)[-300:]}")
+            return False
+        return True
 
     def disconnect(self, guest: Guest) -> None:
         peer = self._nodes[1 - guest.index].nid
@@ -138,14 +142,13 @@ class OverLnet:
         guest.sh("modprobe ko2iblnd")
 
     def recover(self) -> None:
-        self._session = wait_for(self._restart, "lst to start", RECOVERY, interval=0.5)
+        wait_for(self._restart, "lst to start", RECOVERY, interval=0.5)
         for node in self._nodes:
             self._session.progress(node, 1 << 20, RECOVERY)
         if wrong := self._session.corruption():
             raise BedError("lst received wrong data:\n" + "\n".join(wrong))
 
     def finish(self) -> int:
-        self._session.stop()
         self._session.close()
         lustre.verify(self._nodes[0], self._nodes[1])
         return sum(node.counters().received_bytes for node in self._nodes)
