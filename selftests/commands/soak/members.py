@@ -13,6 +13,8 @@ from bed.util import say
 
 DRIVER_TIMEOUT = 10
 """Seconds. Short, so that lost messages free their senders soon."""
+RPC_TIMEOUT = 30
+"""Seconds. An lst test ends at its first late RPC, and a MiB is slow on an emulated KASAN guest."""
 RECOVERY = 180
 """Seconds that traffic may take to flow again after a fault."""
 
@@ -104,7 +106,7 @@ class OverLnet:
     def __init__(self, bed: Bed, drivers: Sequence[Driver]) -> None:
         self._nodes = lustre.start(bed, drivers, f"timeout={DRIVER_TIMEOUT}")
         self.ours: Sequence[Guest] = [node.guest for node in self._nodes if node.driver != "c"]
-        bed.each(lambda guest: guest.sh(f"modprobe lnet_selftest rpc_timeout={DRIVER_TIMEOUT}"))
+        bed.each(lambda guest: guest.sh(f"modprobe lnet_selftest rpc_timeout={RPC_TIMEOUT}"))
         self._bulk_sizes = itertools.cycle((1 << 20, 64 << 10, 1 << 20, 4 << 10))
         self._session = lustre.Session(*self._nodes)
 
