@@ -23,6 +23,7 @@ THEIRS = f"{MODULES}/updates/ko2iblnd.ko /etc/modprobe.d/ko2iblnd.conf /usr/sbin
 def lustre_site(guest):
     """Install LNet where its Debian package does, which depmod prefers by default."""
     node = Node(guest, "c")
+    del guest.env["LUSTRE"]  # It is meant for Lustre's test scripts, and make would take it.
     node.install_shipped_configuration()
     node.options(lnet="networks=o2ib(eth0)")
     guest.sh(

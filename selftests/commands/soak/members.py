@@ -117,7 +117,7 @@ class OverLnet:
             return False
         try:
             self._session.stop()
-            sizes = (1 << 10, next(self._bulk_sizes))
+            sizes = (1 << 10, self._bulk)
             self._session.start(lustre.both_ways(a, b, sizes, loops=None, concurrency=1))
         except CommandError as error:
             # lst's own commands may still meet the last of the fault.
@@ -144,9 +144,10 @@ class OverLnet:
         guest.sh("modprobe ko2iblnd")
 
     def recover(self) -> None:
+        self._bulk = next(self._bulk_sizes)
         wait_for(self._restart, "lst to start", RECOVERY, interval=0.5)
         for node in self._nodes:
-            self._session.progress(node, 1 << 20, RECOVERY)
+            self._session.progress(node, min(8 * self._bulk, 1 << 20), RECOVERY)
         if wrong := self._session.corruption():
             raise BedError("lst received wrong data:\n" + "\n".join(wrong))
 
