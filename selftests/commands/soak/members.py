@@ -106,7 +106,9 @@ class OverLnet:
     def __init__(self, bed: Bed, drivers: Sequence[Driver]) -> None:
         self._nodes = lustre.start(bed, drivers, f"timeout={DRIVER_TIMEOUT}")
         self.ours: Sequence[Guest] = [node.guest for node in self._nodes if node.driver != "c"]
-        bed.each(lambda guest: guest.sh(f"modprobe lnet_selftest rpc_timeout={RPC_TIMEOUT}"))
+        # A node would otherwise leave the session after 100 s without a word from the console.
+        options = f"rpc_timeout={RPC_TIMEOUT} session_timeout=0"
+        bed.each(lambda guest: guest.sh(f"modprobe lnet_selftest {options}"))
         self._bulk_sizes = itertools.cycle((1 << 20, 64 << 10, 1 << 20, 4 << 10))
         self._session = lustre.Session(*self._nodes)
 
