@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from bed import BedError, parallel, wait_for
+from bed import BedError, CommandError, parallel, wait_for
 
 from .node import Node
 
@@ -96,8 +96,16 @@ class Session:
         """Stop the batch, and wait for the RPCs in flight to finish."""
         if self._running:
             # The console sends no stop to a node that it has given up on, until that answers.
-            self._lst(f"query b{self._batch}", f"stop b{self._batch}")
+            wait_for(self._all_answer, "lst's nodes to answer", 180, 0.5)
+            self._lst(f"stop b{self._batch}")
             self._running = False
+
+    def _all_answer(self) -> bool:
+        try:
+            self._lst(f"query b{self._batch}")
+        except CommandError:
+            return False
+        return True
 
     def errors(self) -> list[str]:
         """Return lst's complaints in this session: failed RPCs and wrong data alike."""

@@ -267,7 +267,7 @@ def bond_on_one_device(bed):
     with Session(a, b) as session:
         session.start([Flow(a, b, kind, 64 * KIB, 2) for kind in ("read", "write")])
         session.progress(a, MIB)
-        # Soft-RoCE fails any queue pair that sends before the bond has switched.
+        # Soft-RoCE fails the queue pairs that were open when the bond switched.
         fail_active_member(a.guest)
         if a.guest.revive_soft_roce("bond0"):
             bed.note("soft-RoCE had to be restarted")
