@@ -112,14 +112,14 @@ class OverLnet:
         self._bulk_sizes = itertools.cycle((1 << 20, 64 << 10, 1 << 20, 4 << 10))
         self._session = lustre.Session(*self._nodes)
 
-    def _restart(self) -> bool:
+    def _restart(self, bulk: int) -> bool:
         """Start new traffic, since an lst test ends at its first failed RPC."""
         a, b = self._nodes
         if not a.reaches(b.nid, timeout=5):
             return False
         try:
             self._session.stop()
-            sizes = (1 << 10, self._bulk)
+            sizes = (1 << 10, bulk)
             self._session.start(lustre.both_ways(a, b, sizes, loops=None, concurrency=1))
         except CommandError as error:
             # lst's own commands may still meet the last of the fault.
@@ -146,10 +146,10 @@ class OverLnet:
         guest.sh("modprobe ko2iblnd")
 
     def recover(self) -> None:
-        self._bulk = next(self._bulk_sizes)
-        wait_for(self._restart, "lst to start", RECOVERY, interval=0.5)
+        bulk = next(self._bulk_sizes)
+        wait_for(lambda: self._restart(bulk), "lst to start", RECOVERY, interval=0.5)
         for node in self._nodes:
-            self._session.progress(node, min(8 * self._bulk, 1 << 20), RECOVERY)
+            self._session.progress(node, min(8 * bulk, 1 << 20), RECOVERY)
         if wrong := self._session.corruption():
             raise BedError("lst received wrong data:\n" + "\n".join(wrong))
 
