@@ -3,11 +3,13 @@
 
 import json
 import statistics
+import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from random import Random
 
+from .profile import Profile
 from .sampling import DRIVER_COUNTERS
 
 BASELINE = "c-c"
@@ -64,6 +66,8 @@ class Results:
     """By workload."""
     footprint: Series = field(default_factory=dict)
     depths: dict[str, dict[int, int | None]] = field(default_factory=dict)
+    profiles: dict[str, dict[str, list[Profile]]] = field(default_factory=dict)
+    """By workload and row: the client's, then the server's."""
 
     @staticmethod
     def add(series: Series, row: str, figures: dict[str, float]) -> None:
@@ -112,9 +116,20 @@ class Results:
                 )
         return _table("footprint (the server's memory; the client's time)", lines)
 
+    def _profile_text(self, workload: str) -> str:
+        lines = [f"{workload}: per cent of each guest's time"]
+        for row, profiles in self.profiles[workload].items():
+            for end, profile in zip(("client", "server"), profiles, strict=True):
+                lines.append(f"  {row}, {end}")
+                for shares in profile.values():
+                    text = ", ".join(f"{name} {share}" for name, share in shares.items())
+                    lines.append(textwrap.indent(textwrap.fill(text, 120), " " * 4))
+        return "\n".join([*lines, ""])
+
     def text(self) -> str:
         parts = [f"{key}: {value}" for key, value in self.setup.items()] + [""]
         parts += map(self._rate_table, self.rates)
+        parts += map(self._profile_text, self.profiles)
         if self.footprint:
             parts.append(self._footprint_table())
         for row, depths in self.depths.items():

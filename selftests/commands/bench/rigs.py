@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0
 """A client and a server with given drivers and options, over either LNet core."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import lustre
@@ -43,9 +45,6 @@ class End:
     options: str
 
 
-type Sampler = Callable[[], list[Sample]]
-
-
 class Rig(Protocol):
     """Guest a is the client and b the server. The drivers are loaded, with no net yet."""
 
@@ -55,8 +54,14 @@ class Rig(Protocol):
     def connect(self) -> bool:
         """Send one small request, and say whether it was answered."""
 
-    def measure(self, workload: Workload, sample: Sampler) -> tuple[float, list[Sample]]:
-        """Call `sample` while the workload runs; return its RPCs per second too."""
+    def start(self, workload: Workload) -> None:
+        """Start a workload that has no end."""
+
+    def rate(self, samples: Sequence[Sample]) -> float:
+        """Return its RPCs per second in the turn that gave `samples`."""
+
+    def stop(self) -> None:
+        """Stop it, and fail if any RPC did."""
 
     def close(self) -> None:
         """Unload the drivers."""
@@ -73,7 +78,11 @@ class OverLnet:
             return node
 
         self._nodes = bed.each(load)
-        self._session: lustre.Session | None = None
+        self._sessions = ExitStack()
+
+    @cached_property
+    def _session(self) -> lustre.Session:
+        return self._sessions.enter_context(lustre.Session(*self._nodes))
 
     def up(self) -> None:
         parallel(lustre.Node.add_net, self._nodes)
@@ -81,22 +90,23 @@ class OverLnet:
     def connect(self) -> bool:
         return self._nodes[0].reaches(self._nodes[1].nid)
 
-    def measure(self, workload: Workload, sample: Sampler) -> tuple[float, list[Sample]]:
+    def start(self, workload: Workload) -> None:
         client, server = self._nodes
-        self._session = self._session or lustre.Session(client, server)
-        flow = lustre.Flow(
+        self._flow = lustre.Flow(
             client, server, workload.kind, workload.size, workload.concurrency, check=False
         )
-        self._session.start([flow])
-        samples = sample()
+        self._session.start([self._flow])
+
+    def rate(self, samples: Sequence[Sample]) -> float:
+        received = samples[self._flow.sink.guest.index]["lnet_bytes_received"]
+        return received / (self._flow.size + RPC_BYTES)
+
+    def stop(self) -> None:
         self._session.stop()
         self._session.check()
-        received = samples[flow.sink.guest.index]["lnet_bytes_received"]
-        return received / (workload.size + RPC_BYTES), samples
 
     def close(self) -> None:
-        if self._session:
-            self._session.close()
+        self._sessions.close()
         parallel(lustre.Node.unload_driver, self._nodes)
 
 
@@ -116,10 +126,10 @@ class OverStandin:
     def connect(self) -> bool:
         return self._nodes[0].put(self._nodes[1].nid).ok == 1
 
-    def measure(self, workload: Workload, sample: Sampler) -> tuple[float, list[Sample]]:
+    def start(self, workload: Workload) -> None:
         client, server = self._nodes
         unchecked = standin.Shape(unchecked=True)
-        traffic = client.send(
+        self._traffic = client.send(
             server.nid,
             "get" if workload.kind == "read" else "put",
             workload.size,
@@ -128,8 +138,14 @@ class OverStandin:
             local=unchecked,
             remote=unchecked,
         )
-        samples = sample()
-        return traffic.stop().check().rate, samples
+        self._seen = self._traffic.poll()
+
+    def rate(self, samples: Sequence[Sample]) -> float:
+        before, self._seen = self._seen, self._traffic.poll()
+        return (self._seen.ok - before.ok) / (self._seen.seconds - before.seconds)
+
+    def stop(self) -> None:
+        self._traffic.stop().check()
 
     def close(self) -> None:
         parallel(standin.Node.unload, self._nodes)

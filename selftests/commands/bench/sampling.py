@@ -12,22 +12,23 @@ type Sample = dict[str, float]
 
 DRIVER_COUNTERS = ("work_requests", "doorbells", "completions", "wakeups")
 MESSAGE_COUNTERS = ("messages_sent", "messages_received")
-WARM_UP = 0.3
 
 # Only builtins run, and the guest reads the clock itself: a process started on
 # a saturated guest waits too long for the host's clock to be of use.
-SAMPLER = """
-nap() {{ read -r -t "$1"; }}
-snapshot() {{
+SAMPLER = r"""
+snapshot() {
     local lnet= driver= stat now
     read -r -d '' stat </proc/stat
     read -r -d '' driver </sys/kernel/debug/ko2iblnd/interfaces
     read -r lnet </sys/kernel/debug/lnet/stats
     now=$EPOCHREALTIME
     taken+=("$now" "$lnet" "$stat" "$driver")
-}}
-nap {warm_up}; snapshot; nap {seconds}; snapshot
-printf '%s\\0' "${{taken[@]}}"
+} 2>/dev/null
+while read -r seconds; do
+    taken=()
+    snapshot; read -r -t "$seconds"; snapshot
+    printf '%s\0' "${taken[@]}" $'\nend\n'
+done
 """
 
 
@@ -42,12 +43,18 @@ def _counters(lnet: str, stat: str, driver: str) -> Counter[str]:
     return counters
 
 
-def sample(guest: Guest, seconds: float) -> Sample:
-    """Watch a guest's counters for a while."""
-    job = guest.spawn(SAMPLER.format(warm_up=WARM_UP, seconds=seconds))
-    began, *fields = job.wait(seconds + 120).out.split("\0")
-    first, ended, last = _counters(*fields[:3]), fields[3], _counters(*fields[4:7])
-    return {name: (last[name] - first[name]) / (float(ended) - float(began)) for name in last}
+class Sampler:
+    """Watches one guest's counters, when asked to."""
+
+    def __init__(self, guest: Guest) -> None:
+        self._job = guest.spawn(SAMPLER)
+
+    def __call__(self, seconds: float) -> Sample:
+        self._job.send(f"{seconds}\n")
+        text = "\n".join(iter(lambda: self._job.readline(seconds + 120), "end"))
+        began, *fields = text.lstrip("\0").split("\0")
+        first, ended, last = _counters(*fields[:3]), fields[3], _counters(*fields[4:7])
+        return {name: (last[name] - first[name]) / (float(ended) - float(began)) for name in last}
 
 
 def _free_kib(guest: Guest) -> int:

@@ -1,0 +1,43 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What to measure, from the variables given to make."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from bed import BedError, builds
+from bed.kernels import System
+from bed.util import choices, number, setting
+
+from .rigs import WORKLOADS, End
+
+# On rxe the C driver cannot connect at twice this depth.
+C_TUNED = "peer_credits=64 peer_credits_hiw=32 credits=1024 ntx=2048 fmr_pool_size=2048"
+
+
+class Plan:
+    def __init__(self, system: System) -> None:
+        both = f"peer_credits=32 {setting('OPTIONS', '')}".strip()
+        driver: builds.Driver = "rust" if system.lustre else "standin"
+        ours = End(driver, f"{both} {setting('RUST_OPTIONS', '')}".strip())
+        rows = {"rust-rust": (ours, ours)}
+        self.ends = {"rust": ours, "rust-srq": End(driver, f"{ours.options} use_srq=1")}
+        if system.lustre:
+            c, tuned = End("c", both), End("c", setting("C_TUNED", C_TUNED))
+            rows = {"c-c": (c, c), "control": (c, c), "c-tuned": (tuned, tuned), **rows}
+            rows |= {"rust-c": (ours, c), "c-rust": (c, ours)}
+            self.ends = {"c": c, **self.ends}
+        if variant := setting("VARIANT", ""):
+            rows["variant"] = (End(driver, f"{ours.options} {variant}"),) * 2
+        self.rows: Mapping[str, Sequence[End]] = {row: rows[row] for row in choices("ROWS", rows)}
+        self.workloads = choices("WORKLOADS", WORKLOADS) if self.rows else []
+        self.rounds = number("ROUNDS", 24)
+        self.milliseconds = number("SAMPLE_MS", 500)
+        self.profile = setting("PROFILE", "0", ("0", "1")) == "1"
+        # Whoever names workloads is tuning them, and has no use for the rest.
+        os.environ.setdefault("FOOTPRINT", "none" if setting("WORKLOADS", "") else "*")
+        self.ends = {name: self.ends[name] for name in choices("FOOTPRINT", self.ends)}
+        if not self.workloads and not self.ends:
+            raise BedError("ROWS, WORKLOADS and FOOTPRINT leave nothing to measure")
+
+    def everyone(self) -> list[End]:
+        return [*self.ends.values(), *(end for ends in self.rows.values() for end in ends)]
