@@ -230,10 +230,10 @@ class Guest:
         self.monitor("set_link", name=f"eth{link}", up=up)
         (self._unplugged.discard if up else self._unplugged.add)(link)
 
-    def add_rdma(self, link: int = 0) -> None:
-        """Put the test's kind of RDMA device, rxe<link> or siw<link>, on eth<link>."""
+    def add_rdma(self, link: int = 0, interface: str = "") -> None:
+        """Put the test's kind of RDMA device, rxe<link> or siw<link>, on eth<link> by default."""
         fabric = self._network[0]
-        self.sh(f"rdma link add {fabric}{link} type {fabric} netdev eth{link}")
+        self.sh(f"rdma link add {fabric}{link} type {fabric} netdev {interface or f'eth{link}'}")
 
     def revive_soft_roce(self, interface: str = "eth0") -> bool:
         """Make the first RDMA device again if it has lost its management queue pair.
@@ -244,7 +244,7 @@ class Guest:
         dead = "state ERR" in self.sh("rdma resource show qp lqpn 1")
         if dead:
             self.delete_rdma()
-            self.sh(f"rdma link add rxe0 type rxe netdev {interface}")
+            self.add_rdma(interface=interface)
         return dead
 
     def delete_rdma(self, link: int = 0, timeout: float = TIMEOUT) -> None:
