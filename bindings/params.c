@@ -29,6 +29,7 @@ struct o2ib_param_values o2ib_params = {
 	.wrq_sge = 2,
 	.tos = -1,
 	.persistent_peers = "",
+	.direct_get = -1,
 	.max_connections = 1048576,
 	.max_handshakes = 131072,
 };
@@ -68,7 +69,7 @@ PARAM(tos, int, 0444, "type of service of outgoing connections (-1: none, or 0 t
 PARAM(persistent_peers, charp, 0444, "NIDs to stay connected to, separated by commas");
 PARAM(use_srq, int, 0444, "share one receive queue among an interface's connections");
 PARAM(busy_poll, uint, 0644, "microseconds a scheduler polls before it sleeps (0 to 1000)");
-PARAM(direct_get, int, 0644, "send GET_REQ to C peers too, failing their short replies");
+PARAM(direct_get, int, 0644, "send GET_REQ to C peers (-1: for bulk data, 0: never, 1: always)");
 PARAM(max_connections, uint, 0644, "connections per interface past which requests are rejected");
 PARAM(max_handshakes, uint, 0644,
       "incoming handshakes per interface past which requests are rejected");

@@ -38,7 +38,6 @@ def short_get_between_c_nodes_loses_data(bed):
 def short_get_with_a_c_peer(bed):
     a, b = getters(bed, ("rust", "c"))
     assert_intact(b, a, SHORT + WHOLE_OR_EMPTY)
-    a.set_parameter("direct_get", 0)
     assert_intact(a, b, SHORT + WHOLE_OR_EMPTY)
 
     a.set_parameter("direct_get", 1)

@@ -181,13 +181,21 @@ def short_get_from_a_stranger(bed):
     request, report = served(node, peer, link, "get", 20_000, portal=4, **short)
     assert (request.type, report.check().length) == (Type.IMMEDIATE, 5000)
 
+    def direct_reply_fails(portal):
+        traffic = node.send(peer.nid, "get", 20_000, portal=portal)
+        link.send(Type.GET_DONE, cookie=link.take(Type.GET_REQ).cookie, status=5000)
+        assert traffic.wait().errors == {(EIO, Health.OK)}
+
+    ost_bulk = 8
+    direct_reply_fails(ost_bulk)
+    node.tune(direct_get=0)
+    request, report = served(node, peer, link, "get", 20_000, portal=ost_bulk, **short)
+    assert (request.type, report.check().length) == (Type.IMMEDIATE, 5000)
+
     node.tune(direct_get=1)
     request, report = served(node, peer, link, "get", 20_000, portal=0, **short)
     assert (request.type, report.check().length) == (Type.IMMEDIATE, 5000)
-
-    traffic = node.send(peer.nid, "get", 20_000, portal=4)
-    link.send(Type.GET_DONE, cookie=link.take(Type.GET_REQ).cookie, status=5000)
-    assert traffic.wait().errors == {(EIO, Health.OK)}
+    direct_reply_fails(4)
     assert link.put(1) == 1
 
 

@@ -7,6 +7,7 @@ use crate::os::{self, params, Result};
 use crate::proto::channel::Clock;
 use crate::proto::nid::Nid;
 use crate::proto::outcome::Errno;
+use crate::proto::route::DirectGet;
 use crate::proto::text::Printable;
 use crate::proto::time::Span;
 use crate::proto::tunables::{self, BadValue, Tunables};
@@ -97,6 +98,10 @@ pub(super) fn service() -> u16 {
 
 pub(super) fn summed() -> bool {
     params::cksum() != 0
+}
+
+pub(super) fn direct_get() -> DirectGet {
+    DirectGet::from_parameter(params::direct_get())
 }
 
 pub(super) fn busy_poll() -> Span {

@@ -8,7 +8,7 @@ use crate::lnet::{Msg, Ni};
 use crate::os::{Counted, Gauge, Node, PageOwner, Result};
 use crate::proto::channel::Request;
 use crate::proto::outcome::{Errno, Failure, Outcome};
-use crate::proto::route;
+use crate::proto::route::{self, DirectGet};
 use crate::proto::time::Instant;
 use crate::proto::wire::{Descriptor, Features, LnetHeader, LnetType, RemoteKey, LNET_HEADER_SIZE};
 use crate::rdma::{Cargo, Revoked, Sink, Source};
@@ -66,7 +66,7 @@ impl Transfer {
         ni: &Ni,
         stock: &Stock,
         features: Features,
-        direct_get: bool,
+        direct_get: DirectGet,
     ) -> core::result::Result<(), Failure> {
         let msg = self.msg.as_mut().ok_or(Failure::local(Errno::EINVAL))?;
         if let Some(failure) = msg.injected_failure() {

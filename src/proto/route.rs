@@ -7,6 +7,36 @@ use super::wire::{Features, LnetHeader, LnetType, MAX_IMMEDIATE, MAX_PAYLOAD};
 
 /// LNet's own portal, where a ping is answered with less than was asked for.
 const PING_PORTAL: u32 = 0;
+/// Where object servers, metadata servers and `lnet_selftest` fetch bulk data. They know its length.
+const BULK_PORTALS: [u32; 3] = [8, 14, 52];
+
+/// Which GETs go directly to a peer that may lose a short reply, and so fail if they get one.
+#[derive(Clone, Copy, Debug)]
+pub enum DirectGet {
+    Never,
+    /// Those for which a short reply is an error anyway.
+    Bulk,
+    /// All but pings.
+    Always,
+}
+
+impl DirectGet {
+    pub fn from_parameter(value: i32) -> Self {
+        match value {
+            -1 => Self::Bulk,
+            0 => Self::Never,
+            _ => Self::Always,
+        }
+    }
+
+    fn covers(self, portal: u32) -> bool {
+        match self {
+            Self::Never => false,
+            Self::Bulk => BULK_PORTALS.contains(&portal),
+            Self::Always => portal != PING_PORTAL,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Send<'a> {
@@ -24,7 +54,7 @@ impl Send<'_> {
     /// The C driver loses a reply that is shorter than a GET_REQ's sink. So a peer that has not
     /// announced [`Features::SHORT_GET`] gets an immediate GET, and answers with a PUT_REQ, unless
     /// `direct_get` says that replies will fill their sinks.
-    pub fn route(&self, peer: Features, direct_get: bool) -> Option<Request> {
+    pub fn route(&self, peer: Features, direct_get: DirectGet) -> Option<Request> {
         let small = self.len == 0 || (self.len as usize <= MAX_IMMEDIATE && !self.gpu);
         let fits = self.len <= MAX_PAYLOAD;
         match self.header.kind()? {
@@ -32,8 +62,8 @@ impl Send<'_> {
             LnetType::Put | LnetType::Reply if small => Some(Request::Immediate),
             LnetType::Put | LnetType::Reply => fits.then_some(Request::Put),
             LnetType::Get => {
-                let trusted = peer.has(Features::SHORT_GET)
-                    || (direct_get && self.header.get_portal() != PING_PORTAL);
+                let trusted =
+                    peer.has(Features::SHORT_GET) || direct_get.covers(self.header.get_portal());
                 let direct = trusted && fits && !small && !self.routed;
                 Some(if direct {
                     Request::Get

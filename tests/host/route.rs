@@ -4,7 +4,7 @@
 
 use crate::support::lnet_header;
 use ko2iblnd::proto::channel::Request::{self, Get, Immediate, Put};
-use ko2iblnd::proto::route::Send;
+use ko2iblnd::proto::route::{DirectGet, Send};
 use ko2iblnd::proto::wire::{Features, LnetHeader};
 
 const ACK: u8 = 0;
@@ -22,7 +22,7 @@ fn route(kind: u8, len: u32, gpu: bool, routed: bool) -> Option<Request> {
         gpu,
         routed,
     }
-    .route(Features::SHORT_GET, false)
+    .route(Features::SHORT_GET, DirectGet::Never)
 }
 
 #[test]
@@ -59,20 +59,24 @@ fn nothing_over_1_mib_is_described_and_hello_is_not_sent() {
 }
 
 #[test]
-fn a_c_peer_gets_get_req_only_by_choice_and_never_for_a_ping() {
-    for (direct_get, portal, expected) in [
-        (false, 52, Immediate),
-        (true, 52, Get),
-        (true, 0, Immediate),
-    ] {
-        let mut header = lnet_header(GET, 0);
-        header[56] = portal;
-        let send = Send {
-            header: LnetHeader(&header),
-            len: 8192,
-            gpu: false,
-            routed: false,
-        };
-        assert_eq!(send.route(Features::NONE, direct_get), Some(expected));
+fn a_c_peer_gets_get_req_for_bulk_data_or_by_choice_and_never_for_a_ping() {
+    for (parameter, direct) in [(0, &[][..]), (-1, &[8, 14, 52]), (1, &[4, 8, 14, 52, 60])] {
+        for portal in [0, 4, 8, 14, 52, 60] {
+            let mut header = lnet_header(GET, 0);
+            header[56] = portal;
+            let send = Send {
+                header: LnetHeader(&header),
+                len: 8192,
+                gpu: false,
+                routed: false,
+            };
+            let expected = if direct.contains(&portal) {
+                Get
+            } else {
+                Immediate
+            };
+            let route = send.route(Features::NONE, DirectGet::from_parameter(parameter));
+            assert_eq!(route, Some(expected), "{parameter}, portal {portal}");
+        }
     }
 }

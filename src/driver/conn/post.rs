@@ -9,7 +9,7 @@ use crate::driver::stock::Stock;
 use crate::driver::transfer::Transfer;
 use crate::lnet::Msg;
 use crate::os::trace::Subject;
-use crate::os::{self, params, Node};
+use crate::os::{self, Node};
 use crate::proto::channel::{Blocked, Clock, Outgoing, Stall, Tag, Transmit, Wait, Written};
 use crate::proto::handshake::Agreement;
 use crate::proto::outcome::Outcome;
@@ -210,7 +210,7 @@ impl Conn {
             return Err(transfer);
         };
         if let Err(failure) =
-            transfer.prepare(&self.net.ni, &stock, features, params::direct_get() != 0)
+            transfer.prepare(&self.net.ni, &stock, features, settings::direct_get())
         {
             self.finish(transfer, Some(&stock), Err(failure));
             return Ok(());

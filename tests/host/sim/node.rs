@@ -12,6 +12,7 @@ use ko2iblnd::proto::dial::Dialler;
 use ko2iblnd::proto::handshake::{Host, Offer};
 use ko2iblnd::proto::lifecycle::Phase;
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
+use ko2iblnd::proto::route::DirectGet;
 use ko2iblnd::proto::sizing;
 use ko2iblnd::proto::time::Instant;
 use ko2iblnd::proto::tunables::Tunables;
@@ -34,7 +35,7 @@ pub struct Settings {
     pub dialect: Dialect,
     pub order: Order,
     pub summed: bool,
-    pub direct_get: bool,
+    pub direct_get: DirectGet,
     pub persistent: bool,
     /// A cap on the send queue, to fill it with little traffic.
     pub send_slots: u32,
@@ -65,7 +66,7 @@ impl Settings {
             },
             order: pick(rng, &[Order::Little, Order::Little, Order::Big]),
             summed: rng.u8(..16) == 0,
-            direct_get: rng.bool(),
+            direct_get: DirectGet::from_parameter(rng.bool().into()),
             persistent: rng.u8(..4) == 0,
             send_slots: pick(rng, &[2, 5, 12, u32::MAX, u32::MAX]),
         }
