@@ -5,7 +5,7 @@ import signal
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from . import builds, qemu
@@ -14,7 +14,7 @@ from .guest import FABRIC_MODULES, KERNEL_REPORT, Guest, Hardware
 from .kernels import System
 from .ktap import Outcome, Report
 from .registry import Test
-from .util import BedError, Skip, Timeout, say, setting
+from .util import BedError, Skip, Timeout, parallel, say, setting
 
 CONSOLE_LINES = 40
 
@@ -69,18 +69,34 @@ def _verdict(bed: Bed, error: Exception | None) -> str:
 
 
 @contextmanager
-def session(kind: str, system: System, hardware: Hardware | None = None) -> Iterator[Bed]:
-    """Boot a pair of guests for a command other than a test, and judge them as a test's."""
-    say(f"booting two guests: {system.kernel.name} kernel, {qemu.accelerator(system.kernel)}")
-    with Bed([system] * 2, log_directory(kind), hardware=hardware) as bed:
+def sessions(
+    kind: str, system: System, hardware: Hardware | None, count: int
+) -> Iterator[list[Bed]]:
+    """Boot pairs of guests for a command other than a test, and judge them as a test's."""
+    how = f"{system.kernel.name} kernel, {qemu.accelerator(system.kernel)}"
+    say(f"booting {2 * count} guests: {how}")
+    with ExitStack() as stack:
+        beds = [
+            stack.enter_context(Bed([system] * 2, log_directory(kind), hardware=hardware))
+            for _ in range(count)
+        ]
         try:
-            bed.start(setting("FABRIC", "rxe", FABRIC_MODULES))
-            yield bed
-            bed.clean()
+            for bed in beds:
+                bed.start(setting("FABRIC", "rxe", FABRIC_MODULES))
+            yield beds
+            parallel(Bed.clean, beds)
         except Exception as error:
-            raise BedError(_verdict(bed, error)) from error
-        if problem := _verdict(bed, None):
+            others = "".join(_verdict(bed, None) for bed in beds[1:])
+            raise BedError(_verdict(beds[0], error) + others) from error
+        if problem := "".join(_verdict(bed, None) for bed in beds):
             raise BedError(problem)
+
+
+@contextmanager
+def session(kind: str, system: System, hardware: Hardware | None = None) -> Iterator[Bed]:
+    """Boot one pair."""
+    with sessions(kind, system, hardware, 1) as (bed,):
+        yield bed
 
 
 def _attempt(test: Test, bed: Bed) -> Outcome:

@@ -1,14 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Traffic from lnet_selftest: verified runs, background load and rates."""
+"""Traffic from lnet_selftest: verified runs and background load."""
 
 import re
-import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from bed import BedError, CommandError, parallel, wait_for
+from bed import BedError, CommandError, Job, parallel, wait_for
 
 from .node import Node
 
@@ -57,6 +56,7 @@ class Session:
         self.nodes = nodes
         self._batch = 0
         self._running = False
+        self._pausing: Job | None = None
         parallel(lambda node: node.guest.sh("modprobe lnet_selftest"), nodes)
         groups = [f"add_group {node.guest.name} {node.nid}" for node in nodes]
         self._lst("new_session --force --timeout 100000 bed", *groups)
@@ -77,14 +77,30 @@ class Session:
         script = " && ".join(f"lst {command} 2>&1" for command in commands)
         return self.nodes[0].guest.sh(f"export LST_SESSION=1; {script}", timeout=300)
 
-    def start(self, flows: Sequence[Flow]) -> None:
-        """Start all flows at once, as a new batch."""
+    def prepare(self, flows: Sequence[Flow]) -> None:
+        """Make a new batch of flows."""
         self._batch += 1
         batch = f"b{self._batch}"
         tests = [f"add_test --batch {batch} {flow.arguments()}" for flow in flows]
         self._lst(f"add_batch {batch}", *tests)
-        self._running = True
-        self._lst(f"run {batch}")
+
+    def resume(self) -> None:
+        """Start the batch, which may have run before."""
+        if self._pausing:
+            self._pausing.wait(300)
+        self._running, self._pausing = True, None
+        self._lst(f"run b{self._batch}")
+
+    def pause(self) -> None:
+        """Stop the batch without waiting for the RPCs in flight, which takes lst a second."""
+        stop = f"LST_SESSION=1 stdbuf -oL lst stop b{self._batch}"
+        self._running, self._pausing = False, self.nodes[0].guest.spawn(stop)
+        self._pausing.readline(300)
+
+    def start(self, flows: Sequence[Flow]) -> None:
+        """Start all flows at once, as a new batch."""
+        self.prepare(flows)
+        self.resume()
 
     def wait(self, timeout: float = 240) -> None:
         """Wait for the batch to end."""
@@ -94,6 +110,8 @@ class Session:
 
     def stop(self) -> None:
         """Stop the batch, and wait for the RPCs in flight to finish."""
+        if self._pausing:
+            self._pausing.wait(300)
         if self._running:
             # The console sends no stop to a node that it has given up on, until that answers.
             wait_for(self._all_answer, "lst's nodes to answer", 180, 0.5)
@@ -142,22 +160,6 @@ class Session:
         """Wait until `node` has received `size` more bytes."""
         goal = node.counters().received_bytes + size
         wait_for(lambda: node.counters().received_bytes >= goal, "traffic", timeout, 0.3)
-
-    def sample(self, flow: Flow, seconds: float) -> tuple[float, float]:
-        """Watch the only running flow; return the RPCs that it did and the time taken."""
-        first, began = flow.sink.counters(), time.monotonic()
-        time.sleep(seconds)
-        last, ended = flow.sink.counters(), time.monotonic()
-        return (last.received_bytes - first.received_bytes) / (flow.size + RPC_BYTES), ended - began
-
-    def rate(self, flow: Flow, seconds: float, warm_up: float = 1) -> float:
-        """Run an endless flow for a while, and return its RPCs per second."""
-        self.start([flow])
-        time.sleep(warm_up)
-        rpcs, elapsed = self.sample(flow, seconds)
-        self.stop()
-        self.check()
-        return rpcs / elapsed
 
 
 def both_ways(

@@ -3,12 +3,11 @@
 
 import os
 import re
-from contextlib import ExitStack
 from pathlib import Path
 
 from bed import Bed, builds, kernels, qemu
 from bed.guest import Hardware
-from bed.runner import session
+from bed.runner import session, sessions
 from bed.util import number, say
 
 from . import plot, rates
@@ -58,10 +57,8 @@ def main() -> None:
         builds.modules_directory(system, end.driver)
     results = Results({})
     cpus = number("CPUS", 1)
-    with ExitStack() as stack:
-        if plan.workloads:
-            hardware = Hardware(cpus)
-            beds = [stack.enter_context(session("bench", system, hardware)) for _ in plan.rows]
+    if plan.workloads:
+        with sessions("bench", system, Hardware(cpus), len(plan.rows)) as beds:
             rates.measure(beds, plan, results)
     with session("bench", system, Hardware(cpus, memory=2048)) as bed:
         _footprints(bed, plan, results)

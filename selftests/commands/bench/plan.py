@@ -30,8 +30,8 @@ class Plan:
             rows["variant"] = (End(driver, f"{ours.options} {variant}"),) * 2
         self.rows: Mapping[str, Sequence[End]] = {row: rows[row] for row in choices("ROWS", rows)}
         self.workloads = choices("WORKLOADS", WORKLOADS) if self.rows else []
-        self.rounds = number("ROUNDS", 24)
-        self.milliseconds = number("SAMPLE_MS", 500)
+        self.rounds = number("ROUNDS", 16)
+        self.milliseconds = number("SAMPLE_MS", 1000)
         self.profile = setting("PROFILE", "0", ("0", "1")) == "1"
         # Whoever names workloads is tuning them, and has no use for the rest.
         os.environ.setdefault("FOOTPRINT", "none" if setting("WORKLOADS", "") else "*")

@@ -1,13 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0
 """Rates, from rows that take turns.
 
-A host's speed drifts by more than the drivers differ. So each row has its own pair of guests, all
-run the same workload, and only one pair is awake at a time. A paused guest's clock stands still.
+A host's speed drifts by more than the drivers differ. So each row has its own pair of guests, and
+all run one workload within seconds of each other. The others are idle meanwhile, not paused: QEMU
+drops the packets of a guest that it pauses.
 """
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from itertools import batched, cycle, islice
 from random import Random
 
@@ -15,20 +16,22 @@ from bed import Bed, BedError, parallel
 from bed.util import say
 
 from .plan import Plan
-from .profile import profile
+from .profile import Profile, profile
 from .results import Results, spread
 from .rigs import MIB, WORKLOADS, End, Workload, rig
 from .sampling import DRIVER_COUNTERS, MESSAGE_COUNTERS, Sample, Sampler
 
-ROUNDS_PER_LOAD = 8
+ROUNDS_PER_LOAD = 4
 """Then the rows change guests and load their drivers afresh, so that no luck lasts."""
-WARM_UP = 0.3
+WARM_UP = 0.2
 
 
 def _figures(workload: Workload, rate: float, samples: Sequence[Sample]) -> dict[str, float]:
     def total(*names: str) -> float:
         return sum(each.get(name, 0) for each in samples for name in names)
 
+    if not rate:
+        raise BedError(f"no traffic flowed in {workload}")
     figures = {
         "rpcs_per_second": rate,
         "context_switches_per_rpc": total("context_switches") / rate,
@@ -44,7 +47,7 @@ def _figures(workload: Workload, rate: float, samples: Sequence[Sample]) -> dict
 
 
 class Row:
-    """A connected pair of nodes, paused between its turns."""
+    """A connected pair of nodes."""
 
     def __init__(self, name: str, bed: Bed, ends: Sequence[End]) -> None:
         self.name, self.bed = name, bed
@@ -53,40 +56,25 @@ class Row:
         self.rig.up()
         if not self.rig.connect():
             raise BedError(f"the nodes of row {name} cannot connect")
-        self._tell("stop")
-
-    def _tell(self, command: str) -> None:
-        self.bed.each(lambda guest: guest.monitor(command))
-
-    @contextmanager
-    def awake(self) -> Iterator[None]:
-        self._tell("cont")
-        yield
-        self._tell("stop")
-
-    def start(self, workload: Workload) -> None:
-        with self.awake():
-            self.rig.start(workload)
-            time.sleep(WARM_UP)
-
-    def turn(self, workload: Workload, seconds: float) -> dict[str, float]:
-        """Measure the running workload; for longer, if not one RPC ends in that time."""
-        with self.awake():
-            for stretch in (1, 4, 16):
-                samples = self._watch(seconds * stretch)
-                if rate := self.rig.rate(samples):
-                    return _figures(workload, rate, samples)
-        raise BedError(f"no traffic flowed in {workload} of row {self.name}")
 
     def _watch(self, seconds: float) -> list[Sample]:
+        time.sleep(WARM_UP)
         return parallel(lambda sampler: sampler(seconds), self._samplers)
 
-    def stop(self) -> None:
-        with self.awake():
-            self.rig.stop()
+    def turn(self, workload: Workload, seconds: float) -> dict[str, float]:
+        return _figures(workload, *self.rig.measure(partial(self._watch, seconds)))
+
+    def profile(self) -> list[Profile]:
+        profiles: list[Profile] = []
+
+        def watch() -> list[Sample]:
+            profiles.extend(self.bed.each(profile))
+            return self._watch(WARM_UP)
+
+        self.rig.measure(watch)
+        return profiles
 
     def close(self) -> None:
-        self._tell("cont")
         self.rig.close()
         self.bed.clean()
 
@@ -94,17 +82,14 @@ class Row:
 def _race(rows: Sequence[Row], name: str, rounds: Sequence[int], plan: Plan, out: Results) -> None:
     workload = WORKLOADS[name]
     # The usual time holds too few of the largest transfers.
-    seconds = plan.milliseconds / 1000 * (3 if workload.size == MIB else 1)
-    for row in rows:
-        row.start(workload)
+    seconds = plan.milliseconds / 1000 * (2 if workload.size == MIB else 1)
+    parallel(lambda row: row.rig.prepare(workload), rows)
     for each in rounds:
         for row in Random(each).sample(rows, len(rows)):
             out.add(out.rates[name], row.name, row.turn(workload, seconds))
-    for row in rows:
-        if plan.profile and rounds[-1] == plan.rounds - 1:
-            with row.awake():
-                out.profiles.setdefault(name, {})[row.name] = row.bed.each(profile)
-        row.stop()
+    if plan.profile and rounds[-1] == plan.rounds - 1:
+        out.profiles[name] = {row.name: row.profile() for row in rows}
+    parallel(lambda row: row.rig.check(), rows)
 
 
 def measure(beds: Sequence[Bed], plan: Plan, results: Results) -> None:

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """A client and a server with given drivers and options, over either LNet core."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,6 +45,9 @@ class End:
     options: str
 
 
+type Watch = Callable[[], list[Sample]]
+
+
 class Rig(Protocol):
     """Guest a is the client and b the server. The drivers are loaded, with no net yet."""
 
@@ -54,14 +57,14 @@ class Rig(Protocol):
     def connect(self) -> bool:
         """Send one small request, and say whether it was answered."""
 
-    def start(self, workload: Workload) -> None:
-        """Start a workload that has no end."""
+    def prepare(self, workload: Workload) -> None:
+        """Choose the workload of the next turns."""
 
-    def rate(self, samples: Sequence[Sample]) -> float:
-        """Return its RPCs per second in the turn that gave `samples`."""
+    def measure(self, watch: Watch) -> tuple[float, list[Sample]]:
+        """Run it while `watch` does; return its RPCs per second too."""
 
-    def stop(self) -> None:
-        """Stop it, and fail if any RPC did."""
+    def check(self) -> None:
+        """Fail if any RPC did."""
 
     def close(self) -> None:
         """Unload the drivers."""
@@ -90,18 +93,21 @@ class OverLnet:
     def connect(self) -> bool:
         return self._nodes[0].reaches(self._nodes[1].nid)
 
-    def start(self, workload: Workload) -> None:
+    def prepare(self, workload: Workload) -> None:
         client, server = self._nodes
         self._flow = lustre.Flow(
             client, server, workload.kind, workload.size, workload.concurrency, check=False
         )
-        self._session.start([self._flow])
+        self._session.prepare([self._flow])
 
-    def rate(self, samples: Sequence[Sample]) -> float:
+    def measure(self, watch: Watch) -> tuple[float, list[Sample]]:
+        self._session.resume()
+        samples = watch()
+        self._session.pause()
         received = samples[self._flow.sink.guest.index]["lnet_bytes_received"]
-        return received / (self._flow.size + RPC_BYTES)
+        return received / (self._flow.size + RPC_BYTES), samples
 
-    def stop(self) -> None:
+    def check(self) -> None:
         self._session.stop()
         self._session.check()
 
@@ -126,10 +132,13 @@ class OverStandin:
     def connect(self) -> bool:
         return self._nodes[0].put(self._nodes[1].nid).ok == 1
 
-    def start(self, workload: Workload) -> None:
-        client, server = self._nodes
+    def prepare(self, workload: Workload) -> None:
+        self._workload = workload
+
+    def measure(self, watch: Watch) -> tuple[float, list[Sample]]:
+        (client, server), workload = self._nodes, self._workload
         unchecked = standin.Shape(unchecked=True)
-        self._traffic = client.send(
+        traffic = client.send(
             server.nid,
             "get" if workload.kind == "read" else "put",
             workload.size,
@@ -138,14 +147,11 @@ class OverStandin:
             local=unchecked,
             remote=unchecked,
         )
-        self._seen = self._traffic.poll()
+        samples = watch()
+        return traffic.stop().check().rate, samples
 
-    def rate(self, samples: Sequence[Sample]) -> float:
-        before, self._seen = self._seen, self._traffic.poll()
-        return (self._seen.ok - before.ok) / (self._seen.seconds - before.seconds)
-
-    def stop(self) -> None:
-        self._traffic.stop().check()
+    def check(self) -> None:
+        """Each turn has been checked already."""
 
     def close(self) -> None:
         parallel(standin.Node.unload, self._nodes)
