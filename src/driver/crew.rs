@@ -105,7 +105,6 @@ impl Team {
                     }
                     while let Some(place) = queue.next(running) {
                         Conn::serve(place, &mut jobs);
-                        os::cond_resched();
                     }
                 },
             )?;
@@ -146,8 +145,6 @@ fn connd(lnd: &Lnd, running: &Running) {
 fn reaper(lnd: &Lnd, running: &Running) {
     while let Some(place) = lnd.reaper.next(running) {
         place.reap();
-        drop(place);
-        os::cond_resched();
     }
 }
 

@@ -4,7 +4,8 @@
 
 use super::conn::Conn;
 use crate::os::netdev::Watcher;
-use crate::os::{alloc, pin_data, pin_init, Arc, IrqLock, Node, Queue, Result, Running, Signal};
+use crate::os::{self, alloc, pin_data, pin_init};
+use crate::os::{Arc, IrqLock, Node, Queue, Result, Running, Signal};
 use crate::proto::time::Span;
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -74,15 +75,19 @@ impl RunQueue {
     }
 
     /// Sleeps until there is work, or gives `None` when the thread should stop.
+    ///
+    /// It yields the CPU only with work waiting, or it might get it back merely to fall asleep.
     pub(super) fn next(&self, running: &Running) -> Option<Place> {
+        let ready = || !self.waiting.with(|waiting| waiting.is_empty()) || running.should_stop();
         loop {
+            if !ready() {
+                self.signal.wait(None, ready);
+            }
+            os::cond_resched();
             let place = self.waiting.with(Queue::pop);
             if place.is_some() || running.should_stop() {
                 return place;
             }
-            self.signal.wait(None, || {
-                !self.waiting.with(|waiting| waiting.is_empty()) || running.should_stop()
-            });
         }
     }
 }

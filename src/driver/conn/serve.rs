@@ -25,6 +25,8 @@ use core::sync::atomic::Ordering::SeqCst;
 
 /// With this much to do, another scheduler may poll the connection meanwhile.
 const WORTH_SHARING: usize = 8;
+/// With no more than this to do, the connection will probably be idle afterwards.
+const LIGHT: usize = 2;
 
 pub(super) enum Turn {
     Idle(Place),
@@ -233,7 +235,8 @@ impl Open<'_> {
 /// What a batch needs once the lock is dropped.
 #[derive(Default)]
 struct Supplies {
-    /// Set if there are jobs. The batch then holds a cork.
+    /// The batch has jobs, and so holds a cork.
+    corked: bool,
     stock: Option<Arc<Stock>>,
     /// A shared receive queue that is running low.
     thirsty: Option<Arc<SharedQueue>>,
@@ -283,36 +286,20 @@ impl Conn {
     pub(in crate::driver) fn serve(place: Place, jobs: &mut Jobs) {
         let this = Arc::clone(&place);
         let (queue, mut supplies) = (&this.peer.lane.queue, Supplies::default());
-        let harvested = this.harvest(jobs, &mut supplies);
-        this.close_on(harvested.map(drop));
-        let again = harvested.unwrap_or(false);
+        let mut again = this.harvest(jobs, &mut supplies);
+        if again && jobs.len <= LIGHT {
+            // Look again now, instead of coming back through the run queue only to arm.
+            Self::work(&this, jobs, &mut supplies);
+            again = this.harvest(jobs, &mut supplies);
+        }
         let place = if again && jobs.len >= WORTH_SHARING {
             queue.push(place);
             None
         } else {
             Some(place)
         };
-
-        // If there is no memory now, the next batch tries again.
-        let _ = supplies.thirsty.map(|thirsty| thirsty.refill());
-        for job in jobs.drain() {
-            match job {
-                Job::Deliver {
-                    rx,
-                    ticket,
-                    header,
-                    rdma,
-                } => Self::deliver(&this, rx, ticket, &header, rdma),
-                Job::Write(rx, ticket, transfer) => {
-                    let (_, len) = transfer.request;
-                    this.start(rx, ticket, transfer, len);
-                }
-                Job::Finish(finished) => {
-                    this.finish(finished.item, supplies.stock.as_deref(), finished.outcome)
-                }
-            }
-        }
-        if supplies.stock.take().is_some() {
+        Self::work(&this, jobs, &mut supplies);
+        if supplies.corked {
             this.with_open(|open| open.session.corks = open.session.corks.saturating_sub(1));
         }
         match place {
@@ -322,7 +309,38 @@ impl Conn {
         }
     }
 
-    fn harvest(&self, jobs: &mut Jobs, supplies: &mut Supplies) -> Result<bool, Reason> {
+    fn work(this: &Arc<Self>, jobs: &mut Jobs, supplies: &mut Supplies) {
+        // If there is no memory now, the next batch tries again.
+        let _ = supplies.thirsty.take().map(|thirsty| thirsty.refill());
+        let stock = supplies.stock.take();
+        for job in jobs.drain() {
+            match job {
+                Job::Deliver {
+                    rx,
+                    ticket,
+                    header,
+                    rdma,
+                } => Self::deliver(this, rx, ticket, &header, rdma),
+                Job::Write(rx, ticket, transfer) => {
+                    let (_, len) = transfer.request;
+                    this.start(rx, ticket, transfer, len);
+                }
+                Job::Finish(finished) => {
+                    this.finish(finished.item, stock.as_deref(), finished.outcome)
+                }
+            }
+        }
+    }
+
+    /// Ends the last batch, if `supplies` had one, and begins the next. Says whether to come back
+    /// without being called.
+    fn harvest(&self, jobs: &mut Jobs, supplies: &mut Supplies) -> bool {
+        let harvested = self.try_harvest(jobs, supplies);
+        self.close_on(harvested.map(drop));
+        harvested.unwrap_or(false)
+    }
+
+    fn try_harvest(&self, jobs: &mut Jobs, supplies: &mut Supplies) -> Result<bool, Reason> {
         let mut state = self.state.lock();
         if let Some(event) = self.fault.load(SeqCst).checked_sub(1) {
             return Err(Reason::QueueError(event));
@@ -335,8 +353,10 @@ impl Conn {
             return Ok(false);
         };
         let again = open.harvest(jobs);
-        if jobs.len > 0 {
-            open.session.corks = open.session.corks.saturating_add(1);
+        let others = open.session.corks.saturating_sub(supplies.corked.into());
+        supplies.corked = jobs.len > 0;
+        open.session.corks = others.saturating_add(supplies.corked.into());
+        if supplies.corked {
             supplies.stock = Some(open.fabric.stock.clone());
             supplies.thirsty = open
                 .fabric
