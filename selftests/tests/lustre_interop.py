@@ -4,7 +4,7 @@
 import re
 
 from bed import test
-from lustre import Session, both_ways, start
+from lustre import Session, both_ways, start, verify
 
 PAIRS = {"rust-rust": ("rust", "rust"), "rust-c": ("rust", "c")}
 
@@ -33,3 +33,23 @@ def traffic(bed, drivers):
     for node in (a, b):
         node.unload_driver()
         assert not re.findall("LNetError.*|LustreError.*", node.guest.dmesg())
+
+
+@test(
+    foreign_peer=True,
+    cases={"ours-deeper": (32, 8), "theirs-deeper": (8, 32)},
+    suffix="other-release",
+)
+def unequal_settings(bed, depths):
+    """Each side dials four connections, and they settle on the lesser depth."""
+    options = {
+        driver: f"peer_credits={depth} conns_per_peer=4"
+        for driver, depth in zip(PAIRS["rust-c"], depths, strict=True)
+    }
+    a, b = start(bed, PAIRS["rust-c"], options)
+    for dialler, listener in ((a, b), (b, a)):
+        dialler.ping(listener.nid)
+        assert verify(dialler, listener) > 1 << 20
+        seen = a.state("connections")["connections"]
+        assert [each["queue_depth"] for each in seen if each["peer"] == b.nid] == [8] * 4
+        dialler.disconnect(listener)
