@@ -41,7 +41,10 @@ def serves(node, driver, peer):
     assert node.guest.sh("modinfo -F implementation ko2iblnd") == {"rust": "rust", "c": ""}[driver]
     peer.wait_reachable(node.nid)
     assert verify(node, peer) > 1 << 20
-    node.guest.unload()
+    if driver == "rust":
+        node.guest.sh("ls /sys/kernel/debug/ko2iblnd")
+    node.guest.sh(f"bash {node.guest.lustre}/lustre/scripts/lustre_rmmod", timeout=300)
+    assert "lnet" not in node.guest.read("/proc/modules")
 
 
 @contextmanager
@@ -95,7 +98,7 @@ def dkms_settings(guest, module=None):
     """Point DKMS at the Lustre tree; with `module`, have its make copy that instead."""
     settings = f"LUSTRE={guest.lustre}\n"
     if module:
-        guest.write("/root/copy.mk", f"all:\n\tcp {module} ko2iblnd.ko\n")
+        guest.write("/root/copy.mk", f"all:\n\tcp {module} ko2iblnd.ko\n\techo >>/root/builds\n")
         settings += "MAKE_ARGS='-f /root/copy.mk'\n"
     guest.write("/etc/default/ko2iblnd-rust", settings)
 
@@ -115,6 +118,18 @@ def from_deb(bed, compile_there):
             host("strip", "--strip-debug", "-o", guest.share / "built.ko", source / "ko2iblnd.ko")
             dkms_settings(guest, "/share/built.ko")
         guest.sh(f"dpkg --force-confold --install /share/{deb.name}", timeout=6000)
+        runs_ours()
+        guest.sh("dpkg --remove ko2iblnd-rust-dkms", timeout=600)
+
+
+@test(**SLOW)
+def deb_rebuilds_after_a_lustre_update(bed):
+    with migration(bed) as (guest, runs_ours):
+        deb = package("deb", guest.share)
+        dkms_settings(guest, guest.module("rust"))
+        guest.sh(f"dpkg --force-confold --install /share/{deb.name}", timeout=600)
+        guest.sh("dpkg-reconfigure -f noninteractive ko2iblnd-rust-dkms", timeout=600)
+        assert guest.read("/root/builds") == "\n" * 2
         runs_ours()
         guest.sh("dpkg --remove ko2iblnd-rust-dkms", timeout=600)
 
