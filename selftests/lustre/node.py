@@ -157,7 +157,9 @@ class Node:
         wait_for(lambda: self.reaches(nid, arguments, 5), f"{self} to reach {nid}", timeout, 0.5)
 
     def counters(self) -> Counters:
-        return Counters(*map(int, self.guest.read("/sys/kernel/debug/lnet/stats").split()))
+        # Each read formats the line anew, so a second one finds more if a number has grown a digit.
+        line = self.guest.read("/sys/kernel/debug/lnet/stats").splitlines()[0]
+        return Counters(*map(int, line.split()))
 
     # lctl
 
