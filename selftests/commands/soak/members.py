@@ -11,6 +11,8 @@ import standin
 from bed import Bed, BedError, CommandError, Driver, Guest, parallel, wait_for
 from bed.util import say
 
+from .replays import Replays, despite_replays
+
 DRIVER_TIMEOUT = 10
 """Seconds. Short, so that lost messages free their senders soon."""
 RPC_TIMEOUT = 30
@@ -104,8 +106,11 @@ class OverLnet:
     """Two nodes of real LNet, running lnet_selftest with its full check."""
 
     def __init__(self, bed: Bed, drivers: Sequence[Driver]) -> None:
-        self._nodes = lustre.start(bed, drivers, f"timeout={DRIVER_TIMEOUT}")
+        # If discovery loses an answer, LNet holds the peer's messages for up to 1.5 times this.
+        lnet = f"lnet_transaction_timeout={RPC_TIMEOUT}"
+        self._nodes = lustre.start(bed, drivers, f"timeout={DRIVER_TIMEOUT}", lnet=lnet)
         self.ours: Sequence[Guest] = [node.guest for node in self._nodes if node.driver != "c"]
+        self._replays = [Replays(guest) for guest in bed if guest not in self.ours]
         # A node would otherwise leave the session after 100 s without a word from the console.
         options = f"rpc_timeout={RPC_TIMEOUT} session_timeout=0"
         bed.each(lambda guest: guest.sh(f"modprobe lnet_selftest {options}"))
@@ -145,15 +150,40 @@ class OverLnet:
     def load(self, guest: Guest) -> None:
         guest.sh("modprobe ko2iblnd")
 
-    def recover(self) -> None:
-        bulk = next(self._bulk_sizes)
+    def _replayed(self) -> int:
+        return sum(replays.count() for replays in self._replays)
+
+    def _flows(self, bulk: int) -> bool:
+        """Start traffic and see it arrive. Return false if soft-RoCE cut it short on a C node."""
+        replayed = self._replayed()
         wait_for(lambda: self._restart(bulk), "lst to start", RECOVERY, interval=0.5)
-        for node in self._nodes:
-            self._session.progress(node, min(8 * bulk, 1 << 20), RECOVERY)
+        size = min(8 * bulk, 1 << 20)
+        goals = {node: node.counters().received_bytes + size for node in self._nodes}
+
+        def arrived() -> bool:
+            return all(node.counters().received_bytes >= goal for node, goal in goals.items())
+
+        wait_for(lambda: arrived() or self._replayed() > replayed, "traffic", RECOVERY, 0.5)
+        return arrived()
+
+    def _verifies(self) -> bool:
+        replayed = self._replayed()
+        try:
+            lustre.verify(self._nodes[0], self._nodes[1])
+        except BedError:
+            if self._replayed() == replayed or self._session.corruption():
+                raise
+            return False
+        return True
+
+    def recover(self) -> None:
+        despite_replays(lambda: self._flows(next(self._bulk_sizes)))
         if wrong := self._session.corruption():
             raise BedError("lst received wrong data:\n" + "\n".join(wrong))
 
     def finish(self) -> int:
         self._session.close()
-        lustre.verify(self._nodes[0], self._nodes[1])
+        despite_replays(self._verifies)
+        for replays in self._replays:
+            replays.close()
         return sum(node.counters().received_bytes for node in self._nodes)
