@@ -41,7 +41,6 @@ def _setup(bed: Bed, plan: Plan) -> dict[str, object]:
         "host": f"{model}, {os.process_cpu_count()} CPUs",
         "guests": f"two {how} {cpus}-CPU guests, Linux {system.kernel.release}, {bed.fabric}",
         "core": core,
-        "samples": f"{plan.rounds} rounds of {plan.milliseconds} ms",
         **{
             f"options of {row}": " | ".join(dict.fromkeys(end.options for end in ends))
             for row, ends in plan.rows.items()
@@ -55,16 +54,18 @@ def main() -> None:
     plan = Plan(system)
     for end in plan.everyone():
         builds.modules_directory(system, end.driver)
-    results = Results({})
     cpus = number("CPUS", 1)
-    if plan.workloads:
-        with sessions("bench", system, Hardware(cpus), len(plan.rows)) as beds:
-            rates.measure(beds, plan, results)
     with session("bench", system, Hardware(cpus, memory=2048)) as bed:
+        results = Results(_setup(bed, plan))
         _footprints(bed, plan, results)
-        results.setup = _setup(bed, plan)
     out = bed.logs
     results.save(out)
+    if plan.workloads:
+        say(f"results so far are kept in {out}")
+        with sessions("bench", system, Hardware(cpus), len(plan.rows)) as beds:
+            for done in rates.measure(beds, plan, results):
+                results.setup["samples"] = f"{done} rounds of {plan.milliseconds} ms"
+                results.save(out)
     print(results.text())
     plot.draw(results, out / "bench.png")
     print(f"\nbench.txt, bench.json and bench.png are in {out}")

@@ -7,7 +7,7 @@ drops the packets of a guest that it pauses.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import batched, cycle, islice
 from random import Random
@@ -92,8 +92,11 @@ def _race(rows: Sequence[Row], name: str, rounds: Sequence[int], plan: Plan, out
     parallel(lambda row: row.rig.check(), rows)
 
 
-def measure(beds: Sequence[Bed], plan: Plan, results: Results) -> None:
-    """Run the plan's workloads, with a bed for each row."""
+def measure(beds: Sequence[Bed], plan: Plan, results: Results) -> Iterator[int]:
+    """Run the plan's workloads, with a bed for each row.
+
+    Yields the number of rounds done whenever all workloads have had as many.
+    """
     results.rates = {name: {row: {} for row in plan.rows} for name in plan.workloads}
     for load, rounds in enumerate(batched(range(plan.rounds), ROUNDS_PER_LOAD, strict=False)):
         seats = zip(plan.rows, islice(cycle(beds), load, None), strict=False)
@@ -104,4 +107,5 @@ def measure(beds: Sequence[Bed], plan: Plan, results: Results) -> None:
                 f"{row} {spread(series[row]['rpcs_per_second']).median:.0f}" for row in series
             )
             say(f"{rounds[-1] + 1}/{plan.rounds} rounds of {name}, RPC/s: {', '.join(medians)}")
+        yield rounds[-1] + 1
         parallel(Row.close, rows)
