@@ -7,3 +7,10 @@ sanity-lnet:
 	@test -n "$(LUSTRE)" || { echo "error: give a built Lustre tree as LUSTRE=" >&2; exit 1; }
 	@LUSTRE="$(LUSTRE)" ONLY="$(ONLY)" KERNEL="$(or $(KERNEL),plain)" \
 		selftests/run test lustre_sanity
+
+# Its sanity and recovery-small likewise. SUITE= names one of them; ONLY=all runs every test.
+.PHONY: lustre-suites
+lustre-suites:
+	@test -n "$(LUSTRE)" || { echo "error: give a built Lustre tree as LUSTRE=" >&2; exit 1; }
+	@LUSTRE="$(LUSTRE)" ONLY="$(ONLY)" KERNEL="$(or $(KERNEL),plain)" \
+		selftests/run test 'lustre_suites.suite:$(SUITE)*'
