@@ -416,8 +416,7 @@ static int shim_recv(struct lnet_ni *ni, void *rx, struct lnet_msg *msg, int del
 
 static int shim_eager_recv(struct lnet_ni *ni, void *rx, struct lnet_msg *msg, void **new_rx)
 {
-	o2ib_drv_eager_recv(rx);
-	*new_rx = rx;
+	*new_rx = o2ib_drv_eager_recv(rx);
 	return 0;
 }
 

@@ -39,11 +39,17 @@ struct o2ib_param_values o2ib_params = {
 	.wrq_sge = 2,
 	.tos = -1,
 	.persistent_peers = "",
+	.use_srq = -1,
 	.direct_get = -1,
 	.max_connections = 1048576,
 	.max_handshakes = 131072,
 	.max_peer_connections = 1024,
 	.max_peer_handshakes = 512,
+	.features = 0xef,
+	.max_eager = 36864,
+	.echo_timeout = 10,
+	.version = O2IB_VERSION,
+	.commit = O2IB_COMMIT,
 };
 
 #define PARAM(name, type, mode, text)					\
@@ -79,7 +85,7 @@ PARAM(use_privileged_port, int, 0644, "dial from a port below 1024");
 PARAM(wrq_sge, uint, 0444, "least number of gather entries per write");
 PARAM(tos, int, 0444, "type of service of outgoing connections (-1: none, or 0 to 255)");
 PARAM(persistent_peers, charp, 0444, "NIDs to stay connected to, separated by commas");
-PARAM(use_srq, int, 0444, "share one receive queue among an interface's connections");
+PARAM(use_srq, int, 0444, "share receive queues among connections (-1: except on iWARP, 0 or 1)");
 PARAM(busy_poll, uint, 0644, "microseconds a scheduler polls before it sleeps (0 to 1000)");
 PARAM(direct_get, int, 0644, "send GET_REQ to C peers (-1: for bulk data, 0: never, 1: always)");
 PARAM(max_connections, uint, 0644, "connections per interface past which requests are rejected");
@@ -89,6 +95,9 @@ PARAM(max_peer_connections, uint, 0644,
       "connections with one peer past which its requests are rejected");
 PARAM(max_peer_handshakes, uint, 0644,
       "handshakes with one peer past which its requests are rejected");
+PARAM(features, uint, 0644, "mask of the extensions to offer on new connections (0: none)");
+PARAM(max_eager, uint, 0644, "largest message on new connections, in bytes (4096 to 36864)");
+PARAM(echo_timeout, uint, 0644, "seconds in which a silent peer is noticed (0: only by timeout)");
 
 #ifdef O2IB_FAULTS
 PARAM(fail_nth, uint, 0644, "fail the Nth next allocation or verb");
@@ -97,6 +106,8 @@ MODULE_INFO(fault_hooks, "yes");
 
 MODULE_DESCRIPTION("LNet driver for InfiniBand, RoCE and iWARP");
 MODULE_INFO(implementation, "rust");
+MODULE_INFO(driver_version, O2IB_VERSION);
+MODULE_INFO(driver_commit, O2IB_COMMIT);
 #ifdef O2IB_PORTABLE
 MODULE_INFO(rust_build, "portable");
 #else

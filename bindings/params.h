@@ -40,6 +40,12 @@ struct o2ib_param_values {
 	unsigned int max_handshakes;
 	unsigned int max_peer_connections;
 	unsigned int max_peer_handshakes;
+	unsigned int features;
+	unsigned int max_eager;
+	unsigned int echo_timeout;
+	/* These two are set by the build. */
+	const char *version;
+	const char *commit;
 #ifdef O2IB_FAULTS
 	unsigned int fail_nth;
 #endif

@@ -7,7 +7,8 @@ mod session;
 use ko2iblnd::proto::handshake::{Host, Offer, Reaction};
 use ko2iblnd::proto::nid::Nid;
 use ko2iblnd::proto::reason::Reason;
-use ko2iblnd::proto::wire::{Body, Message, Reject, Version};
+use ko2iblnd::proto::terms::Terms;
+use ko2iblnd::proto::wire::{Body, Message, Reject, Signal, Version};
 
 /// Takes `input` as a message, as a reject, and as the script of a session with a channel.
 pub fn check(input: &[u8]) {
@@ -21,7 +22,10 @@ fn check_message(input: &[u8]) {
         Ok(message) => message,
         Err(why) => return assert!(why.to_string().is_ascii()),
     };
-    if let Body::PutAck { sink, .. } | Body::GetReq { sink, .. } = message.body {
+    if let Body::PutAck { sink, .. }
+    | Body::GetReq { sink, .. }
+    | Body::PullReq { source: sink, .. } = message.body
+    {
         let total: u64 = sink.frags().map(|frag| u64::from(frag.len)).sum();
         assert!((1..=257).contains(&sink.frags().count()));
         assert!(total <= 1 << 20 && sink.frags().all(|frag| frag.len > 0));
@@ -33,6 +37,13 @@ fn check_message(input: &[u8]) {
     again.extend_from_slice(message.body.payload());
     assert_eq!(Message::decode(&again), Ok(message));
 
+    if let Body::Noop(Some(theirs)) | Body::ConnAck(_, Some(theirs)) = message.body {
+        let terms = Terms::settle(&theirs, &theirs);
+        assert!((4096..=36864).contains(&terms.max_outbound) && terms.features.0 < 256);
+    }
+    if let Body::Signal(Signal::Goodbye(cause)) = message.body {
+        assert!(Reason::Goodbye(cause).to_string().is_ascii());
+    }
     check_handshake(&message, input);
 }
 

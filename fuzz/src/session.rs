@@ -7,12 +7,12 @@ use ko2iblnd::base::errno::Errno;
 use ko2iblnd::base::queues::PostError;
 use ko2iblnd::base::time::{Instant, Span};
 use ko2iblnd::proto::channel::{
-    Answer, Channel, Clock, Finished, Limits, Loss, Op, Outgoing, Received, Request, Role, RxToken,
-    Slot, Tag, Transmit, Written,
+    Answer, Channel, Clock, Envelope, Finished, Limits, Loss, Moved, Op, Outgoing, Received,
+    Request, RxToken, Slot, Tag, Transmit,
 };
-use ko2iblnd::proto::handshake::Agreement;
+use ko2iblnd::proto::handshake::{Agreement, Trailers};
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
-use ko2iblnd::proto::wire::{Cookie, Features, Message, Type, Version};
+use ko2iblnd::proto::wire::{Cookie, Features, Message, Trailer, Type, Version};
 use std::collections::VecDeque;
 
 const LEN: u32 = 8;
@@ -20,6 +20,16 @@ const CLOCK: Clock = Clock {
     now: Instant(1),
     timeout: Span::secs(50),
 };
+const OURS: Trailer = Trailer {
+    features: Features::ALL,
+    max_receive: 8192,
+    max_send: 8192,
+    port_mtu: 0,
+    timeout: 0,
+    peer_credits: 0,
+};
+/// What follows the first buffer of every message.
+static MORE: [u8; 12288] = [0; 12288];
 
 #[derive(Debug, Default)]
 struct Item {
@@ -48,14 +58,16 @@ impl Transmit<Item> for SendQueue {
     fn send(
         &mut self,
         tag: Tag,
-        _credits: u8,
+        _: Envelope<'_>,
         what: Outgoing,
         item: Option<&mut Item>,
     ) -> Result<(), PostError> {
         self.post(tag)?;
         match what {
             Outgoing::PutReq(cookie) => self.cookies.push(cookie),
-            Outgoing::GetReq(cookie) | Outgoing::PutAck { cookie, .. } => {
+            Outgoing::GetReq(cookie)
+            | Outgoing::PutAck { cookie, .. }
+            | Outgoing::PullReq(cookie) => {
                 item.expect("a sink").key_is_live = true;
                 self.cookies.push(cookie);
             }
@@ -64,10 +76,10 @@ impl Transmit<Item> for SendQueue {
         Ok(())
     }
 
-    fn write(&mut self, tag: Tag, item: &mut Item) -> Result<Written, PostError> {
+    fn rdma(&mut self, tag: Tag, item: &mut Item) -> Result<Moved, PostError> {
         self.post(tag)?;
         let again = std::mem::replace(&mut item.written_once, true);
-        Ok(if again { Written::All } else { Written::Part })
+        Ok(if again { Moved::All } else { Moved::Part })
     }
 
     fn invalidate(&mut self, tag: Tag, _: &mut Item) -> Result<bool, PostError> {
@@ -109,15 +121,27 @@ impl Session {
             stamp: Incarnation(n),
         };
         let depth = input.int_in_range(2..=5)?;
-        let agreement = Agreement {
+        let mut agreement = Agreement {
             version: *input.choose(&[Version::V2, Version::V1])?,
             depth,
             max_frags: 257,
             local: end(1),
             peer: end(2),
-            features: Features::NONE,
-            announce: input.arbitrary()?,
+            trailers: Trailers::None,
         };
+        let theirs = Trailer {
+            features: *input.choose(&[
+                Features::ALL,
+                Features::ALL,
+                Features(3),
+                Features(0xdf),
+            ])?,
+            ..OURS
+        };
+        if agreement.version == Version::V2 {
+            agreement.trailers =
+                *input.choose(&[Trailers::Heard(theirs), Trailers::Asked, Trailers::None])?;
+        }
         let limits = Limits {
             mark: depth / 2,
             sends: depth,
@@ -125,7 +149,7 @@ impl Session {
         };
         let slots = (0..limits.slots(depth)).map(|_| Slot::default()).collect();
         Ok(Self {
-            channel: Channel::new(agreement, limits, slots, Features::NONE, CLOCK.now),
+            channel: Channel::new(agreement, limits, slots, OURS, CLOCK.now),
             queue: SendQueue::default(),
             lent: Vec::new(),
             items: 0,
@@ -136,7 +160,16 @@ impl Session {
     fn step(&mut self, input: &mut Unstructured<'_>) -> Result<bool> {
         match input.int_in_range(0..=4)? {
             0 => {
-                let request = *input.choose(&[Request::Immediate, Request::Put, Request::Get])?;
+                let requests = [
+                    Request::Immediate,
+                    Request::Put,
+                    Request::Get,
+                    Request::Pull,
+                ];
+                let request = *input.choose(&requests)?;
+                if input.ratio(1, 4)? {
+                    self.channel.ask_echo();
+                }
                 let taken = self.channel.submit(request, Item::default(), LEN, CLOCK);
                 self.items += usize::from(taken.is_ok());
             }
@@ -163,7 +196,7 @@ impl Session {
         if let Some(tag) = self.queue.posted.pop_front() {
             let item = self.channel.completed(tag, CLOCK);
             if tag.op == Op::Invalidate {
-                item.expect("a sink").key_is_live = false;
+                item.expect("a transfer").key_is_live = false;
             }
         }
     }
@@ -172,16 +205,29 @@ impl Session {
     fn forge(&self, input: &mut Unstructured<'_>) -> Result<[u8; 160]> {
         let mut bytes = [0; 160];
         let mut put = |at: usize, field: &[u8]| bytes[at..][..field.len()].copy_from_slice(field);
-        let code = input.int_in_range(0xd0..=0xd7)?;
+        let code = match input.int_in_range(0..=12)? {
+            plain @ ..8 => 0xd0 + plain,
+            extension => 0xe0 + extension - 8,
+        };
         let credits = *input.choose(&[0, 0, 0, 0, 1, 1, 2, 255])?;
         put(0, &[0x91, 0x1b, 0xe9, 0x0b, 0x12, 0, code, credits, 160]);
         for (at, value) in [(16, 2), (24, 2), (32, 1), (40, 1)] {
             put(at, &[value]);
         }
+        if self.channel.terms().has(Features::SEQUENCE) && !input.ratio(1, 32)? {
+            put(5, &[0x53]);
+            put(40, &(1 + self.channel.numbers().1).to_le_bytes());
+        }
         let descriptor = [0, 0, 0, 0, 1, 0, 0, 0, LEN as u8];
         match code {
-            0xd0 => put(48, b"o2ib-rs1\x03"),
-            0xd1 | 0xd2 => put(72, &[1]),
+            0xd0 => put(48, b"o2ib-rs1\xff\0\0\0\x02\x04\0\x20"),
+            0xd1 => put(8, &input.choose(&[160u32, 160, 8192, 8193])?.to_le_bytes()),
+            0xd2 => put(72, &[1]),
+            0xe0 => {
+                put(72, &[1, 0, 0, 0, LEN as u8]);
+                put(128, &descriptor);
+            }
+            0xe2..=0xe4 => put(48, &self.channel.last_asked().0.to_le_bytes()),
             0xd6 => {
                 put(72, &[2]);
                 put(128, &descriptor);
@@ -200,10 +246,10 @@ impl Session {
     }
 
     fn receive(&mut self, bytes: &[u8]) -> bool {
-        let Ok(message) = Message::decode(bytes) else {
+        let Ok(message) = Message::decode_chain(bytes, MORE.chunks(4096)) else {
             return false;
         };
-        match self.channel.receive(&message) {
+        match self.channel.receive(&message, CLOCK.now) {
             Ok(Received::Handled) => {}
             Ok(Received::Request(token)) => {
                 let bulk = message.body.kind() != Type::Immediate;
@@ -213,6 +259,7 @@ impl Session {
                 let answer = Answer::Accept(item, LEN);
                 assert!(self.channel.answer(token, answer, CLOCK).is_none());
             }
+            Ok(Received::Goodbye(_)) => return false,
             Err(violation) => {
                 assert!(violation.to_string().is_ascii());
                 return false;
@@ -225,8 +272,10 @@ impl Session {
         let pumped = self.channel.pump(&mut self.queue, CLOCK);
         assert!(pumped.is_ok(), "a peer has broken an invariant: {pumped:?}");
         while let Some(finished) = self.channel.pop_finished() {
-            let is_sink = matches!(finished.role, Role::PutSink | Role::GetSink);
-            assert!(!(is_sink && finished.item.key_is_live), "{finished:?}");
+            assert!(
+                !(finished.role.is_target() && finished.item.key_is_live),
+                "{finished:?}"
+            );
             self.items -= 1;
             check_count(finished);
         }

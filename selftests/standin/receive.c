@@ -149,7 +149,7 @@ static bool park(const struct arrival *arrival, const struct policy *p)
 	a->held = p->mode == MODE_HOLD;
 	a->due = jiffies + p->delay;
 	if (p->eager)
-		o2ib_drv_eager_recv(a->rx);
+		a->rx = o2ib_drv_eager_recv(a->rx);
 
 	guard(spinlock)(&standin_lock);
 	if (!a->ni->active) {

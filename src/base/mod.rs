@@ -8,8 +8,10 @@
 pub mod cm;
 pub mod errno;
 pub mod fifo;
+pub mod folding;
 pub mod frags;
 pub mod interface;
+pub mod level;
 pub mod linkage;
 pub mod passes;
 pub mod posted;

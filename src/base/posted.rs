@@ -51,12 +51,12 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Posted<S> {
     /// Keeps `buffer` if `post`, which is given its identifier, succeeds. Otherwise drops it.
     pub fn post(
         &mut self,
-        buffer: T,
-        post: impl FnOnce(&T, u64) -> Result<(), Errno>,
+        mut buffer: T,
+        post: impl FnOnce(&mut T, u64) -> Result<(), Errno>,
     ) -> Result<(), Errno> {
         let (index, number) = (self.free, self.posts.wrapping_add(1));
         let slot = self.slots.get_mut(index as usize).ok_or(Errno::ENOMEM)?;
-        post(&buffer, (u64::from(index) << 32) | u64::from(number))?;
+        post(&mut buffer, (u64::from(index) << 32) | u64::from(number))?;
         slot.buffer = Some(buffer);
         self.free = core::mem::replace(&mut slot.tag, number);
         self.posts = number;

@@ -96,6 +96,11 @@ impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
         }
     }
 
+    /// Whether all that was given to the device has completed.
+    pub fn is_done(&self) -> bool {
+        self.done == self.posted
+    }
+
     /// The oldest operation, if it has completed.
     pub fn retire(&mut self) -> Option<T> {
         if self.retired >= self.done {

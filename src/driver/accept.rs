@@ -35,6 +35,7 @@ impl Acceptor for Address {
                 reason: Reason::Refused(refusal),
                 after: Span::default(),
                 routine: refusal.is_routine(),
+                negotiation: refusal.is_negotiation(),
             });
         }
     }

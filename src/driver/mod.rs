@@ -8,9 +8,10 @@
 //! # Lock order
 //!
 //! 1. `Lnd::threads`, then `Address::binding`, then a connection-manager handler's lock, then
-//!    `Adapter::shared`. These are mutexes.
-//! 2. `Net::peers`, then `Peer::state`, then `Conn::state`.
-//! 3. Every other lock is a leaf. Only `Conn::poll_state` and the run queues are taken in
+//!    `NetCpt::cqs`. These are mutexes.
+//! 2. `Net::peers`, then `Peer::state`, then `Conn::state`, then a completion queue, a mailbox
+//!    and a shared receive queue.
+//! 3. Every other lock is a leaf. Only the turns and the run queues are taken in
 //!    interrupts.
 //!
 //! No spinlock is held while a message is given to LNet, and none while the last reference to
@@ -33,7 +34,7 @@ use crate::base::errno::Errno;
 use crate::lnet::log::log;
 use crate::lnet::{self, Msg, Ni, NiRequest, Outbound, Startup};
 use crate::os::netdev::Notifier;
-use crate::os::{alloc, debugfs, new_mutex, pin_data, pin_init, Arc, Mutex, Result};
+use crate::os::{self, alloc, debugfs, new_mutex, pin_data, pin_init, Arc, Mutex, Result};
 use crate::proto::nid::Nid;
 use crate::proto::tunables::{Key, Tunables};
 use inspect::lctl;
@@ -67,6 +68,8 @@ impl Loaded {
             threads <- new_mutex!(None, "ko2iblnd::threads"),
             monitor,
         }))?;
+        let (version, commit) = inspect::build();
+        os::print_info(format_args!("version {version} in Rust, commit {commit}"));
         Ok(Self {
             _files: inspect::publish(&lnd.monitor)?,
             _notifiers: notifiers,
@@ -118,8 +121,8 @@ impl lnet::Driver for Lnd {
         Conn::receive(rx, msg);
     }
 
-    fn park(rx: &Rx) {
-        Conn::park(rx);
+    fn park(rx: Rx) -> Rx {
+        Conn::park(rx)
     }
 
     fn peer_at(net: &Net, index: u32) -> Result<(Nid, u32)> {

@@ -5,7 +5,7 @@
 //! Events only prompt a look at how things stand, so none can be missed or taken out of order.
 
 use super::dev::{Adapter, Dev, Quota};
-use super::net::{Net, RxContext, Shared};
+use super::net::{Net, Shared};
 use super::settings;
 use crate::base::errno::Errno;
 use crate::base::interface::Interface;
@@ -16,6 +16,7 @@ use crate::os::{Arc, Broadcast, Fifo, Gate, Mutex, Node, Queue, Result, SpinLock
 use crate::proto::reason::Reason;
 use crate::rdma::{Client, DeviceWatcher, Listener, Location};
 use core::net::{Ipv4Addr, SocketAddrV4};
+use core::sync::atomic::Ordering::Relaxed;
 
 /// Each member of a short list in turn, with the lock dropped in between.
 fn each<T>(list: &SpinLock<Queue<Arc<T>>>) -> impl Iterator<Item = Arc<T>> + '_ {
@@ -136,7 +137,7 @@ struct Binding {
 /// One IP address in one namespace, and the nets that share it.
 #[pin_data]
 pub(super) struct Address {
-    pub(super) dev: Arc<Dev<RxContext>>,
+    pub(super) dev: Arc<Dev>,
     quota: Quota,
     /// Held while the listener, the adapter or the nets' link state change.
     #[pin]
@@ -147,7 +148,7 @@ pub(super) struct Address {
 }
 
 impl Address {
-    fn new(monitor: &Arc<Monitor>, dev: Arc<Dev<RxContext>>, quota: Quota) -> Result<Arc<Self>> {
+    fn new(monitor: &Arc<Monitor>, dev: Arc<Dev>, quota: Quota) -> Result<Arc<Self>> {
         alloc::shared(pin_init!(Self {
             dev,
             quota,
@@ -186,7 +187,7 @@ impl Address {
     }
 
     /// Makes sure that there is a listener, and gives its adapter. Sleeps.
-    pub(super) fn listen(this: &Arc<Self>) -> Result<Arc<Adapter<RxContext>>> {
+    pub(super) fn listen(this: &Arc<Self>) -> Result<Arc<Adapter>> {
         Self::attach(this, &mut this.binding.lock())?;
         this.dev.adapter().ok_or(Errno::ENODEV)
     }
@@ -307,10 +308,9 @@ impl Address {
         drop(binding);
 
         // Some adapters take RTNL to answer.
-        let is_active = |adapter: Arc<Adapter<RxContext>>| {
-            adapter.pd.open.port(adapter.port).is_ok_and(|(up, _)| up)
-        };
-        let active = this.dev.adapter().is_some_and(is_active);
+        let ask = |adapter: Arc<Adapter>| adapter.pd.open.port(adapter.port).ok();
+        let (active, mtu) = this.dev.adapter().and_then(ask).unwrap_or_default();
+        this.dev.port_mtu.store(mtu, Relaxed);
 
         let mut binding = this.binding.lock();
         let adapter = this.dev.adapter();

@@ -8,15 +8,17 @@ use crate::base::time::Span;
 use crate::lnet::{self, log::log};
 use crate::os::{self, params, Result};
 use crate::proto::channel::Clock;
+use crate::proto::conn::EchoTimeout;
 use crate::proto::nid::Nid;
 use crate::proto::route::DirectGet;
 use crate::proto::tunables::{self, BadValue, Tunables};
-use crate::proto::wire::Features;
+use crate::proto::wire::{Features, MAX_MESSAGE};
 use crate::rdma::ConnParams;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
-/// What we tell peers that read trailers.
-pub(super) const FEATURES: Features = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
+/// How soon a changed `timeout` or `keepalive` takes effect, a lost listener is retried, and pools are
+/// tended.
+pub(super) const SOON: Span = Span::secs(1);
 const MAX_BUSY_POLL_MICROS: u32 = 1000;
 /// The most that a retry count can be. For receiver-not-ready retries it means "for ever".
 const MAX_RETRIES: u8 = 7;
@@ -74,6 +76,35 @@ pub(super) fn keepalive() -> Option<Span> {
         .map(Span::secs)
 }
 
+pub(super) fn echo_timeout() -> EchoTimeout {
+    let seconds = params::echo_timeout();
+    EchoTimeout((seconds > 0).then(|| Span::secs(seconds.into())))
+}
+
+/// What to offer on a new connection.
+pub(super) fn features() -> Features {
+    Features(params::features()).within(Features::ALL)
+}
+
+/// The largest message for a connection that offers `features`.
+pub(super) fn max_message(features: Features) -> u32 {
+    let eager = features.has(Features::EAGER.with(Features::VALUES));
+    let least = MAX_MESSAGE as u32;
+    if eager {
+        params::max_eager().max(least)
+    } else {
+        least
+    }
+}
+
+/// On iWARP a message that finds a shared receive queue empty ends its connection.
+pub(super) fn use_srq(iwarp: bool) -> bool {
+    match params::use_srq() {
+        -1 => !iwarp,
+        chosen => chosen != 0,
+    }
+}
+
 /// The `timeout` and `keepalive` last seen, and whether they have changed since `connd` asked.
 static PERIODS: AtomicU64 = AtomicU64::new(0);
 static PERIODS_CHANGED: AtomicBool = AtomicBool::new(false);
@@ -109,7 +140,7 @@ pub(super) fn busy_poll() -> Span {
 }
 
 /// A shared receive queue may run dry for a moment, so peers must try again soon and not give up.
-pub(super) fn conn_params(shared_queue: bool) -> ConnParams {
+pub(super) fn conn_params(shared_queue: bool, reads: u8) -> ConnParams {
     let retries = |count: i32| count.clamp(0, MAX_RETRIES.into()) as u8;
     ConnParams {
         retries: retries(params::retry_count()),
@@ -119,6 +150,7 @@ pub(super) fn conn_params(shared_queue: bool) -> ConnParams {
             retries(params::rnr_retry_count())
         },
         short_rnr_wait: shared_queue,
+        reads,
     }
 }
 

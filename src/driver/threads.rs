@@ -3,8 +3,8 @@
 //! The driver's threads. Sites pin and monitor them by name.
 
 use super::monitor::{Address, Monitor};
-use super::net::{Conn, Jobs, NetCpt, Peer, Reaper, ReaperRef, Workers};
-use super::settings;
+use super::net::{Jobs, NetCpt, Peer, Reaper, ReaperRef, Work, Workers};
+use super::settings::{self, SOON};
 use crate::base::errno::Errno;
 use crate::base::time::{Instant, Span};
 use crate::lnet::cpt::Cpt;
@@ -14,16 +14,15 @@ use crate::os::alloc::Slice;
 use crate::os::{self, params, Arc, Fifo, Node, Queue, Result, RunQueue, Running, Thread};
 use crate::proto::sizing;
 
-/// How soon a changed `timeout` or `keepalive` takes effect, a lost listener is retried, and pools are
-/// tended.
-const SOON: Span = Span::secs(1);
 /// How often an address's adapter is checked, in case an event was lost.
 const ROUND: Span = Span::secs(10);
+/// How long a shared receive queue must be little used to be let shrink.
+const RELAX: Span = Span::secs(10);
 
 /// The schedulers of one CPU partition.
 struct Schedulers {
     cpt: Cpt,
-    queue: Arc<RunQueue<Conn>>,
+    queue: Arc<RunQueue<Work>>,
     threads: Queue<Thread>,
 }
 
@@ -165,7 +164,7 @@ impl Schedulers {
                         );
                     }
                     while let Some(item) = queue.next(running) {
-                        Conn::serve(item, &mut jobs);
+                        Work::serve(item, &mut jobs);
                     }
                 },
             )?;
@@ -207,7 +206,7 @@ fn connd(monitor: &Monitor, running: &Running) {
 /// Follows one address's link and adapter, and tends the adapter's pools. Any of that can wait for
 /// the adapter's firmware.
 fn watch(address: &Arc<Address>, running: &Running) {
-    let (mut seen, mut look_at) = (0, Instant::PAST);
+    let (mut seen, mut look_at, mut relax_at) = (0, Instant::PAST, Instant::PAST);
     while !running.should_stop() {
         let changed = address
             .monitor
@@ -219,5 +218,10 @@ fn watch(address: &Arc<Address>, running: &Running) {
             look_at = os::now().after(if unsettled { Span(0) } else { ROUND });
         }
         address.dev.adapter().inspect(|adapter| adapter.maintain());
+        let relax = os::now() >= relax_at;
+        if relax {
+            relax_at = os::now().after(RELAX);
+        }
+        address.nets().for_each(|net| net.maintain(relax));
     }
 }

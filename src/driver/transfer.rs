@@ -13,14 +13,18 @@ use crate::proto::channel::Request;
 use crate::proto::conn::Tx;
 use crate::proto::outcome::{Failure, Outcome};
 use crate::proto::route::{self, DirectGet};
-use crate::proto::wire::{Descriptor, Features, LnetHeader, LnetType, LNET_HEADER_SIZE};
-use crate::rdma::{Region, Revoked, Sink, Source, TxData};
+use crate::proto::terms::Terms;
+use crate::proto::wire::{Descriptor, LnetHeader, LnetType, LNET_HEADER_SIZE};
+use crate::rdma::{Access, Direction, Initiator, Region, Remote, Revoked, Target, TxData};
 
 pub(super) static TRANSFERS: Gauge = Gauge::new();
 
 /// While there are more transfers than this, the node is a busy server or router, and waits for memory
 /// like any other user. Each needs at most 17 KiB.
 const RESERVED_TRANSFERS: usize = 512;
+/// The same for a payload of over 12 KiB, which may need 40.
+const RESERVED_LARGE_TRANSFERS: usize = 128;
+const LARGE: usize = 12 << 10;
 
 /// Runs `work`, which allocates for one message, such that it succeeds even if all memory is dirty:
 /// sending the message is then what frees some.
@@ -38,13 +42,13 @@ pub(crate) struct Transfer {
     routed: bool,
     request: (Request, u32),
     queued: Instant,
-    /// `None` while a source or a sink holds it.
+    /// `None` while an initiator or a target holds it.
     msg: Option<Msg>,
     /// `None` while the send queue holds it.
     pub(super) data: TxData<Msg>,
-    /// The key of the sink that a source writes to.
+    /// The key of the peer's memory that it writes or reads.
     pub(super) peer_key: Option<RemoteKey>,
-    /// The peer has invalidated our sink's key.
+    /// The peer has invalidated our target's key.
     pub(super) revoked: Option<Revoked>,
     _counted: Counted,
 }
@@ -115,12 +119,12 @@ impl Transfer {
         Ok(transfer)
     }
 
-    /// Chooses how the message goes to a peer with `features`, and readies its payload or sink.
+    /// Chooses how the message goes on a connection with these `terms`, and readies its pages.
     pub(super) fn prepare(
         &mut self,
         ni: &Ni,
         pools: &Pools,
-        features: Features,
+        terms: &Terms,
         direct_get: DirectGet,
     ) -> core::result::Result<(), Failure> {
         let msg = self.msg.as_mut().ok_or(Failure::blameless(Errno::EINVAL))?;
@@ -129,7 +133,7 @@ impl Transfer {
         }
         let send = describe(&self.header, self.routed, msg);
         let request = send
-            .route(features, direct_get)
+            .route(terms, direct_get)
             .ok_or(Failure::blameless(Errno::EMSGSIZE))?;
         let carries_data = request != Request::Immediate
             || matches!(send.header.kind(), Some(LnetType::Put | LnetType::Reply));
@@ -140,6 +144,12 @@ impl Transfer {
             Request::Get => {
                 for_writeback(|| msg.expect_reply(ni)).and_then(|()| self.register_sink(pools))
             }
+            Request::Pull => {
+                if !self.register_source(pools) {
+                    self.request.0 = Request::Put;
+                }
+                Ok(())
+            }
             _ => Ok(()),
         }
         .map_err(Failure::blameless)
@@ -147,51 +157,98 @@ impl Transfer {
 
     fn copy_payload(&mut self, pools: &Pools) -> Result {
         let pages = self.msg.as_ref().ok_or(Errno::EINVAL)?.pages();
-        let mut buffer = for_writeback(|| pools.buffer())?;
-        pages.read(buffer.fill(pages.len() as usize).ok_or(Errno::EMSGSIZE)?)?;
+        let len = pages.len() as usize;
+        let mut buffer = if len > LARGE && TRANSFERS.get() > RESERVED_LARGE_TRANSFERS {
+            pools.buffer(len)?
+        } else {
+            for_writeback(|| pools.buffer(len))?
+        };
+        buffer.fill(len, |at, part| pages.read(at, part))?;
         self.data = TxData::Payload(buffer);
         Ok(())
     }
 
-    /// Makes the message's pages a sink.
+    fn is_seamless(&self) -> bool {
+        self.msg
+            .as_ref()
+            .is_some_and(|msg| msg.pages().is_seamless())
+    }
+
+    /// Lets the peer write the message's pages.
     pub(super) fn register_sink(&mut self, pools: &Pools) -> Result {
-        let pages = self.msg.as_ref().ok_or(Errno::EINVAL)?.pages();
-        let seamless = pages.is_seamless();
+        let seamless = self.is_seamless();
         let region = pools.region(seamless)?;
-        let msg = self.msg.take().ok_or(Errno::EINVAL)?;
-        let sink = || Sink::new(region, msg);
+        let register = || self.register(pools, region, Access::RemoteWrite, seamless);
         // Bounce pages are too much for the reserves.
-        let sink = if seamless {
-            for_writeback(sink)
+        if seamless {
+            for_writeback(register)
         } else {
-            sink()
-        };
-        let sink = sink.map_err(|(region, msg, errno)| {
-            pools.keep_region(region);
-            self.msg = Some(msg);
-            errno
-        })?;
-        self.data = TxData::Sink(sink);
+            register()
+        }
+    }
+
+    /// Lets the peer read the message's pages, if that needs no copy and no new region.
+    fn register_source(&mut self, pools: &Pools) -> bool {
+        let region = self.is_seamless().then(|| pools.spare_region()).flatten();
+        region.is_some_and(|region| {
+            for_writeback(|| self.register(pools, region, Access::RemoteRead, true)).is_ok()
+        })
+    }
+
+    fn register(
+        &mut self,
+        pools: &Pools,
+        region: Region,
+        access: Access,
+        seamless: bool,
+    ) -> Result {
+        let msg = self.msg.take().ok_or(Errno::EINVAL)?;
+        let target =
+            Target::new(region, msg, access, seamless).map_err(|(region, msg, errno)| {
+                pools.keep_region(region);
+                self.msg = Some(msg);
+                errno
+            })?;
+        self.data = TxData::Target(target);
         Ok(())
     }
 
-    /// Makes the first `len` of the message's bytes a source for the peer's `sink`.
-    pub(super) fn map_source(
+    /// Readies the first `len` of the message's bytes to be written to the peer's `memory`, or read
+    /// from it, with up to `width` entries in a request.
+    pub(super) fn initiate(
         &mut self,
         pools: &Pools,
         len: u32,
-        sink: &Descriptor<'_>,
+        direction: Direction,
+        memory: &Descriptor<'_>,
         width: u32,
     ) -> Result {
+        let (attrs, reads) = (&pools.pd.device().attrs, direction == Direction::Read);
+        let remote = Remote {
+            key: memory.key,
+            frags: memory.frags(),
+            width: if reads {
+                width.min(attrs.max_read_sge).max(1)
+            } else {
+                width
+            },
+        };
+        self.peer_key = Some(memory.key);
+        if reads && attrs.iwarp {
+            self.register_sink(pools)?;
+            return match &mut self.data {
+                TxData::Target(target) => for_writeback(|| target.read_from(remote)),
+                _ => Err(Errno::EINVAL),
+            };
+        }
         let msg = self.msg.take().ok_or(Errno::EINVAL)?;
         let spare = || pools.spare_region();
-        let source = || Source::new(&pools.pd, msg, len, sink.key, sink.frags(), width, spare);
-        let source = for_writeback(source).map_err(|(msg, errno)| {
+        let initiator = || Initiator::new(&pools.pd, msg, len, direction, remote, spare);
+        let initiator = for_writeback(initiator).map_err(|(msg, errno)| {
             self.msg = Some(msg);
             errno
         })?;
-        self.data = TxData::Source(source);
-        self.peer_key = Some(sink.key);
+        self.data = TxData::Initiator(initiator);
         Ok(())
     }
 
@@ -202,10 +259,10 @@ impl Transfer {
         }
     }
 
-    /// Puts a sink out of the peer's reach, and says whether that worked. May sleep.
+    /// Puts a target out of the peer's reach, and says whether that worked. May sleep.
     pub(super) fn fence(&mut self) -> bool {
         match &mut self.data {
-            TxData::Sink(sink) => sink.fence(),
+            TxData::Target(target) => target.fence(),
             _ => true,
         }
     }
@@ -236,13 +293,13 @@ impl Transfer {
                 }
                 msg
             }
-            TxData::Source(source) => {
-                let (msg, region) = Source::release(source);
+            TxData::Initiator(initiator) => {
+                let (msg, region) = Initiator::release(initiator);
                 keep(region);
                 Some(msg)
             }
-            TxData::Sink(sink) => {
-                Sink::release(sink, outcome.unwrap_or(0)).map(|(msg, copied, region)| {
+            TxData::Target(target) => {
+                Target::release(target, outcome.unwrap_or(0)).map(|(msg, copied, region)| {
                     keep(region);
                     outcome =
                         outcome.and_then(|len| copied.map(|()| len).map_err(Failure::blameless));

@@ -166,10 +166,10 @@ pub(crate) unsafe fn recv<D: Exported>(
     alloc::without_io(|| D::receive(rx, msg));
 }
 
-pub(crate) unsafe fn eager_recv<D: Exported>(rx: *mut c_void) {
-    // SAFETY: LNet has the pointer to itself, and goes on owning it: the value is only borrowed.
-    let rx = ManuallyDrop::new(unsafe { D::Rx::from_foreign(rx) });
-    alloc::without_io(|| D::park(&rx));
+pub(crate) unsafe fn eager_recv<D: Exported>(rx: *mut c_void) -> *mut c_void {
+    // SAFETY: LNet has the pointer to itself, and keeps the result in its place.
+    let rx = unsafe { D::Rx::from_foreign(rx) };
+    alloc::without_io(|| D::park(rx)).into_foreign()
 }
 
 pub(crate) unsafe fn peer_at<D: Exported>(

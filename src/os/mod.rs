@@ -36,7 +36,7 @@ pub(crate) use text::Text;
 pub(crate) use thread::{cond_resched, need_resched, Running, Thread};
 pub(crate) use timers::Timers;
 pub(crate) use wait::{Gate, Pass, WaitQueue};
-pub(crate) use wake::{Broadcast, RunQueue, Wakeup, WorkItem};
+pub(crate) use wake::{Broadcast, RunQueue, Turn, Wakeup};
 
 pub(crate) type Result<T = ()> = core::result::Result<T, Errno>;
 
@@ -91,6 +91,13 @@ pub(crate) fn print_error(line: core::fmt::Arguments<'_>) {
     let text = Text::<320>::new(line);
     // SAFETY: The text ends in a NUL.
     unsafe { c::o2ib_pr_err(text.as_ptr()) };
+}
+
+/// Likewise, for a line that is no error.
+pub(crate) fn print_info(line: core::fmt::Arguments<'_>) {
+    let text = Text::<160>::new(line);
+    // SAFETY: The text ends in a NUL.
+    unsafe { c::o2ib_pr_info(text.as_ptr()) };
 }
 
 /// Keeps the module from ever being unloaded, because something may still call it. Any context.

@@ -105,9 +105,9 @@ impl<'a> Pages<'a> {
         Ok(iter)
     }
 
-    /// Fills `out` from the start of the range.
-    pub(crate) fn read(&self, out: &mut [u8]) -> Result {
-        let mut iter = self.iter(false, 0, out.len())?;
+    /// Fills `out`, starting `at` bytes into the range.
+    pub(crate) fn read(&self, at: usize, out: &mut [u8]) -> Result {
+        let mut iter = self.iter(false, at, out.len())?;
         // SAFETY: The pages may be read, and `out` has room.
         let copied = unsafe {
             c::o2ib_copy_from_iter(out.as_mut_ptr().cast(), out.len(), iter.as_mut_ptr())

@@ -4,8 +4,9 @@
 
 use super::netdev::Watcher;
 use super::{alloc, cond_resched, pin_data, pin_init};
-use super::{Arc, Fifo, IrqLock, Node, Queue, Result, Running, WaitQueue};
+use super::{Arc, Fifo, IrqLock, Node, PinInit, Queue, Result, Running, WaitQueue};
 use crate::base::time::Span;
+use core::mem::replace;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 /// Tells one thread to look round.
@@ -64,7 +65,7 @@ impl Broadcast {
             self.count.load(SeqCst) != *seen || running.should_stop()
         });
         let count = self.count.load(SeqCst);
-        core::mem::replace(seen, count) != count
+        replace(seen, count) != count
     }
 }
 
@@ -74,14 +75,74 @@ impl Watcher for Broadcast {
     }
 }
 
-/// An object's place in a [`RunQueue`], allocated with the object.
-pub(crate) type WorkItem<T> = Node<Arc<T>>;
+enum TurnState<T> {
+    Idle(Node<T>),
+    /// Queued or being served.
+    Busy,
+    /// Likewise, and there is news that its server may have missed.
+    Again,
+    Retired,
+}
+
+/// Keeps an object's one place in a [`RunQueue`] while it has nothing to do.
+#[pin_data]
+pub(crate) struct Turn<T> {
+    #[pin]
+    state: IrqLock<TurnState<T>>,
+}
+
+impl<T> Turn<T> {
+    pub(crate) fn new() -> impl PinInit<Self> {
+        pin_init!(Self { state <- IrqLock::new(TurnState::Retired) })
+    }
+
+    /// The item usually refers to the object, and so keeps it until [`Turn::retire`].
+    pub(crate) fn begin(&self, item: Node<T>) {
+        drop(
+            self.state
+                .with(|state| replace(state, TurnState::Idle(item))),
+        );
+    }
+
+    pub(crate) fn retire(&self) {
+        drop(self.state.with(|state| replace(state, TurnState::Retired)));
+    }
+
+    /// There is news. Gives the item to queue, unless it is out already. Any context.
+    pub(crate) fn claim(&self) -> Option<Node<T>> {
+        self.state.with(|state| {
+            let (next, item) = match replace(state, TurnState::Retired) {
+                TurnState::Idle(item) => (TurnState::Busy, Some(item)),
+                TurnState::Busy | TurnState::Again => (TurnState::Again, None),
+                TurnState::Retired => (TurnState::Retired, None),
+            };
+            *state = next;
+            item
+        })
+    }
+
+    /// Takes the item back, or gives it to be queued again if there has been news.
+    pub(crate) fn rest(&self, item: Node<T>) -> Option<Node<T>> {
+        let (item, again) = self.state.with(|state| match state {
+            TurnState::Busy => {
+                *state = TurnState::Idle(item);
+                (None, false)
+            }
+            TurnState::Again => {
+                *state = TurnState::Busy;
+                (Some(item), true)
+            }
+            TurnState::Idle(_) | TurnState::Retired => (Some(item), false),
+        });
+        item.filter(|_| again)
+    }
+}
 
 /// Objects that wait for any of some threads.
 #[pin_data]
 pub(crate) struct RunQueue<T> {
     #[pin]
-    waiting: IrqLock<Queue<Arc<T>>>,
+    waiting: IrqLock<Queue<T>>,
     #[pin]
     sleepers: WaitQueue,
 }
@@ -94,20 +155,26 @@ impl<T> RunQueue<T> {
     }
 
     /// Any context.
-    pub(crate) fn push(&self, item: WorkItem<T>) {
+    pub(crate) fn push(&self, item: Node<T>) {
         self.push_back_quietly(item);
         self.sleepers.wake();
     }
 
+    /// Likewise, ahead of the others.
+    pub(crate) fn push_front(&self, item: Node<T>) {
+        self.waiting.with(|waiting| waiting.push_front(item));
+        self.sleepers.wake();
+    }
+
     /// For one of the queue's own threads, which is about to look for work anyway.
-    pub(crate) fn push_back_quietly(&self, item: WorkItem<T>) {
+    pub(crate) fn push_back_quietly(&self, item: Node<T>) {
         self.waiting.with(|waiting| waiting.push(item));
     }
 
     /// Sleeps until there is work, or gives `None` when the thread should stop.
     ///
     /// It yields the CPU only with work waiting, or it might get it back merely to fall asleep.
-    pub(crate) fn next(&self, running: &Running) -> Option<WorkItem<T>> {
+    pub(crate) fn next(&self, running: &Running) -> Option<Node<T>> {
         let ready = || !self.waiting.with(|waiting| waiting.is_empty()) || running.should_stop();
         loop {
             if !ready() {

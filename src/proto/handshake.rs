@@ -4,8 +4,8 @@
 
 use super::nid::{Endpoint, Incarnation, Nid};
 use super::wire::{
-    Body, Features, Malformed, Message, Order, Params, Reject, Type, Version, Why, MAX_FRAGS,
-    MAX_MESSAGE,
+    Body, Features, Malformed, Message, Order, Params, Reject, Trailer, Type, Version, Why,
+    MAX_FRAGS, MAX_MESSAGE,
 };
 use crate::base::errno::Errno;
 use core::fmt;
@@ -35,10 +35,17 @@ pub struct Agreement {
     pub max_frags: u16,
     pub local: Endpoint,
     pub peer: Endpoint,
-    /// What the peer has announced so far.
-    pub features: Features,
-    /// Whether the peer reads trailers, and so should hear our features.
-    pub announce: bool,
+    pub trailers: Trailers,
+}
+
+/// How far the peer has taken the exchange of trailers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trailers {
+    /// It knows none, or has let its turn pass.
+    None,
+    /// It has asked for ours, and its first message will have its own.
+    Asked,
+    Heard(Trailer),
 }
 
 /// The interface that a request names.
@@ -168,8 +175,12 @@ impl Refusal {
 
     /// Whether the peer is expected to try again and succeed, so that nobody need be told.
     pub fn is_routine(self) -> bool {
+        matches!(self, Self::Stale | Self::Early(_)) || self.is_negotiation()
+    }
+
+    /// Whether it only tells the peer to ask for less.
+    pub fn is_negotiation(self) -> bool {
         match self {
-            Self::Stale | Self::Early(_) => true,
             Self::Depth { theirs, ours } | Self::Frags { theirs, ours } => theirs > ours,
             _ => false,
         }
@@ -205,8 +216,10 @@ impl Host {
             max_frags: asked.max_frags,
             local: self.local,
             peer: request.src,
-            features: Features::NONE,
-            announce: request.credits == TRAILERS_UNDERSTOOD,
+            trailers: match (request.version, request.credits) {
+                (Version::V2, TRAILERS_UNDERSTOOD) => Trailers::Asked,
+                _ => Trailers::None,
+            },
         })
     }
 }
@@ -220,19 +233,22 @@ impl Agreement {
             version: self.version,
             credits,
             summed,
+            numbered: false,
             src,
             dst,
             body,
+            spill: 0,
         }
     }
 
     /// The CONNACK, which announces `ours` to a peer that asked.
-    pub fn accept(&self, ours: Features, summed: bool) -> Message<'static> {
-        let features = if self.announce { ours } else { Features::NONE };
+    pub fn accept(&self, ours: &Trailer, summed: bool) -> Message<'static> {
+        let asked = self.trailers == Trailers::Asked;
+        let trailer = (asked && ours.features != Features::NONE).then_some(*ours);
         self.message(
             0,
             summed,
-            Body::ConnAck(params(self.depth, self.max_frags), features),
+            Body::ConnAck(params(self.depth, self.max_frags), trailer),
         )
     }
 }
@@ -257,30 +273,38 @@ impl Offer {
         }
     }
 
-    /// The CONNREQ.
-    pub fn request(&self, local: Endpoint, peer: Nid, summed: bool) -> Message<'static> {
+    /// The CONNREQ, which asks for a trailer if we have features of `ours` to answer with.
+    pub fn request(
+        &self,
+        local: Endpoint,
+        peer: Nid,
+        ours: Features,
+        summed: bool,
+    ) -> Message<'static> {
         Message {
             order: Order::Little,
             version: self.version,
-            credits: if self.version == Version::V2 {
+            credits: if self.version == Version::V2 && ours != Features::NONE {
                 TRAILERS_UNDERSTOOD
             } else {
                 0
             },
             summed,
+            numbered: false,
             src: local,
             dst: Endpoint {
                 nid: peer,
                 stamp: self.stamp,
             },
             body: Body::ConnReq(params(self.depth, self.max_frags)),
+            spill: 0,
         }
     }
 
     /// Judges the peer's acceptance.
     pub fn judge(&self, local: Endpoint, peer: Nid, bytes: &[u8]) -> Result<Agreement, Refusal> {
         let reply = Message::decode(bytes).map_err(Refusal::Malformed)?;
-        let Body::ConnAck(granted, features) = reply.body else {
+        let Body::ConnAck(granted, trailer) = reply.body else {
             return Err(Refusal::Unexpected(reply.body.kind()));
         };
         if reply.version != self.version {
@@ -305,8 +329,9 @@ impl Offer {
             max_frags: granted.max_frags,
             local,
             peer: reply.src,
-            features,
-            announce: features != Features::NONE && self.version == Version::V2,
+            trailers: trailer
+                .filter(|_| self.version == Version::V2)
+                .map_or(Trailers::None, Trailers::Heard),
         })
     }
 

@@ -23,5 +23,6 @@ pub mod reason;
 pub mod route;
 pub mod sizing;
 pub mod table;
+pub mod terms;
 pub mod tunables;
 pub mod wire;

@@ -106,9 +106,32 @@ pub struct Summary {
     pub failures: u32,
     pub reconnects: u64,
     pub last_reason: Option<Reason>,
+    /// Connections and attempts that have ended in trouble.
+    pub errors: u64,
+    /// Why the latest connection to end in trouble did, and how long ago. The attempts that follow
+    /// do not hide it.
+    pub last_loss: Option<(Reason, Span)>,
 }
 
+/// What [`Summary::state`] gives.
+pub const STATES: [&str; 4] = ["connected", "connecting", "backing_off", "idle"];
+
 impl Summary {
+    pub fn state(&self) -> &'static str {
+        let [connected, connecting, backing_off, idle] = STATES;
+        match (self.connections, self.attempts) {
+            (1.., _) => connected,
+            (0, 1..) => connecting,
+            (0, 0) if self.is_listed() => backing_off,
+            (0, 0) => idle,
+        }
+    }
+
+    /// Whether it has no connection because of an error.
+    pub fn is_down(&self) -> bool {
+        self.connections == 0 && self.last_reason.is_some_and(Reason::is_error)
+    }
+
     /// Whether `lctl` should know of it. The others are kept only for their back-off.
     pub fn is_listed(&self) -> bool {
         self.connections > 0 || self.attempts > 0 || self.waiting > 0 || self.persistent
@@ -139,6 +162,8 @@ pub struct Peer<C, Q> {
     /// Times that it has gone from no connection to one.
     connects: u64,
     last_reason: Option<Reason>,
+    errors: u64,
+    last_loss: Option<(Reason, Instant)>,
 }
 
 impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
@@ -164,6 +189,8 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
             failures: self.dialler.failures(),
             reconnects: self.connects.saturating_sub(1),
             last_reason: self.last_reason,
+            errors: self.errors,
+            last_loss: self.last_loss.map(|(reason, at)| (reason, now.since(at))),
         }
     }
 
@@ -260,6 +287,9 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         let is_it = |other: &C::Value| other.number() == number;
         if closed.stage == Phase::Established {
             self.open.remove(is_it);
+            if reason.is_trouble() {
+                self.last_loss = Some((reason, now));
+            }
             if self.open.is_empty() {
                 self.dialler
                     .lost(closed.after, reason.is_error(), now, random);
@@ -420,7 +450,11 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         }
         let retrying = reaction.is_some() && !hopeless;
         self.report_down |= reason.is_error() && self.is_unconnected() && !retrying;
-        self.last_reason = Some(reason);
+        if !(retrying && matches!(reaction, Some(Reaction::Lower(_)))) {
+            self.last_reason = Some(reason);
+        }
+        let failed = reason.is_trouble() && !retrying;
+        self.errors = self.errors.saturating_add(failed.into());
         (self.last_used, self.wakeup) = (now, true);
     }
 }

@@ -9,6 +9,7 @@ use super::outcome::{Failure, Health};
 use super::phase::Phase;
 use super::wire::{Malformed, Reject, Why};
 use crate::base::errno::Errno;
+use crate::base::queues::Fault;
 use crate::base::time::Span;
 use core::fmt;
 
@@ -18,6 +19,8 @@ pub enum Reason {
     Requested,
     Shutdown,
     PeerClosed,
+    /// The peer has closed it, and has named this place in [`CAUSES`].
+    Goodbye(u32),
     /// A connection from the peer's next incarnation has replaced it.
     PeerRestarted,
     /// The RDMA device was removed, or the address moved to another.
@@ -44,6 +47,18 @@ pub enum Reason {
         wait: Wait,
         waited: Span,
     },
+    /// With work outstanding, the peer has answered no echo. If its adapter has `acknowledged` them,
+    /// the node is frozen rather than gone.
+    Silent {
+        waited: Span,
+        acknowledged: bool,
+    },
+    /// The queue pair failed, and its packets are larger than our port or the peer's can carry.
+    Mtu {
+        path: u32,
+        port: u32,
+        ours: bool,
+    },
     Protocol(Violation),
     /// LNet would not take a header.
     Unparsable(Errno),
@@ -57,8 +72,9 @@ pub enum Reason {
     Broken(Invariant),
 }
 
-/// The kinds of [`Reason`], as the metrics and the history name them.
-pub const CAUSES: [&str; 17] = [
+/// The kinds of [`Reason`], as the metrics and the history name them. A GOODBYE carries a place in
+/// this list, so it can only grow.
+pub const CAUSES: [&str; 21] = [
     "requested",
     "shutdown",
     "peer_closed",
@@ -76,9 +92,16 @@ pub const CAUSES: [&str; 17] = [
     "protocol_error",
     "transport_error",
     "local_error",
+    "echo_timeout",
+    "negotiation",
+    "peer_frozen",
+    "mtu_mismatch",
 ];
+/// The causes from this one on are errors.
+const FIRST_ERROR: u32 = 5;
+/// The cause of a reject that only asks for less, and so has no [`Reason`] of its own.
+pub const NEGOTIATION: usize = 18;
 
-const EVENT_CQ_ERROR: u32 = 0;
 const WC_FLUSHED: u32 = 5;
 const WC_RETRY_EXCEEDED: u32 = 12;
 const WC_RNR_RETRY_EXCEEDED: u32 = 13;
@@ -104,21 +127,29 @@ impl From<Malformed> for Reason {
 }
 
 impl Reason {
-    /// For a failed work request. A flush is no fault if the peer may be `leaving`.
-    pub fn of_completion(status: u32, leaving: bool) -> Self {
-        match status {
-            WC_FLUSHED if leaving => Self::PeerClosed,
-            _ => Self::Completion(status),
+    /// A flush is no error if the peer may be `leaving`.
+    pub fn of_fault(fault: Fault, leaving: bool) -> Self {
+        match fault {
+            Fault::FLUSHED if leaving => Self::PeerClosed,
+            Fault::Completion(status) => Self::Completion(status),
+            Fault::Event(event) => Self::QueueError(event),
+            Fault::Verb(step, errno) => Self::Local(step, errno),
+            Fault::Overrun => Self::Protocol(Violation::Overrun),
         }
     }
 
-    /// For an `enum ib_event_type` that broke the queues. Only a peer that draws on a `shared`
-    /// receive queue can overflow the completion queue.
-    pub fn of_queue_event(event: u32, shared: bool) -> Self {
-        match event {
-            EVENT_CQ_ERROR if shared => Self::Protocol(Violation::Overrun),
-            _ => Self::QueueError(event),
-        }
+    /// A flush hides its cause, and a peer that has been flushed says no goodbye. So if the `path`
+    /// has a larger MTU than either port now has, that is the reason. An MTU of 0 is unknown.
+    pub fn given_mtus(self, path: u32, our_port: u32, peer_port: u32, goodbyes: bool) -> Self {
+        let unexplained = match self {
+            Self::Completion(status) => matches!(status, WC_FLUSHED | WC_RETRY_EXCEEDED),
+            Self::PeerClosed => goodbyes,
+            _ => false,
+        };
+        [(our_port, true), (peer_port, false)]
+            .into_iter()
+            .find(|(port, _)| unexplained && (1..path).contains(port))
+            .map_or(self, |(port, ours)| Self::Mtu { path, port, ours })
     }
 
     /// Its place in [`CAUSES`].
@@ -126,7 +157,7 @@ impl Reason {
         match self {
             Self::Requested => 0,
             Self::Shutdown => 1,
-            Self::PeerClosed => 2,
+            Self::PeerClosed | Self::Goodbye(_) => 2,
             Self::PeerRestarted => 3,
             Self::DeviceGone => 4,
             Self::AddrError(_) | Self::RouteError(_) => 5,
@@ -148,6 +179,12 @@ impl Reason {
             Self::BadAccept(_) | Self::Protocol(_) | Self::Unparsable(_) => 14,
             Self::Completion(_) | Self::QueueError(_) => 15,
             Self::Local(..) | Self::Broken(_) => 16,
+            Self::Silent {
+                acknowledged: false,
+                ..
+            } => 17,
+            Self::Silent { .. } => 19,
+            Self::Mtu { .. } => 20,
         }
     }
 
@@ -157,25 +194,55 @@ impl Reason {
 
     /// Whether something went wrong, so that LNet should hear of the peer being down.
     pub fn is_error(self) -> bool {
+        self.cause_index() >= FIRST_ERROR as usize
+    }
+
+    /// Whether something went wrong on either side.
+    pub fn is_trouble(self) -> bool {
+        self.is_error() || matches!(self, Self::Goodbye(FIRST_ERROR..))
+    }
+
+    /// The cause that the peer gave for closing.
+    pub fn peer_cause(self) -> Option<&'static str> {
+        let Self::Goodbye(cause) = self else {
+            return None;
+        };
+        Some(CAUSES.get(cause as usize).copied().unwrap_or("unknown"))
+    }
+
+    /// Whether this side chose to close a connection that may still carry a message.
+    pub fn is_deliberate(self) -> bool {
         !matches!(
             self,
-            Self::Requested
-                | Self::Shutdown
-                | Self::PeerClosed
+            Self::PeerClosed
+                | Self::Goodbye(_)
                 | Self::PeerRestarted
-                | Self::DeviceGone
+                | Self::Completion(_)
+                | Self::QueueError(_)
+                | Self::Mtu { .. }
         )
     }
 
     pub fn is_timeout(self) -> bool {
-        matches!(self, Self::TimedOut { .. })
+        matches!(self, Self::TimedOut { .. } | Self::Silent { .. })
+    }
+
+    /// Whether the two differ in nothing but a length of time.
+    pub fn is_repeat_of(self, other: Self) -> bool {
+        let timeless = |mut reason: Self| {
+            if let Self::TimedOut { waited, .. } | Self::Silent { waited, .. } = &mut reason {
+                *waited = Span(0);
+            }
+            reason
+        };
+        timeless(self) == timeless(other)
     }
 
     /// What it means for the messages on an established connection.
     pub fn loss(self) -> Loss {
         match self {
             Self::Shutdown | Self::DeviceGone | Self::Local(..) | Self::Broken(_) => Loss::Local,
-            Self::TimedOut { .. } => Loss::Timeout,
+            _ if self.is_timeout() => Loss::Timeout,
             _ => Loss::Other,
         }
     }
@@ -212,7 +279,7 @@ impl Reason {
                 Failure(Errno::ECONNREFUSED, Health::RemoteDropped)
             }
             Self::NoListener { .. } => Failure(Errno::EHOSTUNREACH, Health::RemoteDropped),
-            Self::PeerClosed | Self::PeerRestarted => {
+            Self::PeerClosed | Self::Goodbye(_) | Self::PeerRestarted => {
                 Failure(Errno::ENETDOWN, Health::RemoteDropped)
             }
             Self::Requested => Failure::blameless(Errno::EIO),
@@ -243,7 +310,11 @@ impl Reason {
             Self::Refused(Refusal::Limit(_)) => "raise that parameter if these peers are all wanted",
             Self::TimedOut { wait: Wait::Credit, .. } => "the peer is not consuming messages: check its load, or its router buffers",
             Self::TimedOut { wait: Wait::Answer, .. } => "the peer has the request but has not answered: check LNet there",
-            Self::TimedOut { .. } | Self::Completion(WC_RETRY_EXCEEDED) => {
+            Self::Silent { acknowledged: true, .. } => "the peer's adapter answers but its kernel does not: look at its console",
+            Self::Mtu { .. } => "give both ports, and every switch between them, the same MTU",
+            Self::Goodbye(FIRST_ERROR..) => "see the peer's log",
+            Self::Completion(WC_FLUSHED) => "the adapter stopped the queue pair and gave no cause: see the kernel's log and the port's error counters, on both nodes",
+            Self::TimedOut { .. } | Self::Silent { .. } | Self::Completion(WC_RETRY_EXCEEDED) => {
                 "the peer is down or packets are lost: check the link, and for an MTU mismatch along the path"
             }
             Self::Completion(WC_RNR_RETRY_EXCEEDED) => "the peer has no receive buffers: check its load",
@@ -260,6 +331,31 @@ impl fmt::Display for Reason {
             Self::Requested => f.write_str("closed on request"),
             Self::Shutdown => f.write_str("the interface is shutting down"),
             Self::PeerClosed => f.write_str("the peer disconnected"),
+            Self::Goodbye(_) => {
+                let cause = self.peer_cause().unwrap_or_default();
+                write!(f, "the peer disconnected, giving the cause {cause}")
+            }
+            Self::Silent {
+                waited,
+                acknowledged,
+            } => {
+                let adapter = if *acknowledged {
+                    "although its adapter has"
+                } else {
+                    "nor has its adapter"
+                };
+                write!(
+                    f,
+                    "Timed out tx: the peer has answered no echo for {waited} s, {adapter}"
+                )
+            }
+            Self::Mtu { path, port, ours } => {
+                let whose = if *ours { "our" } else { "the peer's" };
+                write!(
+                    f,
+                    "the path's MTU is {path}, but that of {whose} port is {port}"
+                )
+            }
             Self::PeerRestarted => f.write_str("the peer has restarted"),
             Self::DeviceGone => f.write_str("the RDMA device is gone"),
             Self::AddrError(errno) => write!(

@@ -4,7 +4,8 @@
 
 use super::channel::Request;
 use super::outcome::Failure;
-use super::wire::{Features, LnetHeader, LnetType, MAX_IMMEDIATE, MAX_PAYLOAD};
+use super::terms::Terms;
+use super::wire::{Features, LnetHeader, LnetType, MAX_PAYLOAD, PAYLOAD_AT};
 
 /// LNet's own portal, where a ping is answered with less than was asked for.
 const PING_PORTAL: u32 = 0;
@@ -51,8 +52,9 @@ pub struct Send<'a> {
 }
 
 impl Send<'_> {
-    fn is_small(&self) -> bool {
-        self.len == 0 || (self.len as usize <= MAX_IMMEDIATE && !self.gpu)
+    /// Whether its data can travel in a message of `size` bytes.
+    fn fits(&self, size: u32) -> bool {
+        self.len == 0 || (self.len <= size.saturating_sub(PAYLOAD_AT as u32) && !self.gpu)
     }
 
     /// Whether a GET that ends in `failure` must be failed together with a reply.
@@ -61,7 +63,8 @@ impl Send<'_> {
     /// a timeout. But LNet cannot resend a GET that has a reply, so a small one keeps that chance.
     pub fn fails_with_reply(&self, failure: Failure) -> bool {
         let is_lost = !failure.is_resendable() && self.header.get_portal() != PING_PORTAL;
-        self.header.kind() == Some(LnetType::Get) && !self.routed && (is_lost || !self.is_small())
+        let is_small = self.fits(Terms::PLAIN.max_inbound);
+        self.header.kind() == Some(LnetType::Get) && !self.routed && (is_lost || !is_small)
     }
 
     /// Gives `None` for a message that the protocol cannot carry.
@@ -69,17 +72,22 @@ impl Send<'_> {
     /// The C driver loses a reply that is shorter than a GET_REQ's sink. So a peer that has not
     /// announced [`Features::SHORT_GET`] gets an immediate GET, and answers with a PUT_REQ, unless
     /// `direct_get` says that replies will fill their sinks.
-    pub fn route(&self, peer: Features, direct_get: DirectGet) -> Option<Request> {
-        let small = self.is_small();
-        let fits = self.len <= MAX_PAYLOAD;
+    pub fn route(&self, terms: &Terms, direct_get: DirectGet) -> Option<Request> {
+        let describable = self.len <= MAX_PAYLOAD;
         match self.header.kind()? {
             LnetType::Ack => Some(Request::Immediate),
-            LnetType::Put | LnetType::Reply if small => Some(Request::Immediate),
-            LnetType::Put | LnetType::Reply => fits.then_some(Request::Put),
+            LnetType::Put | LnetType::Reply if self.fits(terms.max_outbound) => {
+                Some(Request::Immediate)
+            }
+            LnetType::Put | LnetType::Reply if terms.has(Features::PULL) && !self.gpu => {
+                describable.then_some(Request::Pull)
+            }
+            LnetType::Put | LnetType::Reply => describable.then_some(Request::Put),
             LnetType::Get => {
                 let trusted =
-                    peer.has(Features::SHORT_GET) || direct_get.covers(self.header.get_portal());
-                let direct = trusted && fits && !small && !self.routed;
+                    terms.has(Features::SHORT_GET) || direct_get.covers(self.header.get_portal());
+                let direct =
+                    trusted && describable && !self.fits(terms.max_inbound) && !self.routed;
                 Some(if direct {
                     Request::Get
                 } else {

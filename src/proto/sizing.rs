@@ -5,6 +5,7 @@
 use super::channel::Limits;
 use super::credits::SPARE_BUFFERS;
 use super::tunables::Tunables;
+use super::wire::{MAX_EAGER, MAX_MESSAGE};
 use crate::base::queues::{AdapterLimits, Queues};
 
 /// With less a C peer's high-water mark can round to zero, and it sends NOOPs without end.
@@ -13,6 +14,8 @@ const MIN_OFFER: u16 = 3;
 const MIN_SEND_QUEUE: u32 = 63;
 /// Gather entries per write. It keeps a send-queue slot within 512 bytes on mlx5 and soft-RoCE.
 const WIDTH: u32 = 16;
+/// A completion queue of this size serves about a hundred connections.
+const MAX_COMPLETIONS: u32 = 16383;
 
 /// The receive buffers that a peer is promised.
 pub fn receives(depth: u16) -> u32 {
@@ -68,13 +71,32 @@ pub fn queues(depth: u16, tunables: &Tunables, wrq_sge: u32, adapter: &AdapterLi
     }
 }
 
-/// The buffers to keep on a shared receive queue: one peer's full promise twice over, and one
-/// for each connection.
-pub fn shared_receives(depth: u16, connections: u32) -> u32 {
-    receives(depth)
-        .max(64)
-        .saturating_mul(2)
-        .saturating_add(connections)
+/// The fewest buffers to keep on a shared receive queue: one peer's full promise.
+///
+/// On iWARP a message that finds none ends its connection, so there it is twice that, and one for
+/// each connection.
+pub fn shared_receives(depth: u16, connections: u32, iwarp: bool) -> u32 {
+    let promise = receives(depth).max(64);
+    if iwarp {
+        return promise.saturating_mul(2).saturating_add(connections);
+    }
+    promise
+}
+
+/// The entries of a new completion queue that must have `needed`, where others have `existing` in
+/// all. They double up to a limit, and are one less than a power of two, to which adapters round.
+pub fn completions(needed: u32, existing: u32, adapter: &AdapterLimits) -> u32 {
+    let wanted = needed.max(existing.min(MAX_COMPLETIONS));
+    let ring = wanted.saturating_add(1).checked_next_power_of_two();
+    ring.map_or(wanted, |ring| ring.saturating_sub(1))
+        .min(adapter.max_cqe)
+}
+
+/// The pages of [`MAX_MESSAGE`] that hold a `message`, within what the protocol and an adapter's
+/// `entries` for a request allow.
+pub fn pages(message: u32, entries: u32) -> u32 {
+    let most = message.min(MAX_EAGER as u32).div_ceil(MAX_MESSAGE as u32);
+    most.min(entries).max(1)
 }
 
 /// Scheduler threads for a partition with `cpus` that serves `devices` interfaces.

@@ -3,20 +3,30 @@
 //! Message buffers, which stay mapped for an adapter.
 
 use super::dma::Mapped;
-use super::{Dma, Pd, BUFFER_SIZE};
+use super::{Dma, Pd, Plain, BUFFER_SIZE};
+use crate::base::errno::Errno;
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::alloc::{self, Block, NumaNode};
 use crate::os::{fault, Arc, Foreign, KBox, Result};
+use core::iter::{once, successors};
 use core::ptr::{addr_of_mut, NonNull};
+
+/// The most buffers that one message takes.
+pub(crate) const MAX_CHAIN: usize = 9;
 
 /// Which way a buffer's bytes go.
 pub(crate) trait Purpose: Default + Send {
     const FROM_DEVICE: bool;
 }
 
-/// A buffer to send from.
-#[derive(Default)]
-pub(crate) struct ToDevice;
+/// A buffer to send from, with room for the gather list of a head and a chain that begins with it.
+pub(crate) struct ToDevice([c::ib_sge; MAX_CHAIN + 1]);
+
+impl Default for ToDevice {
+    fn default() -> Self {
+        Self(core::array::from_fn(|_| Plain::zero()))
+    }
+}
 
 impl Purpose for ToDevice {
     const FROM_DEVICE: bool = false;
@@ -24,7 +34,13 @@ impl Purpose for ToDevice {
 
 /// A buffer to receive into, with room for the context of whoever holds it.
 #[derive(Default)]
-pub(crate) struct FromDevice<N>(N);
+pub(crate) struct FromDevice<N> {
+    context: N,
+    /// The key that its message invalidated.
+    invalidated: Option<u32>,
+    /// The next message in [`Arrivals`].
+    below: Option<Buffer<Self>>,
+}
 
 impl<N: Default + Send> Purpose for FromDevice<N> {
     const FROM_DEVICE: bool = true;
@@ -35,10 +51,12 @@ struct Record<P> {
     dma: Arc<Dma>,
     bytes: Block<BUFFER_SIZE>,
     len: usize,
+    next: Option<Buffer<P>>,
     purpose: P,
 }
 
-/// One message's worth of memory. It may be dropped under a spinlock.
+/// Memory for a message: one buffer, which may lead a chain of others. Each of those is used only
+/// if the one before is full. It may be dropped under a spinlock.
 ///
 /// # Invariants
 ///
@@ -62,6 +80,7 @@ impl<P: Purpose> Buffer<P> {
             dma: dma.clone(),
             bytes: Block::new(node)?,
             len: 0,
+            next: None,
             purpose: P::default(),
         })?;
         fault::point()?;
@@ -70,6 +89,22 @@ impl<P: Purpose> Buffer<P> {
         // SAFETY: The record and its block are ours, and `drop` unmaps before it frees them.
         unsafe { dma.map(this.mapped(), this.block()) }?;
         Ok(this)
+    }
+
+    /// Makes a chain of `count`, of which `spare` is the end. May sleep.
+    pub(crate) fn chain(
+        dma: &Arc<Dma>,
+        node: NumaNode,
+        count: usize,
+        mut spare: Option<Self>,
+    ) -> Result<Self> {
+        let had = spare.as_ref().map_or(0, Self::count);
+        for _ in had..count.min(MAX_CHAIN) {
+            let mut first = Self::new(dma, node)?;
+            *first.next_mut() = spare.take();
+            spare = Some(first);
+        }
+        spare.ok_or(Errno::EINVAL)
     }
 }
 
@@ -89,14 +124,69 @@ impl<P> Buffer<P> {
         unsafe { &(*self.0.as_ptr()).bytes }.as_ptr()
     }
 
-    /// What was last written or received.
+    fn next(&self) -> Option<&Self> {
+        // SAFETY: We own this field.
+        unsafe { (*self.0.as_ptr()).next.as_ref() }
+    }
+
+    fn next_mut(&mut self) -> &mut Option<Self> {
+        // SAFETY: We own this field.
+        unsafe { &mut (*self.0.as_ptr()).next }
+    }
+
+    fn purpose_mut(&mut self) -> &mut P {
+        // SAFETY: We own this field.
+        unsafe { &mut (*self.0.as_ptr()).purpose }
+    }
+
+    /// The buffers in the chain.
+    pub(crate) fn count(&self) -> usize {
+        successors(Some(self), |buffer| buffer.next()).count()
+    }
+
+    fn next_used(&self) -> Option<&Self> {
+        let next = self.next().filter(|_| self.bytes().len() == BUFFER_SIZE)?;
+        Some(next).filter(|next| !next.bytes().is_empty())
+    }
+
+    /// The buffers after the first that hold part of the message.
+    fn used(&self) -> impl Iterator<Item = &Self> + Clone {
+        successors(self.next_used(), |buffer| buffer.next_used())
+    }
+
+    /// What follows [`Buffer::bytes`].
+    pub(crate) fn more(&self) -> impl Iterator<Item = &[u8]> + Clone {
+        self.used().map(Self::bytes)
+    }
+
+    /// Spreads a message of `len` bytes over the chain, and passes `visit` each buffer that it
+    /// takes, with its place in the message. Gives what is left over.
+    fn spread(
+        &mut self,
+        len: usize,
+        mut visit: impl FnMut(&mut Self, usize) -> Result,
+    ) -> Result<usize> {
+        let (mut next, mut at) = (Some(self), 0usize);
+        while let Some(buffer) = next {
+            let part = len.saturating_sub(at).min(BUFFER_SIZE);
+            buffer.set_len(part);
+            if part > 0 || at == 0 {
+                visit(buffer, at)?;
+            }
+            at = at.saturating_add(part);
+            next = buffer.next_mut().as_mut().filter(|_| part == BUFFER_SIZE);
+        }
+        Ok(len.saturating_sub(at))
+    }
+
+    /// What was last written or received, as far as the first buffer holds it.
     pub(crate) fn bytes(&self) -> &[u8] {
         // SAFETY: We own the field, and the bytes. A queue borrows none while a device writes.
         let (bytes, len) = unsafe { (&*self.block(), (*self.0.as_ptr()).len) };
         bytes.get(..len).unwrap_or(bytes)
     }
 
-    pub(super) fn set_len(&mut self, len: usize) {
+    fn set_len(&mut self, len: usize) {
         // SAFETY: We own this field.
         unsafe { (*self.0.as_ptr()).len = len };
     }
@@ -134,10 +224,38 @@ impl<P> Buffer<P> {
 }
 
 impl Buffer<ToDevice> {
-    /// Makes `len` bytes the contents, and gives them to be filled.
-    pub(crate) fn fill(&mut self, len: usize) -> Option<&mut [u8]> {
-        self.set_len(len);
-        self.part_mut(0, len)
+    /// Makes `len` bytes the contents. `read` gets each part to fill, and its place among them.
+    pub(crate) fn fill(
+        &mut self,
+        len: usize,
+        mut read: impl FnMut(usize, &mut [u8]) -> Result,
+    ) -> Result {
+        let left = self.spread(len, |buffer, at| {
+            let part = buffer.bytes().len();
+            read(at, buffer.part_mut(0, part).ok_or(Errno::EMSGSIZE)?)
+        })?;
+        (left == 0).then_some(()).ok_or(Errno::EMSGSIZE)
+    }
+
+    /// Hands the contents to the device. Gives a list of `head` and then those, which stays valid
+    /// until this is called again or the buffer is dropped.
+    pub(super) fn gather(&mut self, pd: &Pd, head: c::ib_sge) -> Option<&mut [c::ib_sge]> {
+        // SAFETY: We own this field, and nothing below touches it.
+        let list = unsafe { &mut (*self.0.as_ptr()).purpose.0 };
+        let (mut entries, mut count) = (list.iter_mut(), 1usize);
+        *entries.next()? = head;
+        for buffer in once(&*self).chain(self.used()) {
+            *entries.next()? = buffer.lend(pd, 0, buffer.bytes().len())?;
+            count = count.saturating_add(1);
+        }
+        list.get_mut(..count)
+    }
+
+    /// Takes back what [`Buffer::gather`] handed over.
+    pub(super) fn sent(&self, pd: &Pd) {
+        once(self)
+            .chain(self.used())
+            .for_each(|buffer| buffer.reclaim(pd, 0, buffer.bytes().len()));
     }
 
     /// Bytes that are not lent. The device may be reading the others.
@@ -150,14 +268,85 @@ impl Buffer<ToDevice> {
 }
 
 impl<N> Buffer<FromDevice<N>> {
-    pub(crate) fn context(&self) -> &N {
-        // SAFETY: We own this field.
-        unsafe { &(*self.0.as_ptr()).purpose.0 }
+    pub(crate) fn context_mut(&mut self) -> &mut N {
+        &mut self.purpose_mut().context
     }
 
-    pub(crate) fn context_mut(&mut self) -> &mut N {
-        // SAFETY: We own this field.
-        unsafe { &mut (*self.0.as_ptr()).purpose.0 }
+    /// Hands the whole chain to the device, describes it in `list`, and gives its length.
+    pub(super) fn scatter(&mut self, pd: &Pd, list: &mut [c::ib_sge]) -> Option<usize> {
+        let (mut next, mut count) = (Some(self), 0usize);
+        while let Some(buffer) = next {
+            // One that the last message did not reach is the device's still.
+            *list.get_mut(count)? = if count == 0 || !buffer.bytes().is_empty() {
+                buffer.lend(pd, 0, BUFFER_SIZE)?
+            } else {
+                c::ib_sge {
+                    addr: buffer.range(pd, 0, BUFFER_SIZE)?.0,
+                    length: BUFFER_SIZE as u32,
+                    lkey: pd.local_key(),
+                }
+            };
+            buffer.set_len(0);
+            (next, count) = (buffer.next_mut().as_mut(), count.saturating_add(1));
+        }
+        Some(count)
+    }
+
+    /// Takes back the buffers that a message of `len` bytes has filled.
+    pub(super) fn received(&mut self, pd: &Pd, len: usize) {
+        let _ = self.spread(len, |buffer, _| {
+            buffer.reclaim(pd, 0, BUFFER_SIZE);
+            Ok(())
+        });
+    }
+
+    /// Takes off the buffers that its message did not reach.
+    pub(super) fn trim(&mut self) -> Option<Self> {
+        let mut last = self;
+        while last.next_used().is_some() {
+            last = last.next_mut().as_mut()?;
+        }
+        last.next_mut().take()
+    }
+}
+
+/// A stack of received messages, each with the key that it invalidated. It needs no memory.
+pub(super) struct Arrivals<N>(Option<Buffer<FromDevice<N>>>);
+
+impl<N> Arrivals<N> {
+    pub(super) const EMPTY: Self = Self(None);
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub(super) fn push(&mut self, mut buffer: Buffer<FromDevice<N>>, invalidated: Option<u32>) {
+        let purpose = buffer.purpose_mut();
+        (purpose.below, purpose.invalidated) = (self.0.take(), invalidated);
+        self.0 = Some(buffer);
+    }
+
+    pub(super) fn pop(&mut self) -> Option<(Buffer<FromDevice<N>>, Option<u32>)> {
+        let mut buffer = self.0.take()?;
+        let purpose = buffer.purpose_mut();
+        self.0 = purpose.below.take();
+        let invalidated = purpose.invalidated;
+        Some((buffer, invalidated))
+    }
+
+    pub(super) fn reversed(mut self) -> Self {
+        let mut reversed = Self::EMPTY;
+        while let Some((buffer, invalidated)) = self.pop() {
+            reversed.push(buffer, invalidated);
+        }
+        reversed
+    }
+}
+
+impl<N> Drop for Arrivals<N> {
+    /// One at a time, or the kernel's stack would overflow.
+    fn drop(&mut self) {
+        while self.pop().is_some() {}
     }
 }
 

@@ -1,219 +1,329 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A completion queue that belongs to one queue pair, and the callbacks of both.
+//! A completion queue that many queue pairs share. Polling it only sorts completions into their
+//! mailboxes, so no owner waits for another.
+//!
+//! It cannot overflow: it has room for every buffer of its shared receive queue, and a queue pair
+//! reserves room for all of its own requests before it is made.
 
+use super::mailbox::{self, Mailbox};
 use super::quarantine::Object;
-use super::{CmId, Handler, Pd, Plain};
+use super::recv::RECEIVE;
+use super::{Owner, Pd, Plain, Srq};
 use crate::base::errno::Errno;
-use crate::base::passes::Passes;
+use crate::base::queues::Fault;
 use crate::bindings::{self as c, ffi::c_void};
-use crate::os::{alloc, check_ptr, fault, pin_data, pin_init, Arc, PageOwner, Result, WaitQueue};
+use crate::os::alloc::{self, Slice};
+use crate::os::{check_ptr, fault, new_spinlock, pin_data, pin_init, Arc, Result, SpinLock};
 use core::ptr::{self, NonNull};
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 /// Completions taken from the adapter at a time.
 pub(crate) const BATCH: usize = 32;
+/// The most queue pairs that one failed queue can take with it.
+const MAX_MEMBERS: usize = 128;
 
-/// Whoever a queue pair works for. Its methods are called in any context.
-pub(crate) trait Owner: Handler {
-    /// Names an operation in its completion.
-    type Tag: Send;
-    type Pages: PageOwner;
-    /// Travels with each receive buffer.
-    type RxContext: Default + Send;
-
-    /// There is something to [`super::Qp::poll`]. This must not call the queue pair.
+/// Hears, in any context, that a queue which was armed needs a [`Cq::dispatch`].
+pub(crate) trait Notify: Send + Sync + 'static {
     fn completion(&self);
-
-    /// The queue pair is of no more use, because of this `enum ib_event_type`.
-    fn broken(&self, event: u32);
 }
 
-/// What the callbacks are given. It outlives the owner if the adapter will not destroy a queue.
-///
-/// # Invariants
-///
-/// Both pointers are valid while a pass from `calls` is held.
-#[pin_data]
-pub(super) struct Hook<H: Owner> {
-    owner: NonNull<H>,
-    id: NonNull<CmId<H>>,
-    calls: Passes,
-    /// The queue pair will take no more from its shared receive queue.
-    pub(super) quiet: AtomicBool,
-    /// Woken when it goes quiet, and when the last call has ended.
-    #[pin]
-    pub(super) changed: WaitQueue,
-}
-
-// SAFETY: The pointers stand for shared references to `Sync` types.
-unsafe impl<H: Owner> Send for Hook<H> {}
-// SAFETY: Likewise.
-unsafe impl<H: Owner> Sync for Hook<H> {}
-
-impl<H: Owner> Hook<H> {
-    fn call(&self, work: impl FnOnce(&H, &CmId<H>)) {
-        if self.calls.enter() {
-            // SAFETY: By the invariant.
-            let (owner, id) = unsafe { (self.owner.as_ref(), self.id.as_ref()) };
-            work(owner, id);
-            if self.calls.leave() {
-                self.changed.wake();
-            }
-        }
-    }
-
-    /// Waits for running calls, and ignores later ones.
-    fn close(&self) {
-        self.calls.close();
-        let drained = || self.calls.is_drained();
-        while !drained() {
-            self.changed.wait(None, drained);
-        }
-    }
+/// What the callbacks are given.
+struct Hook {
+    notify: Arc<dyn Notify>,
+    /// One more than the `enum ib_event_type` that broke the queue, or 0.
+    event: AtomicU32,
 }
 
 /// # Safety
 ///
 /// `context` points to a live [`Hook`].
-unsafe extern "C" fn completion<H: Owner>(_: *mut c::ib_cq, context: *mut c_void) {
+unsafe extern "C" fn completion(_: *mut c::ib_cq, context: *mut c_void) {
     // SAFETY: By the contract.
-    unsafe { &*context.cast::<Hook<H>>() }.call(|owner, _| owner.completion());
+    unsafe { &*context.cast::<Hook>() }.notify.completion();
 }
 
 /// # Safety
 ///
 /// `event` is valid, and `context` points to a live [`Hook`].
-pub(super) unsafe extern "C" fn event<H: Owner>(event: *mut c::ib_event, context: *mut c_void) {
+unsafe extern "C" fn event(event: *mut c::ib_event, context: *mut c_void) {
     // SAFETY: By the contract.
-    let (hook, event) = unsafe { (&*context.cast::<Hook<H>>(), (*event).event) };
-    hook.call(|owner, id| match event {
-        c::IB_EVENT_COMM_EST => _ = id.notify_established(),
-        c::IB_EVENT_QP_LAST_WQE_REACHED => {
-            hook.quiet.store(true, Ordering::SeqCst);
-            hook.changed.wake();
-        }
-        c::IB_EVENT_CQ_ERR
-        | c::IB_EVENT_QP_FATAL
-        | c::IB_EVENT_QP_REQ_ERR
-        | c::IB_EVENT_QP_ACCESS_ERR => owner.broken(event),
-        _ => {}
-    });
+    let (hook, event) = unsafe { (&*context.cast::<Hook>(), (*event).event) };
+    if event == c::IB_EVENT_CQ_ERR {
+        hook.event.store(event.saturating_add(1), SeqCst);
+        hook.notify.completion();
+    }
 }
 
-/// Dropping it sleeps.
-///
 /// # Invariants
 ///
-/// We own `raw`, whose context is `hook`, which points to `_owner` and `id`.
-/// `batch[next..len]` came from it and are yet to be seen.
-pub(super) struct Cq<H: Owner> {
+/// We own `raw`, which is on the adapter of `pd`, and whose context is `hook`.
+struct RawCq {
     raw: NonNull<c::ib_cq>,
-    batch: alloc::Slice<c::ib_wc>,
-    next: usize,
-    len: usize,
-    pub(super) hook: Arc<Hook<H>>,
-    _owner: Arc<H>,
-    pub(super) id: Arc<CmId<H>>,
-    pub(super) pd: Arc<Pd>,
+    hook: Arc<Hook>,
+    pd: Arc<Pd>,
 }
 
-impl<H: Owner> Cq<H> {
-    /// `cpu` chooses the interrupt vector. May sleep.
-    pub(super) fn new(
-        pd: &Arc<Pd>,
-        id: &Arc<CmId<H>>,
-        owner: &Arc<H>,
-        entries: u32,
-        cpu: u32,
-    ) -> Result<Self> {
-        let batch = alloc::Slice::try_new(BATCH, || Ok(c::ib_wc::zero()))?;
-        let hook = alloc::shared(pin_init!(Hook::<H> {
-            owner: NonNull::from(&**owner),
-            id: NonNull::from(&**id),
-            calls: Passes::default(),
-            quiet: AtomicBool::new(false),
-            changed <- WaitQueue::new(),
-        }))?;
-        let mut attr = c::ib_cq_init_attr::zero();
-        attr.cqe = entries;
-        attr.comp_vector = cpu
-            .checked_rem(pd.device().attrs.vectors)
-            .unwrap_or_default();
-        let context = ptr::from_ref::<Hook<H>>(&hook).cast_mut().cast();
-        fault::point()?;
-        // SAFETY: The adapter is open, and the hook outlives the queue.
-        let raw = check_ptr(unsafe {
-            c::o2ib_ib_create_cq(
-                pd.open.raw(),
-                Some(completion::<H>),
-                Some(event::<H>),
-                context,
-                &attr,
-            )
-        })?;
-        pd.device().resources.completion_queues.add(1);
-        Ok(Self {
-            raw,
-            batch,
-            next: 0,
-            len: 0,
-            hook,
-            _owner: owner.clone(),
-            id: id.clone(),
-            pd: pd.clone(),
-        })
-    }
+// SAFETY: Verbs may be called from any thread.
+unsafe impl Send for RawCq {}
+// SAFETY: Adapters lock their completion queues.
+unsafe impl Sync for RawCq {}
 
-    pub(super) fn raw(&self) -> *mut c::ib_cq {
-        self.raw.as_ptr()
-    }
-
-    /// Whether a queue pair still feeds it.
-    pub(super) fn is_used(&self) -> bool {
-        // SAFETY: We own the queue.
-        unsafe { c::o2ib_ib_cq_users(self.raw()) > 0 }
-    }
-
-    /// Fetches a batch unless some of the last remains, and says how many there are to see.
-    pub(super) fn poll(&mut self) -> Result<usize> {
-        if self.next >= self.len {
-            // SAFETY: We own the queue, and the batch has that many entries.
-            let count =
-                unsafe { c::o2ib_ib_poll_cq(self.raw(), BATCH as i32, self.batch.as_mut_ptr()) };
-            (self.next, self.len) = (0, Errno::check(count)? as usize);
-        }
-        Ok(self.len.saturating_sub(self.next))
-    }
-
-    pub(super) fn next(&mut self) -> Option<&c::ib_wc> {
-        let completion = self.batch.get(..self.len)?.get(self.next)?;
-        // Test builds can repeat a completion, as a faulty adapter might.
-        self.next = self.next.saturating_add(fault::point().is_ok().into());
-        Some(completion)
-    }
-
-    /// Asks for a callback on the next completion, and says whether one may have come already.
-    pub(super) fn arm(&mut self) -> Result<bool> {
-        // SAFETY: We own the queue.
-        let status = unsafe {
-            c::o2ib_ib_req_notify_cq(
-                self.raw(),
-                c::IB_CQ_NEXT_COMP | c::IB_CQ_REPORT_MISSED_EVENTS,
-            )
-        };
-        Ok(Errno::check(status)? > 0)
-    }
-}
-
-impl<H: Owner> Drop for Cq<H> {
+impl Drop for RawCq {
     fn drop(&mut self) {
-        self.hook.close();
         let object = Object::Cq {
             raw: self.raw,
             _context: self.hook.clone(),
         };
         // SAFETY: We own the queue. Its destruction waits for the callbacks.
         unsafe { self.pd.destroy(object) };
+    }
+}
+
+/// A queue pair's address, which is only ever compared, and its mailbox.
+type Member<H> = (usize, Arc<Mailbox<H>>);
+
+struct State<H: Owner> {
+    batch: Slice<c::ib_wc>,
+    /// By address, with the vacant places last.
+    members: Slice<Option<Member<H>>>,
+    /// What has yet to be reserved: places in `members`, and entries.
+    seats: usize,
+    room: u32,
+    fault: Option<Fault>,
+}
+
+// SAFETY: The pointers in the batch are never followed.
+unsafe impl<H: Owner> Send for State<H> {}
+
+/// Where the member with this address is, or else where it belongs.
+fn search<H: Owner>(
+    members: &[Option<Member<H>>],
+    key: usize,
+) -> core::result::Result<usize, usize> {
+    members.binary_search_by_key(&key, |member| {
+        member.as_ref().map_or(usize::MAX, |(key, _)| *key)
+    })
+}
+
+/// Dropping it sleeps.
+#[pin_data]
+pub(crate) struct Cq<H: Owner> {
+    raw: RawCq,
+    #[pin]
+    state: SpinLock<State<H>>,
+    /// The receive queue of all its queue pairs, if they share one.
+    srq: Option<Arc<Srq<H::RxContext>>>,
+    entries: u32,
+}
+
+impl<H: Owner> Cq<H> {
+    /// Makes one that is not armed. `cpu` chooses the interrupt vector. May sleep.
+    pub(crate) fn new(
+        pd: &Arc<Pd>,
+        srq: Option<Arc<Srq<H::RxContext>>>,
+        entries: u32,
+        cpu: u32,
+        notify: Arc<dyn Notify>,
+    ) -> Result<Arc<Self>> {
+        let shared = srq.as_ref().map_or(0, |srq| srq.capacity());
+        let one_domain = srq.as_ref().map_or(true, |srq| Arc::ptr_eq(srq.pd(), pd));
+        let room = entries.checked_sub(shared).filter(|_| one_domain);
+        let state = State {
+            batch: Slice::try_new(BATCH, || Ok(c::ib_wc::zero()))?,
+            members: Slice::new(MAX_MEMBERS)?,
+            seats: MAX_MEMBERS,
+            room: room.ok_or(Errno::EINVAL)?,
+            fault: None,
+        };
+        let hook = alloc::arc(Hook {
+            notify,
+            event: AtomicU32::new(0),
+        })?;
+        let mut attr = c::ib_cq_init_attr::zero();
+        attr.cqe = entries;
+        attr.comp_vector = cpu
+            .checked_rem(pd.device().attrs.vectors)
+            .unwrap_or_default();
+        let context = ptr::from_ref::<Hook>(&hook).cast_mut().cast();
+        fault::point()?;
+        // SAFETY: The adapter is open, and the hook outlives the queue.
+        let raw = check_ptr(unsafe {
+            c::o2ib_ib_create_cq(pd.open.raw(), Some(completion), Some(event), context, &attr)
+        })?;
+        pd.device().resources.completion_queues.add(1);
+        let pd = pd.clone();
+        let raw = RawCq { raw, hook, pd };
+        alloc::shared(pin_init!(Self {
+            raw,
+            state <- new_spinlock!(state, "ko2iblnd::cq"),
+            srq,
+            entries,
+        }))
+    }
+
+    pub(super) fn raw(&self) -> *mut c::ib_cq {
+        self.raw.raw.as_ptr()
+    }
+
+    pub(crate) fn pd(&self) -> &Arc<Pd> {
+        &self.raw.pd
+    }
+
+    pub(crate) fn srq(&self) -> Option<&Arc<Srq<H::RxContext>>> {
+        self.srq.as_ref()
+    }
+
+    pub(crate) fn entries(&self) -> u32 {
+        self.entries
+    }
+
+    /// Sets room aside for a queue pair with so many requests of its own, if there is that much.
+    pub(crate) fn reserve(this: &Arc<Self>, entries: u32) -> Option<Seat<H>> {
+        let mut state = this.state.lock();
+        let seats = state
+            .seats
+            .checked_sub(1)
+            .filter(|_| state.fault.is_none())?;
+        (state.seats, state.room) = (seats, state.room.checked_sub(entries)?);
+        Some(Seat {
+            cq: this.clone(),
+            entries,
+            kept: false,
+        })
+    }
+
+    /// Sorts up to [`BATCH`] completions into mailboxes, and says how many. Under a spinlock,
+    /// `notify` gets each owner that has mail, and whether any of that is urgent.
+    pub(crate) fn dispatch(&self, mut notify: impl FnMut(&Arc<H>, bool)) -> usize {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        if let Some(event) = self.raw.hook.event.load(SeqCst).checked_sub(1) {
+            Self::fail(state, Fault::Event(event));
+        }
+        // SAFETY: We own the queue, and the batch has that many entries.
+        let count =
+            unsafe { c::o2ib_ib_poll_cq(self.raw(), BATCH as i32, state.batch.as_mut_ptr()) };
+        let count = Errno::check(count)
+            .inspect_err(|errno| Self::fail(state, Fault::Verb("poll", *errno)))
+            .unwrap_or(0) as usize;
+
+        let (pd, srq) = (&*self.raw.pd, self.srq.as_deref());
+        let batch = state.batch.get(..count).unwrap_or_default();
+        for run in batch.chunk_by(|one, next| one.qp == next.qp) {
+            let key = run.first().map_or(0, |wc| wc.qp as usize);
+            let found = search(&state.members, key).ok();
+            let Some((_, mailbox)) = found.and_then(|index| state.members.get(index)?.as_ref())
+            else {
+                run.iter().for_each(|wc| self.discard(wc));
+                continue;
+            };
+            let mut urgent = false;
+            for wc in run {
+                urgent |= mailbox.deliver(wc, pd, srq);
+                // Test builds can repeat a completion, as a faulty adapter might.
+                if fault::point().is_err() {
+                    mailbox.deliver(wc, pd, srq);
+                }
+            }
+            notify(&mailbox.owner, urgent);
+        }
+        count
+    }
+
+    /// For a completion whose queue pair has gone.
+    fn discard(&self, wc: &c::ib_wc) {
+        let id = mailbox::id_of(wc);
+        if let Some(srq) = self.srq.as_ref().filter(|_| id & RECEIVE != 0) {
+            srq.take(id, 0)
+                .into_iter()
+                .for_each(|buffer| srq.recycle(buffer));
+        }
+    }
+
+    /// Sorts a batch on behalf of whoever serves the queue, and says whether that emptied it.
+    pub(super) fn catch_up(&self) -> bool {
+        self.dispatch(|owner, _| owner.completion()) < BATCH
+    }
+
+    /// Sorts all that is in the queue now.
+    pub(super) fn flush(&self) {
+        let _ = (0..=self.entries as usize / BATCH).any(|_| self.catch_up());
+    }
+
+    /// Asks for [`Notify::completion`], and says whether to dispatch again first.
+    pub(crate) fn arm(&self) -> bool {
+        let flags = c::IB_CQ_NEXT_COMP | c::IB_CQ_REPORT_MISSED_EVENTS;
+        // SAFETY: We own the queue.
+        let missed = Errno::check(unsafe { c::o2ib_ib_req_notify_cq(self.raw(), flags) });
+        let fault = |errno: &Errno| Fault::Verb("arm a completion queue", *errno);
+        missed
+            .inspect_err(|errno| Self::fail(&mut self.state.lock(), fault(errno)))
+            .is_ok_and(|missed| missed > 0)
+    }
+
+    #[cold]
+    fn fail(state: &mut State<H>, fault: Fault) {
+        if state.fault.replace(fault).is_none() {
+            for (_, mailbox) in state.members.iter().flatten() {
+                fault.note(&mut mailbox.mail.lock().fault);
+                mailbox.owner.completion();
+            }
+        }
+    }
+}
+
+/// A queue pair's room in a completion queue. Dropping it may sleep.
+pub(crate) struct Seat<H: Owner> {
+    pub(super) cq: Arc<Cq<H>>,
+    pub(super) entries: u32,
+    /// The queue pair could not be destroyed, so the room is never given back.
+    pub(super) kept: bool,
+}
+
+impl<H: Owner> Seat<H> {
+    /// Has the completions of a new queue pair, which has posted nothing, go to `mailbox`. Once.
+    pub(super) fn occupy(&self, qp: *mut c::ib_qp, mailbox: &Arc<Mailbox<H>>) {
+        // Software adapters leave a destroyed queue pair's completions, and this may have its address.
+        self.cq.flush();
+        let (mut state, key) = (self.cq.state.lock(), qp as usize);
+        mailbox.mail.lock().fault = state.fault;
+        let index = search(&state.members, key).unwrap_or_else(|index| {
+            // Every seat has a place, so the last is vacant.
+            let later = state.members.get_mut(index..).unwrap_or_default();
+            later.rotate_right(later.len().min(1));
+            index
+        });
+        let place = state.members.get_mut(index);
+        let gone = place.and_then(|place| place.replace((key, mailbox.clone())));
+        drop(state);
+        drop(gone);
+    }
+
+    /// Sends `mailbox` what is left for it, and then no more.
+    pub(super) fn vacate(&self, mailbox: &Arc<Mailbox<H>>) {
+        self.cq.flush();
+        let mut state = self.cq.state.lock();
+        let is_it = |member: &Option<Member<H>>| {
+            member
+                .as_ref()
+                .is_some_and(|(_, other)| Arc::ptr_eq(other, mailbox))
+        };
+        let index = state.members.iter().position(is_it);
+        if let Some(later) = index.and_then(|index| state.members.get_mut(index..)) {
+            // The caller has a reference, so this is not the last.
+            later.first_mut().map(Option::take);
+            later.rotate_left(later.len().min(1));
+        }
+    }
+}
+
+impl<H: Owner> Drop for Seat<H> {
+    fn drop(&mut self) {
+        if !self.kept {
+            let mut state = self.cq.state.lock();
+            state.seats = state.seats.saturating_add(1);
+            state.room = state.room.saturating_add(self.entries);
+        }
     }
 }

@@ -19,6 +19,8 @@ pub(crate) struct ConnParams {
     pub(crate) rnr_retries: u8,
     /// Ask it to try again soon, since a shared receive queue refills quickly.
     pub(crate) short_rnr_wait: bool,
+    /// RDMA reads that may be under way in each direction.
+    pub(crate) reads: u8,
 }
 
 impl Locked<'_> {
@@ -57,6 +59,7 @@ impl Locked<'_> {
         raw.private_data = data.as_ptr().cast();
         raw.private_data_len = data.len().try_into().map_err(|_| Errno::EINVAL)?;
         raw.flow_control = 1;
+        (raw.initiator_depth, raw.responder_resources) = (params.reads, params.reads);
         raw.retry_count = params.retries;
         raw.rnr_retry_count = params.rnr_retries;
         fault::point()?;

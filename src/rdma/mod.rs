@@ -11,32 +11,38 @@ mod cm;
 mod cq;
 mod device;
 mod dma;
+mod events;
 mod handshake;
+mod initiator;
 mod listener;
+mod mailbox;
 mod mapping;
 mod pd;
 mod qp;
 mod quarantine;
 mod recv;
 mod region;
+mod requests;
 mod send;
-mod sink;
-mod source;
+mod srq;
+mod target;
 
-pub(crate) use buffer::{Buffer, FromDevice, ToDevice};
+pub(crate) use buffer::{Buffer, FromDevice, ToDevice, MAX_CHAIN};
 pub(crate) use cm::{CmId, Handler, Locked};
-pub(crate) use cq::{Owner, BATCH};
+pub(crate) use cq::{Cq, Notify, Seat, BATCH};
 pub(crate) use device::{Client, Device, DeviceRef, DeviceWatcher, Resources, CM_IDS};
 pub(crate) use dma::{Dma, BUFFER_SIZE};
+pub(crate) use events::Owner;
 pub(crate) use handshake::ConnParams;
+pub(crate) use initiator::Initiator;
 pub(crate) use listener::{Acceptor, ConnRequest, Listener, Location};
 pub(crate) use pd::Pd;
-pub(crate) use qp::{Completion, Qp, QpConfig};
-pub(crate) use recv::Srq;
-pub(crate) use region::Region;
+pub(crate) use qp::{Completion, Qp};
+pub(crate) use region::{Access, Region};
+pub(crate) use requests::{Direction, Remote};
 pub(crate) use send::{SendOptions, TxData, HEAD_SIZE};
-pub(crate) use sink::{Revoked, Sink};
-pub(crate) use source::Source;
+pub(crate) use srq::Srq;
+pub(crate) use target::{Revoked, Target};
 
 /// A C structure for which all zeroes is a value.
 ///

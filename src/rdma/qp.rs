@@ -1,22 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A reliable queue pair, with its own completion queue.
+//! A reliable queue pair.
 
-use super::cq::{self, Cq, Hook};
+use super::buffer::Arrivals;
+use super::events::{self, Hook};
+use super::mailbox::Mailbox;
 use super::quarantine::Object;
-use super::recv::{RecvQueue, RECEIVE};
+use super::recv::RecvQueue;
 use super::send::{SendQueue, Staged};
 use super::{
-    Buffer, CmId, FromDevice, Locked, Owner, Pd, Plain, Revoked, SendOptions, Srq, TxData,
+    Buffer, CmId, FromDevice, Locked, Owner, Pd, Plain, Revoked, Seat, SendOptions, Srq, TxData,
 };
 use crate::base::errno::Errno;
-use crate::base::queues::Queues;
+use crate::base::queues::{Fault, Queues};
 use crate::base::time::Span;
 use crate::bindings as c;
 use crate::os::alloc::NumaNode;
 use crate::os::{self, check, fault, Arc, Result};
 use core::ptr::{self, NonNull};
-use core::sync::atomic::Ordering;
 
 /// How long a dying queue pair gets to hand back what it took from a shared receive queue.
 const QUIET_TIMEOUT: Span = Span::millis(100);
@@ -24,23 +25,7 @@ const QUIET_TIMEOUT: Span = Span::millis(100);
 pub(crate) enum Completion<H: Owner> {
     Sent(H::Tag, TxData<H::Pages>),
     Received(Buffer<FromDevice<H::RxContext>>, Option<Revoked>),
-    /// An `enum ib_wc_status`. The queue pair is of no more use.
-    Failed(u32),
-}
-
-/// The size and place of a queue pair.
-pub(crate) struct QpConfig<'a, H: Owner> {
-    pub(crate) pd: &'a Arc<Pd>,
-    pub(crate) srq: Option<&'a Arc<Srq<H::RxContext>>>,
-    pub(crate) sizes: Queues,
-    pub(crate) node: NumaNode,
-    /// The CPU whose interrupt vector to use.
-    pub(crate) cpu: u32,
-}
-
-enum Receives<N> {
-    Private(RecvQueue<N>),
-    Shared(Arc<Srq<N>>),
+    Failed(Fault),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,11 +38,11 @@ enum Life {
 }
 
 /// Only its creation and destruction sleep. Neither may happen under a spinlock, and it must not
-/// be destroyed from its own callbacks.
+/// be destroyed from its own callbacks or its identifier's handler.
 ///
 /// # Invariants
 ///
-/// `raw` is ours until it is [`Life::Destroyed`], and `cq.id` is its identifier. While `running` it
+/// `raw` is ours until it is [`Life::Destroyed`], `id` is its identifier, and `hook` its context. While `running` it
 /// holds a pass from its domain's `pairs`, and the adapter may reach all that its queues own.
 pub(crate) struct Qp<H: Owner> {
     raw: NonNull<c::ib_qp>,
@@ -65,9 +50,14 @@ pub(crate) struct Qp<H: Owner> {
     running: bool,
     /// A request has failed, so it is in the error state whatever the adapter now answers.
     failed: bool,
-    cq: Cq<H>,
+    hook: Arc<Hook<H>>,
     sends: SendQueue<H::Tag, H::Pages>,
-    receives: Receives<H::RxContext>,
+    /// What has been taken from the mailbox: messages, oldest first, and what follows them.
+    inbox: Arrivals<H::RxContext>,
+    fault: Option<Fault>,
+    mailbox: Arc<Mailbox<H>>,
+    seat: Seat<H>,
+    id: Arc<CmId<H>>,
 }
 
 // SAFETY: Verbs may be called from any thread, and the pointers in the send queue point to memory
@@ -80,32 +70,28 @@ impl<H: Owner> Qp<H> {
         locked: &Locked<'_>,
         id: &Arc<CmId<H>>,
         owner: &Arc<H>,
-        config: QpConfig<'_, H>,
+        seat: Seat<H>,
+        sizes: Queues,
+        node: NumaNode,
     ) -> Result<Self> {
-        let QpConfig {
-            pd,
-            srq,
-            sizes,
-            node,
-            cpu,
-        } = config;
+        let (pd, srq) = (seat.cq.pd(), seat.cq.srq());
         // SAFETY: The handler's lock keeps the identifier's device, and excludes other creators.
         let vacant = unsafe { (*locked.raw()).qp.is_null() };
-        let one_domain = srq.map_or(true, |srq| Arc::ptr_eq(srq.pd(), pd));
-        if locked.raw() != id.raw() || !vacant || !one_domain || !locked.is_on(&pd.open) {
+        let fits = seat.entries >= sizes.own_completions(srq.is_some());
+        if locked.raw() != id.raw() || !vacant || !fits || !locked.is_on(&pd.open) {
             return Err(Errno::EINVAL);
         }
         let sends = SendQueue::new(pd, &sizes, node)?;
-        let receives = match srq {
-            Some(srq) => Receives::Shared(srq.clone()),
-            None => Receives::Private(RecvQueue::new(sizes.recv)?),
-        };
-        let cq = Cq::new(pd, id, owner, sizes.completions(), cpu)?;
+        let private = srq.is_none().then(|| RecvQueue::new(sizes.recv));
+        // An honest peer can send more NOOPs than it was promised buffers for.
+        let mailbox = Mailbox::new(owner, private.transpose()?, sizes.completions())?;
+        // SAFETY: `drop` closes it, before the mailbox lets go of the owner.
+        let hook = unsafe { Hook::new(&**owner, id) }?;
 
         let mut attr = c::ib_qp_init_attr::zero();
-        attr.event_handler = Some(cq::event::<H>);
-        attr.qp_context = ptr::from_ref::<Hook<H>>(&cq.hook).cast_mut().cast();
-        (attr.send_cq, attr.recv_cq) = (cq.raw(), cq.raw());
+        attr.event_handler = Some(events::event::<H>);
+        attr.qp_context = ptr::from_ref::<Hook<H>>(&hook).cast_mut().cast();
+        (attr.send_cq, attr.recv_cq) = (seat.cq.raw(), seat.cq.raw());
         attr.cap.max_send_wr = sizes.send;
         attr.cap.max_send_sge = sizes.width;
         match srq {
@@ -119,19 +105,35 @@ impl<H: Owner> Qp<H> {
             return Err(Errno::ENODEV);
         }
         // SAFETY: The identifier has no queue pair, and all that `attr` names outlives this one.
-        check(unsafe { c::rdma_create_qp(id.raw(), pd.raw(), &mut attr) })
-            .inspect_err(|_| _ = pd.pairs.leave())?;
+        check(unsafe { c::rdma_create_qp(id.raw(), pd.raw(), &mut attr) }).inspect_err(|_| {
+            pd.pairs.leave();
+            hook.close();
+        })?;
         pd.device().resources.queue_pairs.add(1);
+        // SAFETY: On success the core has stored it there.
+        let raw = unsafe { NonNull::new_unchecked((*id.raw()).qp) };
+        seat.occupy(raw.as_ptr(), &mailbox);
         Ok(Self {
-            // SAFETY: On success the core has stored it there.
-            raw: unsafe { NonNull::new_unchecked((*id.raw()).qp) },
+            raw,
             life: Life::Attached,
             running: true,
             failed: false,
-            cq,
+            hook,
             sends,
-            receives,
+            inbox: Arrivals::EMPTY,
+            fault: None,
+            mailbox,
+            seat,
+            id: id.clone(),
         })
+    }
+
+    fn pd(&self) -> &Arc<Pd> {
+        self.seat.cq.pd()
+    }
+
+    pub(crate) fn srq(&self) -> Option<&Arc<Srq<H::RxContext>>> {
+        self.seat.cq.srq()
     }
 
     /// The queue pair, unless its destruction has begun.
@@ -142,23 +144,25 @@ impl<H: Owner> Qp<H> {
     }
 
     pub(super) fn belongs_to(&self, locked: &Locked<'_>) -> bool {
-        self.life == Life::Attached && self.cq.id.raw() == locked.raw()
+        self.life == Life::Attached && self.id.raw() == locked.raw()
     }
 
-    /// Posts a buffer to the private receive queue, or drops it and fails.
+    /// Gives a buffer to its receive queue, or drops it. Only a private queue then fails.
     pub(crate) fn post_receive(&mut self, buffer: Buffer<FromDevice<H::RxContext>>) -> Result {
-        let qp = self.attached()?;
-        let Receives::Private(posted) = &mut self.receives else {
-            return Err(Errno::EINVAL);
-        };
-        // SAFETY: The queue pair is live, and `posted` is kept until it has stopped.
-        posted.post(&self.cq.pd, buffer, |request, bad| unsafe {
+        if let Some(srq) = self.srq() {
+            srq.recycle(buffer);
+            return Ok(());
+        }
+        let (qp, mut mail) = (self.attached()?, self.mailbox.mail.lock());
+        let private = mail.private.as_mut().ok_or(Errno::EINVAL)?;
+        // SAFETY: The queue pair is live, and the mailbox is kept until it has stopped.
+        private.post(self.pd(), buffer, |request, bad| unsafe {
             c::o2ib_ib_post_recv(qp, request, bad)
         })
     }
 
     /// Stages a SEND of what `encode` writes. It takes a payload from `data`, to follow that, or a
-    /// sink, to be registered first.
+    /// target, to be registered first.
     pub(crate) fn send(
         &mut self,
         tag: H::Tag,
@@ -169,12 +173,12 @@ impl<H: Owner> Qp<H> {
         self.sends.send(tag, data, options, encode)
     }
 
-    /// Takes a source and stages as many of its writes as fit. Says whether that was all of them.
-    pub(crate) fn write(&mut self, tag: H::Tag, data: &mut TxData<H::Pages>) -> Staged<bool> {
-        self.sends.write(tag, data)
+    /// Takes an initiator, or a target that reads, and stages as many of its requests as fit. Says whether that was all of them.
+    pub(crate) fn rdma(&mut self, tag: H::Tag, data: &mut TxData<H::Pages>) -> Staged<bool> {
+        self.sends.rdma(tag, data)
     }
 
-    /// Takes a sink whose key is live, and stages the key's invalidation.
+    /// Takes a target whose key is live, and stages the key's invalidation.
     pub(crate) fn invalidate(&mut self, tag: H::Tag, data: &mut TxData<H::Pages>) -> Staged {
         self.sends.invalidate(tag, data)
     }
@@ -186,54 +190,65 @@ impl<H: Owner> Qp<H> {
         unsafe { self.sends.post(qp) }
     }
 
-    /// Fetches up to [`cq::BATCH`] completions for [`Qp::next`], and says how many.
-    pub(crate) fn poll(&mut self) -> Result<usize> {
-        self.cq.poll()
+    /// Fetches its mail for [`Qp::next`], and says whether there is anything to see.
+    pub(crate) fn poll(&mut self) -> bool {
+        let went_quiet = !self.failed && self.hook.is_quiet();
+        if went_quiet {
+            // For the completion that says why, if there is one.
+            self.seat.cq.flush();
+        }
+        let mut mail = self.mailbox.mail.lock();
+        let sent = mail.sent.take();
+        let fresh = self.inbox.is_empty().then(|| {
+            self.fault = self.fault.or(mail.fault.take());
+            mail.take_messages()
+        });
+        drop(mail);
+        if let Some(fresh) = fresh {
+            self.inbox = fresh.reversed();
+            self.fault = self.fault.or(went_quiet.then_some(Fault::FLUSHED));
+            self.failed |= went_quiet || matches!(self.fault, Some(Fault::Completion(_)));
+        }
+        sent.inspect(|id| self.sends.completed(*id));
+        sent.is_some() || !self.inbox.is_empty() || self.fault.is_some()
     }
 
-    /// Asks for [`Owner::completion`], and says whether to poll again first.
-    pub(crate) fn arm(&mut self) -> Result<bool> {
-        self.cq.arm()
+    /// Looks into the completion queue, and says whether [`Qp::next`] has given every message and
+    /// fault that the adapter has reported.
+    pub(crate) fn catch_up(&self) -> bool {
+        let emptied = self.seat.cq.catch_up();
+        let mail = self.mailbox.mail.lock();
+        let fetched = !self.inbox.is_empty() || self.fault.is_some();
+        emptied && !(fetched || mail.has_messages() || mail.fault.is_some())
+    }
+
+    /// Whether the peer could have sent a message, and any that it did send has been seen.
+    pub(crate) fn is_listening(&self) -> bool {
+        self.catch_up() && self.srq().map_or(true, |srq| srq.waiting() > 0)
+    }
+
+    /// Fetches only the completions of sends, for [`Qp::next_sent`]. Says whether no more will come.
+    pub(crate) fn poll_sends(&mut self) -> bool {
+        let mut mail = self.mailbox.mail.lock();
+        mail.sent.take().inspect(|id| self.sends.completed(*id));
+        self.sends.is_done() || self.failed || mail.fault.is_some()
+    }
+
+    pub(crate) fn next_sent(&mut self) -> Option<(H::Tag, TxData<H::Pages>)> {
+        self.sends.retire()
     }
 
     /// The next result of the last poll. One completion can finish several sends.
     pub(crate) fn next(&mut self) -> Option<Completion<H>> {
-        loop {
-            if let Some((tag, data)) = self.sends.retire() {
-                return Some(Completion::Sent(tag, data));
-            }
-            let wc = self.cq.next()?;
-            // SAFETY: Both unions hold plain data, and every request of ours sets `wr_id`.
-            let (id, key) = unsafe { (*wc.__bindgen_anon_1.wr_id, *wc.ex.invalidate_rkey) };
-            let (status, len) = (wc.status, wc.byte_len as usize);
-            let invalidated = wc.wc_flags as u32 & c::IB_WC_WITH_INVALIDATE != 0;
-            let is_message = wc.opcode == c::IB_WC_RECV;
-
-            self.failed |= status != c::IB_WC_SUCCESS;
-            if id & RECEIVE == 0 {
-                if status != c::IB_WC_SUCCESS {
-                    return Some(Completion::Failed(status));
-                }
-                self.sends.completed(id);
-                continue;
-            }
-            // A write with immediate data uses up a buffer without filling it.
-            let len = if is_message { len } else { 0 };
-            let buffer = match &mut self.receives {
-                Receives::Private(posted) => posted.take(&self.cq.pd, id, len),
-                Receives::Shared(srq) => srq.take(id, len),
-            };
-            if status != c::IB_WC_SUCCESS {
-                return Some(Completion::Failed(status));
-            }
-            if let Some(buffer) = buffer {
-                let revoked = invalidated.then(|| Revoked {
-                    key,
-                    pd: self.cq.pd.raw() as usize,
-                });
-                return Some(Completion::Received(buffer, revoked));
-            }
+        if let Some((tag, data)) = self.next_sent() {
+            return Some(Completion::Sent(tag, data));
         }
+        let Some((buffer, invalidated)) = self.inbox.pop() else {
+            return self.fault.take().map(Completion::Failed);
+        };
+        let pd = self.pd().raw() as usize;
+        let revoked = invalidated.map(|key| Revoked { key, pd });
+        Some(Completion::Received(buffer, revoked))
     }
 
     /// Moves it to the error state, in which it touches no memory, and says whether that worked.
@@ -245,20 +260,20 @@ impl<H: Owner> Qp<H> {
             || unsafe { c::ib_modify_qp(self.raw.as_ptr(), &mut attr, c::IB_QP_STATE as i32) } == 0
     }
 
-    /// Stops a queue pair that draws on a shared receive queue, and waits a little for the last
-    /// completions, which destruction would discard along with their buffers. May sleep.
+    /// Brings its last completions to [`Qp::poll`], since destruction would discard them. One that
+    /// draws on a shared receive queue is first stopped, and waited for a little. May sleep.
     pub(crate) fn quiesce(&mut self) {
-        let stopped = self.life == Life::Attached && self.stop();
+        let stopped = self.srq().is_some() && self.life == Life::Attached && self.stop();
         // iWARP has no event to wait for, and a failed adapter sends none.
-        let device = self.cq.pd.device();
-        if !stopped || device.attrs.iwarp || device.has_failed() {
-            return;
+        let device = self.pd().device();
+        if stopped && !device.attrs.iwarp && !device.has_failed() {
+            let (hook, deadline) = (&self.hook, os::now().after(QUIET_TIMEOUT));
+            let quiet = || hook.is_quiet();
+            while !quiet() && os::now() < deadline {
+                hook.changed.wait(Some(deadline.since(os::now())), quiet);
+            }
         }
-        let (hook, deadline) = (&self.cq.hook, os::now().after(QUIET_TIMEOUT));
-        let quiet = || hook.quiet.load(Ordering::SeqCst);
-        while !quiet() && os::now() < deadline {
-            hook.changed.wait(Some(deadline.since(os::now())), quiet);
-        }
+        self.seat.cq.flush();
     }
 
     /// Destroys the queue pair, or failing that stops it. If the adapter does neither, this says
@@ -267,31 +282,28 @@ impl<H: Owner> Qp<H> {
         if !self.running {
             return true;
         }
-        let destroyed = if self.life == Life::Attached {
-            // SAFETY: By the invariant. Connecting and accepting borrow the queue pair, so neither
-            // is under way.
-            unsafe { c::rdma_destroy_qp(self.cq.id.raw()) };
-            // That hides its result.
-            !self.cq.is_used()
-        } else {
-            // SAFETY: By the invariant: one that is running has not been destroyed.
-            unsafe { c::o2ib_ib_destroy_qp(self.raw.as_ptr()) == 0 }
-        };
+        if self.life == Life::Attached {
+            // `rdma_destroy_qp` would do the same, but hide whether the adapter agreed.
+            // SAFETY: The core uses the pointer only in handlers, and in calls that need `Locked`.
+            self.id
+                .locked(|id| unsafe { (*id.raw()).qp = ptr::null_mut() });
+        }
+        // SAFETY: By the invariant: one that is running has not been destroyed.
+        let destroyed = unsafe { c::o2ib_ib_destroy_qp(self.raw.as_ptr()) == 0 };
         self.life = if destroyed {
             Life::Destroyed
         } else {
             Life::Refused
         };
-        self.cq
-            .pd
+        self.pd()
             .device()
             .resources
             .queue_pairs
             .sub(destroyed.into());
         // Only a queue pair in the error state goes quiet.
-        if self.failed || self.cq.hook.quiet.load(Ordering::SeqCst) || self.stop() {
+        if self.failed || self.hook.is_quiet() || self.stop() {
             self.running = false;
-            self.cq.pd.pairs.leave();
+            self.pd().pairs.leave();
         }
         !self.running
     }
@@ -309,8 +321,8 @@ impl<H: Owner> Qp<H> {
     /// is then sealed and lost.
     pub(crate) fn give_up(&mut self) {
         if self.running {
-            self.cq.pd.dma.lose();
-            self.cq.pd.seal();
+            self.pd().dma.lose();
+            self.pd().seal();
             self.sends.leak();
         }
     }
@@ -320,10 +332,23 @@ impl<H: Owner> Drop for Qp<H> {
     fn drop(&mut self) {
         self.halt();
         self.give_up();
+        self.seat.vacate(&self.mailbox);
+        while self.poll() {
+            while let Some(completion) = self.next() {
+                if let (Completion::Received(buffer, _), Some(srq)) = (completion, self.srq()) {
+                    srq.recycle(buffer);
+                }
+            }
+        }
+        self.hook.close();
         if self.life == Life::Refused {
-            // SAFETY: By the invariant. The completion queue keeps the callbacks' context, and the
-            // core will not destroy it first.
-            unsafe { self.cq.pd.destroy(Object::Qp(self.raw)) };
+            self.seat.kept = true;
+            let object = Object::Qp {
+                raw: self.raw,
+                _context: self.hook.clone(),
+            };
+            // SAFETY: By the invariant. The core will not destroy its other queues first.
+            unsafe { self.pd().destroy(object) };
         }
     }
 }

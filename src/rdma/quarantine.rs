@@ -11,8 +11,12 @@ use crate::os::{Arc, Fifo, Gauge, Node, PinInit, Queue, SpinLock};
 use core::ptr::NonNull;
 
 pub(super) enum Object {
-    Qp(NonNull<c::ib_qp>),
-    /// With the context of its own callbacks and of its queue pair's.
+    /// With the context of its callback.
+    Qp {
+        raw: NonNull<c::ib_qp>,
+        _context: Arc<dyn Send + Sync>,
+    },
+    /// Likewise.
     Cq {
         raw: NonNull<c::ib_cq>,
         _context: Arc<dyn Send + Sync>,
@@ -24,7 +28,7 @@ pub(super) enum Object {
 impl Object {
     fn gauge<'a>(&self, resources: &'a Resources) -> &'a Gauge {
         match self {
-            Self::Qp(_) => &resources.queue_pairs,
+            Self::Qp { .. } => &resources.queue_pairs,
             Self::Cq { .. } => &resources.completion_queues,
             Self::Srq(_) => &resources.shared_receive_queues,
             Self::Region(_) => &resources.regions,
@@ -59,7 +63,7 @@ impl Unwanted {
         // and a failure leaves the object ours.
         let status = unsafe {
             match object {
-                Object::Qp(raw) => c::o2ib_ib_destroy_qp(raw.as_ptr()),
+                Object::Qp { raw, .. } => c::o2ib_ib_destroy_qp(raw.as_ptr()),
                 Object::Cq { raw, .. } => c::o2ib_ib_destroy_cq(raw.as_ptr()),
                 Object::Srq(raw) => c::o2ib_ib_destroy_srq(raw.as_ptr()),
                 Object::Region(raw) => c::o2ib_ib_dereg_mr(raw.as_ptr()),

@@ -12,7 +12,15 @@ use crate::os::{check_ptr, fault, Arc, PageOwner, Result, PAGE_SIZE};
 use core::mem::ManuallyDrop;
 use core::ptr::{self, NonNull};
 
-/// Outside a [`super::Sink`] no peer can use its key. Dropping it sleeps.
+/// Who may use a key, and for what.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    Local,
+    RemoteWrite,
+    RemoteRead,
+}
+
+/// Outside a [`super::Target`] no peer can use its key. Dropping it sleeps.
 ///
 /// # Invariants
 ///
@@ -22,7 +30,7 @@ pub(crate) struct Region {
     gaps: bool,
     /// The key that the adapter last heard of. A registration that is never posted skips one.
     last_key: u32,
-    /// That key was a source's, for local use only, and must die before the next one lives.
+    /// That key was for local use only, and must die before the next one lives.
     needs_invalidation: bool,
     pub(super) pd: Arc<Pd>,
 }
@@ -59,12 +67,11 @@ impl Region {
         self.gaps
     }
 
-    /// Points the region at `mapping` under a new key, for a peer to write to if it is a `sink`.
-    /// `EMSGSIZE` means that the mapping has holes.
+    /// Points the region at `mapping` under a new key. `EMSGSIZE` means that the mapping has holes.
     pub(super) fn map<O: PageOwner>(
         &mut self,
         mapping: &mut Mapping<O>,
-        sink: bool,
+        access: Access,
     ) -> Result<Registration> {
         let raw = self.raw.filter(|_| Arc::ptr_eq(&self.pd, &mapping.pd));
         let raw = raw.ok_or(Errno::EINVAL)?.as_ptr();
@@ -92,9 +99,15 @@ impl Region {
         let mut request = c::ib_reg_wr::zero();
         request.wr.opcode = c::IB_WR_REG_MR;
         request.mr = raw;
-        request.key = if sink { remote_key } else { local_key };
-        let remote = if sink { c::IB_ACCESS_REMOTE_WRITE } else { 0 };
-        request.access = (c::IB_ACCESS_LOCAL_WRITE | remote) as i32;
+        let (key, rights) = match access {
+            Access::Local => (local_key, c::IB_ACCESS_LOCAL_WRITE),
+            Access::RemoteWrite => (
+                remote_key,
+                c::IB_ACCESS_LOCAL_WRITE | c::IB_ACCESS_REMOTE_WRITE,
+            ),
+            Access::RemoteRead => (remote_key, c::IB_ACCESS_REMOTE_READ),
+        };
+        (request.key, request.access) = (key, rights as i32);
         Ok(Registration {
             request,
             invalidation: Plain::zero(),
@@ -102,7 +115,8 @@ impl Region {
             // fails the queue pair. It holds an invalidation, and so the registration behind it,
             // until all before it are acknowledged.
             invalidates_first: self.needs_invalidation || self.pd.device().attrs.soft_roce,
-            sink,
+            access,
+            local_key,
             address,
         })
     }
@@ -143,7 +157,8 @@ pub(super) struct Registration {
     request: c::ib_reg_wr,
     invalidation: c::ib_send_wr,
     invalidates_first: bool,
-    sink: bool,
+    access: Access,
+    pub(super) local_key: u32,
     /// Where the mapping begins, under this key.
     pub(super) address: u64,
 }
@@ -169,7 +184,7 @@ impl Registration {
         mut link: impl FnMut(*mut c::ib_send_wr),
     ) {
         let last_key = core::mem::replace(&mut region.last_key, self.key());
-        region.needs_invalidation = !self.sink;
+        region.needs_invalidation = self.access == Access::Local;
         if self.invalidates_first {
             link(self.invalidate(last_key));
         }

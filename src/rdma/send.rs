@@ -2,14 +2,14 @@
 
 //! A send queue: staging operations, posting them with one doorbell, and retiring them in order.
 //!
-//! An operation is a SEND or some writes, with a registration before it if need be; or an
+//! An operation is a SEND, or some writes or reads, with a registration before it if need be; or an
 //! invalidation. It owns whatever the device touches on its behalf. Its last request carries its
 //! sequence number, and is signalled only if someone is waiting for it or nothing follows: one
 //! successful completion retires every earlier operation too.
 
 use super::recv::RECEIVE;
-use super::sink::Key;
-use super::{Buffer, Pd, Plain, Sink, Source, ToDevice, BUFFER_SIZE};
+use super::target::Key;
+use super::{Buffer, Direction, Initiator, Pd, Plain, Target, ToDevice, BUFFER_SIZE};
 use crate::base::frags::RemoteKey;
 use crate::base::queues::PostError::{self, Full, Invalid};
 use crate::base::queues::Queues;
@@ -28,6 +28,11 @@ const SEND: u64 = RECEIVE >> 1;
 /// Identifies a request that is not its operation's last, and so retires nothing.
 const MIDWAY: u64 = SEND - 1;
 
+/// The operation that a completion with this identifier retires, if it is one's last.
+pub(super) fn operation(id: u64) -> Option<u64> {
+    Some(id & !SEND).filter(|number| *number != MIDWAY)
+}
+
 /// After an error nothing has been staged.
 pub(super) type Staged<T = ()> = core::result::Result<T, PostError>;
 
@@ -37,8 +42,8 @@ pub(crate) enum TxData<O: PageOwner> {
     #[default]
     None,
     Payload(Buffer<ToDevice>),
-    Source(KBox<Source<O>>),
-    Sink(KBox<Sink<O>>),
+    Initiator(KBox<Initiator<O>>),
+    Target(KBox<Target<O>>),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -53,7 +58,7 @@ pub(crate) struct SendOptions {
 enum Kind {
     /// Its head is this long, in the oldest cell in use.
     Send(u16),
-    Write,
+    Rdma,
     Invalidate,
 }
 
@@ -73,7 +78,7 @@ impl<T, O: PageOwner> ring::Operation for Operation<T, O> {
 /// A SEND's request. Its head has a cell of the same number in `heads`.
 struct Cell {
     request: c::ib_send_wr,
-    gather: [c::ib_sge; 2],
+    head: c::ib_sge,
 }
 
 /// Requests linked together and not yet posted.
@@ -158,7 +163,7 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         let cell = || {
             Ok(Cell {
                 request: Plain::zero(),
-                gather: [Plain::zero(), Plain::zero()],
+                head: Plain::zero(),
             })
         };
         Ok(Self {
@@ -194,7 +199,7 @@ impl<T, O: PageOwner> SendQueue<T, O> {
     }
 
     /// Stages a SEND of the head that `encode` writes. It takes a payload, to follow the head, or
-    /// a sink, to be registered first.
+    /// a target, to be registered first.
     pub(super) fn send(
         &mut self,
         tag: T,
@@ -203,8 +208,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         encode: impl FnOnce(&mut [u8], &TxData<O>) -> Option<usize>,
     ) -> Staged {
         let (requests, pd) = match data {
-            TxData::Sink(sink) if sink.key == Key::Unposted => {
-                (sink.registration.requests().saturating_add(1), sink.pd())
+            TxData::Target(target) if target.key == Key::Unposted => {
+                (target.preamble().saturating_add(1), target.pd())
             }
             _ => (1, Some(&self.pd)),
         };
@@ -222,15 +227,15 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         // Through the base pointer, so that the chain's pointers to other cells stay valid.
         // SAFETY: The index is in range, and the cell is free, so nothing points to it.
         let cell = unsafe { &mut *self.cells.as_mut_ptr().add(index) };
-        cell.gather[0] = head.lend(&self.pd, offset, len).ok_or(Invalid)?;
-        cell.request.num_sge = 1;
-        if let TxData::Payload(payload) = data {
-            cell.gather[1] = payload
-                .lend(&self.pd, 0, payload.bytes().len())
-                .ok_or(Invalid)?;
-            cell.request.num_sge = 2;
-        }
-        cell.request.sg_list = cell.gather.as_mut_ptr();
+        let head = head.lend(&self.pd, offset, len).ok_or(Invalid)?;
+        let gather = match data {
+            TxData::Payload(payload) => payload.gather(&self.pd, head).ok_or(Invalid)?,
+            _ => {
+                cell.head = head;
+                core::slice::from_mut(&mut cell.head)
+            }
+        };
+        (cell.request.sg_list, cell.request.num_sge) = (gather.as_mut_ptr(), gather.len() as i32);
         cell.request.opcode = options
             .invalidate
             .map_or(c::IB_WR_SEND, |_| c::IB_WR_SEND_WITH_INV);
@@ -243,9 +248,9 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         } else {
             TxData::None
         };
-        if let TxData::Sink(sink) = &mut data {
-            // SAFETY: The sink is boxed, and the operation owns it from here on.
-            sink.register(|request| unsafe { self.chain.link(request, MIDWAY) });
+        if let TxData::Target(target) = &mut data {
+            // SAFETY: The target is boxed, and the operation owns it from here on.
+            target.take_preamble(|request| unsafe { self.chain.link(request, MIDWAY) });
         }
         // SAFETY: The cell is the operation's until it is retired.
         unsafe { self.chain.link(&mut cell.request, self.ring.next_id()) };
@@ -262,19 +267,23 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         Ok(())
     }
 
-    /// Takes a source and stages as many of its writes as fit. Says whether that was all of them.
-    pub(super) fn write(&mut self, tag: T, data: &mut TxData<O>) -> Staged<bool> {
-        let TxData::Source(source) = data else {
-            return Err(Invalid);
+    /// Takes an initiator, or a target that reads, and stages as many of its requests as fit. Says
+    /// whether that was all of them.
+    pub(super) fn rdma(&mut self, tag: T, data: &mut TxData<O>) -> Staged<bool> {
+        let (remaining, preamble, pd) = match data {
+            TxData::Initiator(it) => (it.requests().remaining(), it.preamble(), Some(it.pd())),
+            TxData::Target(it) if it.key != Key::Dead => {
+                (it.reads.remaining(), it.preamble(), it.pd())
+            }
+            _ => return Err(Invalid),
         };
-        let remaining = source.remaining().try_into().unwrap_or(u32::MAX);
-        let preamble = source.preamble();
+        let remaining = remaining.try_into().unwrap_or(u32::MAX);
         let requests = remaining.min(self.ring.room().saturating_sub(preamble));
         if requests == 0 {
             return Err(if remaining == 0 { Invalid } else { Full });
         }
         let total = requests.saturating_add(preamble);
-        self.admits(total, Some(source.pd()))?;
+        self.admits(total, pd)?;
         // Wait rather than post a trickle.
         if requests < remaining && (total as usize) < self.ring.capacity() / 2 {
             return Err(Full);
@@ -282,10 +291,21 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         if core::mem::take(&mut self.invalidating) {
             self.chain.signal_last();
         }
-        // SAFETY: The source is boxed, and the operation owns it from here on.
-        source.take_preamble(|request| unsafe { self.chain.link(request, MIDWAY) });
+        // SAFETY: Either is boxed, and the operation owns it from here on.
+        let link = |request| unsafe { self.chain.link(request, MIDWAY) };
+        let list = match data {
+            TxData::Initiator(initiator) => {
+                initiator.take_preamble(link);
+                initiator.requests()
+            }
+            TxData::Target(target) => {
+                target.take_preamble(link);
+                &mut target.reads
+            }
+            _ => return Err(Invalid),
+        };
         let mut left = requests;
-        source.take_writes(requests as usize, |request| {
+        list.take(requests as usize, |request| {
             left = left.saturating_sub(1);
             let id = if left == 0 {
                 self.ring.next_id()
@@ -298,30 +318,31 @@ impl<T, O: PageOwner> SendQueue<T, O> {
                 self.chain.signal_last();
             }
         });
-        if requests < remaining {
+        // Nothing follows a read until it has completed.
+        if requests < remaining || list.direction == Direction::Read {
             self.chain.signal_last();
         }
         self.push(Operation {
             tag,
-            kind: Kind::Write,
+            kind: Kind::Rdma,
             requests: total,
             data: core::mem::take(data),
         });
         Ok(requests == remaining)
     }
 
-    /// Takes a sink whose key is live, and stages the key's invalidation.
+    /// Takes a target whose key is live, and stages the key's invalidation.
     pub(super) fn invalidate(&mut self, tag: T, data: &mut TxData<O>) -> Staged {
         match data {
-            TxData::Sink(sink) if sink.is_live() => self.admits(1, sink.pd())?,
+            TxData::Target(target) if target.is_live() => self.admits(1, target.pd())?,
             _ => return Err(Invalid),
         }
         let mut data = core::mem::take(data);
-        if let TxData::Sink(sink) = &mut data {
-            // SAFETY: The sink is boxed, and the operation owns it from here on.
+        if let TxData::Target(target) = &mut data {
+            // SAFETY: The target is boxed, and the operation owns it from here on.
             unsafe {
                 self.chain
-                    .link(sink.registration.invalidation(), self.ring.next_id())
+                    .link(target.registration.invalidation(), self.ring.next_id())
             };
         }
         self.invalidating = true;
@@ -360,8 +381,12 @@ impl<T, O: PageOwner> SendQueue<T, O> {
     }
 
     /// Takes note of a successful completion. One that names nothing in flight is ignored.
-    pub(super) fn completed(&mut self, id: u64) {
-        self.ring.completed(id & !SEND);
+    pub(super) fn completed(&mut self, operation: u64) {
+        self.ring.completed(operation);
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.ring.is_done()
     }
 
     /// The oldest operation, if it has completed.
@@ -380,9 +405,9 @@ impl<T, O: PageOwner> SendQueue<T, O> {
             self.cells_retired = self.cells_retired.wrapping_add(1);
         }
         match &mut data {
-            TxData::Payload(payload) => payload.reclaim(&self.pd, 0, payload.bytes().len()),
-            TxData::Sink(sink) if kind == Kind::Invalidate => sink.key = Key::Dead,
-            TxData::Source(source) => source.completed(),
+            TxData::Payload(payload) => payload.sent(&self.pd),
+            TxData::Target(target) if kind == Kind::Invalidate => target.key = Key::Dead,
+            TxData::Initiator(initiator) => initiator.completed(),
             _ => {}
         }
         Some((tag, data))
@@ -405,8 +430,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         (self.chain, self.broken) = (Chain::EMPTY, true);
         while let Some(operation) = self.ring.abandon() {
             match operation.data {
-                TxData::Source(source) => Source::leak(source),
-                TxData::Sink(mut sink) => sink.leak(),
+                TxData::Initiator(initiator) => Initiator::leak(initiator),
+                TxData::Target(mut target) => target.leak(),
                 TxData::None | TxData::Payload(_) => {}
             }
         }

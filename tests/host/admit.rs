@@ -6,6 +6,7 @@ use crate::support::{encoded, A, B};
 use ko2iblnd::proto::admit::{Admitted, Policy, Refused, Standing};
 use ko2iblnd::proto::handshake::{Host, Offer, Refusal};
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
+use ko2iblnd::proto::wire::Features;
 use ko2iblnd::proto::wire::Why;
 
 const POLICY: Policy = Policy {
@@ -40,7 +41,7 @@ const OTHER: Standing = Standing {
 
 /// Has B ask for A. A net is known by its index.
 fn ask(policy: Policy, port: u16, nets: &[Standing]) -> Result<Admitted<usize>, Refused<usize>> {
-    let request = encoded(&Offer::new(8).request(B, A.nid, false));
+    let request = encoded(&Offer::new(8).request(B, A.nid, Features::ALL, false));
     policy.admit(&request, port, &mut nets.iter().copied().enumerate())
 }
 

@@ -4,7 +4,7 @@
 
 use crate::support::{agreement, captured, encoded, patched, A, B};
 use ko2iblnd::base::errno::Errno;
-use ko2iblnd::proto::handshake::{Agreement, Host, Offer, Reaction, Refusal};
+use ko2iblnd::proto::handshake::{Agreement, Host, Offer, Reaction, Refusal, Trailers};
 use ko2iblnd::proto::nid::{Incarnation, Nid};
 use ko2iblnd::proto::wire::{Features, Malformed, Message, Reject, Type, Version, Why};
 
@@ -48,7 +48,7 @@ fn as_the_passive_side_we_answer_the_captured_dialogue_as_c_did() {
     let reject = judge(HOST, &captured("CONNREQ", 0)).unwrap_err();
     assert_eq!(reject.encode()[..], captured("REJECT", 0));
     let agreed = judge(HOST, &captured("CONNREQ", 1)).unwrap();
-    let reply = agreed.accept(Features::SHORT_GET, false);
+    let reply = agreed.accept(&Features::SHORT_GET.into(), false);
     assert_eq!(encoded(&reply), captured("CONNACK", 0));
 }
 
@@ -56,10 +56,16 @@ fn as_the_passive_side_we_answer_the_captured_dialogue_as_c_did() {
 fn as_the_active_side_we_differ_from_the_captured_dialogue_by_one_flag() {
     let flagged = |skip| patched(&captured("CONNREQ", skip), 7, &[0x80]);
     let first = Offer::new(32);
-    assert_eq!(encoded(&first.request(A, B.nid, false)), flagged(0));
+    assert_eq!(
+        encoded(&first.request(A, B.nid, Features::ALL, false)),
+        flagged(0)
+    );
     let reaction = first.react(&Reject::decode(&captured("REJECT", 0)).unwrap());
     assert_eq!(reaction, Reaction::Lower(met(8)));
-    assert_eq!(encoded(&met(8).request(A, B.nid, false)), flagged(1));
+    assert_eq!(
+        encoded(&met(8).request(A, B.nid, Features::ALL, false)),
+        flagged(1)
+    );
     let padded = [captured("CONNACK", 0), vec![0; 140]].concat();
     assert_eq!(
         met(8).judge(A, B.nid, &padded),
@@ -71,24 +77,35 @@ fn as_the_active_side_we_differ_from_the_captured_dialogue_by_one_flag() {
 fn only_a_flagged_request_hears_our_features() {
     for flag in 0..=255 {
         let agreed = judge(HOST, &request(&[(7, &[flag])])).unwrap();
-        let reply = encoded(&agreed.accept(Features::SHORT_GET, false));
+        let reply = encoded(&agreed.accept(&Features::SHORT_GET.into(), false));
         let trailer: &[u8] = if flag == 0x80 {
             b"o2ib-rs1\x01\0\0\0"
         } else {
             b""
         };
         assert_eq!(&reply[56..], trailer);
-        assert_eq!(agreed.features, Features::NONE, "the flag enables nothing");
         let theirs = met(8).judge(A, B.nid, &reply).unwrap();
-        assert_eq!(theirs.announce, flag == 0x80);
-        assert_eq!(theirs.features.has(Features::SHORT_GET), flag == 0x80);
+        let expected = match flag {
+            0x80 => (Trailers::Asked, Trailers::Heard(Features::SHORT_GET.into())),
+            _ => (Trailers::None, Trailers::None),
+        };
+        assert_eq!((agreed.trailers, theirs.trailers), expected);
     }
+}
+
+#[test]
+fn with_every_feature_masked_both_sides_send_the_c_drivers_bytes() {
+    let asked = met(8).request(A, B.nid, Features::NONE, false);
+    assert_eq!(encoded(&asked), captured("CONNREQ", 1));
+    let agreed = judge(HOST, &request(&[(7, &[0x80])])).unwrap();
+    let reply = agreed.accept(&Features::NONE.into(), false);
+    assert_eq!(encoded(&reply), captured("CONNACK", 0));
 }
 
 #[test]
 fn an_acceptance_echoes_smaller_limits_and_states_4096() {
     let agreed = judge(HOST, &request(&[(48, &[3, 0, 32, 0, 0, 4, 0, 0])])).unwrap();
-    let reply = encoded(&agreed.accept(Features::NONE, false));
+    let reply = encoded(&agreed.accept(&Features::NONE.into(), false));
     assert_eq!(reply[48..], [3, 0, 32, 0, 0, 16, 0, 0]);
 }
 
@@ -139,7 +156,9 @@ fn version_1_is_accepted_up_to_depth_8_and_cannot_negotiate() {
         ..HOST
     };
     let old = |at, field| judge(host, &request(&[(4, &[0x11]), (at, field)]));
-    let reply = old(48, &[8]).unwrap().accept(Features::SHORT_GET, false);
+    let reply = old(48, &[8])
+        .unwrap()
+        .accept(&Features::SHORT_GET.into(), false);
     assert_eq!(
         encoded(&reply),
         patched(&captured("CONNACK", 0), 4, &[0x11])
@@ -269,5 +288,8 @@ fn fatal_from_a_version_1_peer_falls_back_once() {
     assert_eq!(react(met(32), 0x11, Why::FATAL, 0, 0), Reaction::Lower(old));
     assert_eq!(react(old, 0x11, Why::FATAL, 0, 0), Reaction::GiveUp);
     let expected = request(&[(4, &[0x11]), (40, &[0; 8])]);
-    assert_eq!(encoded(&old.request(A, B.nid, false)), expected);
+    assert_eq!(
+        encoded(&old.request(A, B.nid, Features::ALL, false)),
+        expected
+    );
 }

@@ -4,6 +4,7 @@
 
 use crate::support::{captured, A, B};
 use ko2iblnd::base::errno::Errno;
+use ko2iblnd::base::queues::Fault;
 use ko2iblnd::base::time::Span;
 use ko2iblnd::proto::channel::{Loss, Role, Violation, Wait};
 use ko2iblnd::proto::handshake::{Offer, Reaction, Refusal};
@@ -16,6 +17,14 @@ const NO_LISTENER: Reason = Reason::NoListener { port: 987 };
 
 fn rejected() -> Reason {
     Reason::Rejected(Reject::decode(&captured("REJECT", 0)).unwrap())
+}
+
+fn silent(acknowledged: bool) -> Reason {
+    let waited = Span::secs(8);
+    Reason::Silent {
+        waited,
+        acknowledged,
+    }
 }
 
 fn timed_out(wait: Wait) -> Reason {
@@ -71,13 +80,51 @@ fn only_a_fault_of_this_node_is_a_local_loss() {
 }
 
 #[test]
-fn an_overflow_behind_a_shared_receive_queue_is_the_peers_doing() {
-    assert_eq!(
-        Reason::of_queue_event(0, true),
-        Reason::Protocol(Violation::Overrun)
-    );
-    assert_eq!(Reason::of_queue_event(0, false), Reason::QueueError(0));
-    assert_eq!(Reason::of_queue_event(1, true), Reason::QueueError(1));
+fn the_first_fault_stands_unless_it_is_a_flush() {
+    let (retries, flush) = (Fault::Completion(12), Fault::FLUSHED);
+    for faults in [[flush, retries, flush], [retries, flush, Fault::Overrun]] {
+        let mut first = None;
+        faults.iter().for_each(|fault| fault.note(&mut first));
+        assert_eq!(first, Some(retries));
+    }
+}
+
+#[test]
+fn a_port_with_a_smaller_mtu_explains_a_flush_and_a_close_without_a_goodbye() {
+    let mtu = |ours| Reason::Mtu {
+        path: 4096,
+        port: 1024,
+        ours,
+    };
+    let (flushed, closed) = (Reason::Completion(5), Reason::PeerClosed);
+    assert_eq!(flushed.given_mtus(4096, 1024, 0, false), mtu(true));
+    assert_eq!(closed.given_mtus(4096, 4096, 1024, true), mtu(false));
+    assert_eq!(flushed.given_mtus(1024, 1024, 4096, true), flushed);
+    assert_eq!(flushed.given_mtus(4096, 0, 0, true), flushed);
+    for reason in [
+        closed,
+        Reason::Requested,
+        Reason::Goodbye(0),
+        Reason::Completion(10),
+    ] {
+        assert_eq!(reason.given_mtus(4096, 1024, 1024, false), reason);
+    }
+}
+
+#[test]
+fn a_goodbye_names_the_peers_cause_and_never_repeats_its_bytes() {
+    for (code, cause, trouble) in [
+        (0, "requested", false),
+        (11, "credit_timeout", true),
+        (u32::MAX, "unknown", true),
+    ] {
+        let reason = Reason::Goodbye(code);
+        assert_eq!(
+            (reason.cause(), reason.peer_cause()),
+            ("peer_closed", Some(cause))
+        );
+        assert_eq!((reason.is_error(), reason.is_trouble()), (false, trouble));
+    }
 }
 
 #[test]
@@ -105,8 +152,25 @@ fn each_cause_has_its_reason_and_a_clean_close_is_no_error() {
         (Reason::Protocol(Violation::Misaddressed), "protocol_error"),
         (Reason::Completion(12), "transport_error"),
         (Reason::Local("post", Errno::ENOMEM), "local_error"),
+        (silent(false), "echo_timeout"),
+        (silent(true), "peer_frozen"),
+        (
+            Reason::Mtu {
+                path: 4096,
+                port: 1024,
+                ours: true,
+            },
+            "mtu_mismatch",
+        ),
     ];
-    assert_eq!(clean.len() + errors.len(), CAUSES.len());
+    // A goodbye carries these places, so they never change.
+    let mut in_order: Vec<_> = clean
+        .iter()
+        .chain(&errors)
+        .map(|(_, cause)| *cause)
+        .collect();
+    in_order.insert(18, "negotiation");
+    assert_eq!(in_order, CAUSES);
     for (reasons, is_error) in [(&clean[..], false), (&errors[..], true)] {
         for (reason, cause) in reasons {
             assert_eq!((reason.cause(), reason.is_error()), (*cause, is_error));

@@ -4,9 +4,10 @@
 
 use crate::support::lnet_header;
 use ko2iblnd::base::errno::Errno;
-use ko2iblnd::proto::channel::Request::{self, Get, Immediate, Put};
+use ko2iblnd::proto::channel::Request::{self, Get, Immediate, Pull, Put};
 use ko2iblnd::proto::outcome::{Failure, Health};
 use ko2iblnd::proto::route::{DirectGet, Send};
+use ko2iblnd::proto::terms::Terms;
 use ko2iblnd::proto::wire::{Features, LnetHeader};
 
 const ACK: u8 = 0;
@@ -14,8 +15,16 @@ const PUT: u8 = 1;
 const GET: u8 = 2;
 const REPLY: u8 = 3;
 
-/// Between two of our drivers.
+/// With our first release.
 fn route(kind: u8, len: u32, gpu: bool, routed: bool) -> Option<Request> {
+    let terms = Terms {
+        features: Features::SHORT_GET,
+        ..Terms::PLAIN
+    };
+    route_on(&terms, kind, len, gpu, routed)
+}
+
+fn route_on(terms: &Terms, kind: u8, len: u32, gpu: bool, routed: bool) -> Option<Request> {
     let bytes = lnet_header(kind, 0);
     let header = LnetHeader(&bytes);
     Send {
@@ -24,7 +33,7 @@ fn route(kind: u8, len: u32, gpu: bool, routed: bool) -> Option<Request> {
         gpu,
         routed,
     }
-    .route(Features::SHORT_GET, DirectGet::Never)
+    .route(terms, DirectGet::Never)
 }
 
 #[test]
@@ -37,6 +46,25 @@ fn the_threshold_is_3976_bytes() {
         );
     }
     assert_eq!(route(ACK, 0, false, false), Some(Immediate));
+}
+
+#[test]
+fn each_direction_has_its_own_eager_size_and_gpu_memory_is_neither_eager_nor_pulled() {
+    let terms = Terms {
+        features: Features::ALL,
+        max_inbound: 20480,
+        max_outbound: 36864,
+    };
+    for (kind, len, gpu, expected) in [
+        (PUT, 36744, false, Immediate),
+        (REPLY, 36745, false, Pull),
+        (GET, 20360, false, Immediate),
+        (GET, 20361, false, Get),
+        (PUT, 8192, true, Put),
+        (GET, 8192, true, Get),
+    ] {
+        assert_eq!(route_on(&terms, kind, len, gpu, false), Some(expected));
+    }
 }
 
 #[test]
@@ -81,7 +109,7 @@ fn a_c_peer_gets_get_req_for_bulk_data_or_by_choice_and_never_for_a_ping() {
             } else {
                 Immediate
             };
-            let route = send.route(Features::NONE, DirectGet::from_parameter(parameter));
+            let route = send.route(&Terms::PLAIN, DirectGet::from_parameter(parameter));
             assert_eq!(route, Some(expected), "{parameter}, portal {portal}");
         }
     }

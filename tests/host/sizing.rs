@@ -86,7 +86,41 @@ fn gather_width_has_room_for_a_payload_and_fits_the_adapter() {
 
 #[test]
 fn a_shared_receive_queue_covers_one_peers_whole_promise() {
-    assert!((3..=255).all(|depth| sizing::shared_receives(depth, 0) >= 2 * u32::from(depth) + 2));
+    assert!(
+        (3..=255).all(|depth| sizing::shared_receives(depth, 0, false) >= 2 * u32::from(depth) + 2)
+    );
+    assert_eq!(
+        [false, true].map(|iwarp| sizing::shared_receives(32, 1000, iwarp)),
+        [66, 1132]
+    );
+}
+
+#[test]
+fn completion_queues_double_up_to_a_limit_and_fit_the_adapter() {
+    let sizes =
+        [0, 4095, 8190, 16381, 1 << 20].map(|existing| sizing::completions(2174, existing, &RXE));
+    assert_eq!(sizes, [4095, 4095, 8191, 16383, 16383]);
+    let small = AdapterLimits {
+        max_cqe: 3000,
+        ..RXE
+    };
+    assert_eq!(sizing::completions(2174, 9000, &small), 3000);
+}
+
+#[test]
+fn a_message_takes_no_more_pages_than_a_request_has_entries() {
+    let cases = [
+        (0, 27),
+        (4096, 27),
+        (4097, 27),
+        (u32::MAX, 27),
+        (36864, 6),
+        (36864, 0),
+    ];
+    assert_eq!(
+        cases.map(|(size, entries)| sizing::pages(size, entries)),
+        [1, 1, 2, 9, 6, 1]
+    );
 }
 
 #[test]

@@ -5,11 +5,11 @@
 use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::queues::AdapterLimits;
 use ko2iblnd::base::time::Instant;
-use ko2iblnd::proto::handshake::Agreement;
+use ko2iblnd::proto::handshake::{Agreement, Trailers};
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
 use ko2iblnd::proto::peer::Member;
 use ko2iblnd::proto::tunables::Tunables;
-use ko2iblnd::proto::wire::{Features, Message, Version};
+use ko2iblnd::proto::wire::{Features, Message, Trailer, Version};
 use std::collections::VecDeque;
 
 /// The C driver's parameter defaults.
@@ -132,8 +132,25 @@ pub fn agreement(version: Version, depth: u16) -> Agreement {
         max_frags: 257,
         local: A,
         peer: B,
-        features: Features::NONE,
-        announce: false,
+        trailers: Trailers::None,
+    }
+}
+
+/// A node that offers everything.
+pub const FULL: Trailer = Trailer {
+    features: Features::ALL,
+    max_receive: 36864,
+    max_send: 36864,
+    port_mtu: 4096,
+    timeout: 50,
+    peer_credits: 8,
+};
+
+/// A's view of a connection at depth 8, on which trailers have got this far.
+pub fn with_trailers(trailers: Trailers) -> Agreement {
+    Agreement {
+        trailers,
+        ..agreement(Version::V2, 8)
     }
 }
 

@@ -37,7 +37,7 @@ fn assert_refused(bytes: &[u8], why: Malformed) {
 }
 
 /// `bytes` with its length field made true.
-fn sealed(bytes: &[u8]) -> Vec<u8> {
+pub fn sealed(bytes: &[u8]) -> Vec<u8> {
     patched(bytes, 8, &(bytes.len() as u32).to_le_bytes())
 }
 
@@ -180,9 +180,9 @@ fn checksums_of_either_signedness_are_accepted() {
         (Signedness::Unsigned, 0xfcc6_117a_u32),
         (Signedness::Signed, 0x4b46_017a),
     ] {
-        assert_eq!(checksum(&vector, &[], signedness), sum);
+        assert_eq!(checksum(vector.clone(), signedness), sum);
         let summed = patched(&vector, 12, &sum.to_le_bytes());
-        assert_eq!(checksum(&summed[..13], &summed[13..], signedness), sum);
+        assert_eq!(checksum(summed.clone(), signedness), sum);
         assert!(Message::decode(&summed).unwrap().summed);
         assert_refused(&patched(&summed, 48, &[9]), Malformed::Checksum);
     }
@@ -190,7 +190,7 @@ fn checksums_of_either_signedness_are_accepted() {
 
 #[test]
 fn a_sum_of_zero_is_sent_as_one() {
-    assert_eq!(checksum(&[0; 48], &[], Signedness::Unsigned), 1);
+    assert_eq!(checksum([0; 48], Signedness::Unsigned), 1);
 }
 
 #[test]
@@ -219,7 +219,7 @@ fn big_endian_messages_mean_the_same() {
 #[test]
 fn a_big_endian_checksum_is_over_the_bytes_as_sent() {
     let big = swapped(&captured("NOOP", 0));
-    let sum = checksum(&big, &[], Signedness::Unsigned);
+    let sum = checksum(big.clone(), Signedness::Unsigned);
     assert!(Message::decode(&patched(&big, 12, &sum.to_be_bytes())).is_ok());
     assert_refused(&patched(&big, 12, &sum.to_le_bytes()), Malformed::Checksum);
 }
@@ -283,7 +283,7 @@ fn bad_headers_are_refused() {
         let bytes = patched(&noop, 4, &version.to_le_bytes());
         assert_refused(&bytes, Malformed::Version(version));
     }
-    for code in (0..=255).filter(|code| !matches!(code, 0xc0 | 0xc1 | 0xd0..=0xd7)) {
+    for code in (0..=255).filter(|code| !matches!(code, 0xc0 | 0xc1 | 0xd0..=0xd7 | 0xe0..=0xe4)) {
         assert_refused(&patched(&noop, 6, &[code]), Malformed::Type(code));
     }
     for claimed in [49, u32::MAX] {
@@ -339,18 +339,22 @@ fn bytes_past_the_length_are_ignored() {
 fn features_need_the_tag() {
     let both = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
     for (trailer, features) in [
-        (&b"o2ib-rs1\x03\0\0\0"[..], both),
-        (b"o2ib-rs1\x01\0\0\0", Features::SHORT_GET),
-        (b"o2ib-rs2\x03\0\0\0", Features::NONE),
-        (b"o2ib-rs1\x03\0\0", Features::NONE),
+        (&b"o2ib-rs1\x03\0\0\0"[..], Some(both)),
+        (b"o2ib-rs1\x01\0\0\0", Some(Features::SHORT_GET)),
+        (b"o2ib-rs1\0\0\0\0", Some(Features::NONE)),
+        (b"o2ib-rs2\x03\0\0\0", None),
+        (b"o2ib-rs1\x03\0\0", None),
     ] {
         for (name, body) in [
-            ("NOOP", Body::Noop(features)),
-            ("CONNACK", Body::ConnAck(C_DEFAULTS, features)),
+            ("NOOP", Body::Noop(features.map(Trailer::from))),
+            (
+                "CONNACK",
+                Body::ConnAck(C_DEFAULTS, features.map(Trailer::from)),
+            ),
         ] {
             let bytes = sealed(&[&captured(name, 0), trailer].concat());
             assert_eq!(body_of(&bytes), body);
-            if features != Features::NONE {
+            if features.is_some() {
                 assert_eq!(encoded(&Message::decode(&bytes).unwrap()), bytes);
             }
         }
@@ -363,7 +367,7 @@ fn encoding_needs_room_for_all_but_the_payload() {
     let message = Message::decode(&bytes).unwrap();
     assert_eq!(message.encode(&mut [0; MAX_HEAD]), Some(148));
     assert!((0..148).all(|len| message.encode(&mut vec![0; len]).is_none()));
-    assert_eq!((MAX_MESSAGE, MAX_IMMEDIATE), (4096, 3976));
+    assert_eq!((MAX_MESSAGE, MAX_MESSAGE - PAYLOAD_AT), (4096, 3976));
 }
 
 #[test]

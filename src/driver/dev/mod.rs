@@ -1,41 +1,43 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! One IP address, and the RDMA adapter that is behind it at present.
-//!
-//! `C` is the context that travels with each receive buffer.
 
 mod adapter;
 mod idle;
 mod pools;
 
-pub(crate) use adapter::{Adapter, SharedQueue, SrqUser};
+pub(crate) use adapter::Adapter;
 pub(crate) use pools::{Pools, Quota};
 
 use crate::lnet;
 use crate::os::netdev::Namespace;
 use crate::os::{alloc, new_spinlock, pin_data, pin_init, Arc, Result, SpinLock};
 use core::net::Ipv4Addr;
+use core::sync::atomic::AtomicU32;
 
 /// Several nets can share one. None of its methods but `new` sleeps.
 #[pin_data]
-pub(crate) struct Dev<C> {
+pub(crate) struct Dev {
     pub(crate) namespace: Namespace,
     pub(crate) addr: Ipv4Addr,
+    /// The MTU that the adapter's port had when it was last asked, or 0.
+    pub(crate) port_mtu: AtomicU32,
     #[pin]
-    adapter: SpinLock<Option<Arc<Adapter<C>>>>,
+    adapter: SpinLock<Option<Arc<Adapter>>>,
 }
 
-impl<C> Dev<C> {
+impl Dev {
     pub(crate) fn new(namespace: Namespace, addr: Ipv4Addr) -> Result<Arc<Self>> {
         alloc::shared(pin_init!(Self {
             namespace,
             addr,
+            port_mtu: AtomicU32::new(0),
             adapter <- new_spinlock!(None, "ko2iblnd::adapter"),
         }))
     }
 
     /// There is none between a device's removal and its return.
-    pub(crate) fn adapter(&self) -> Option<Arc<Adapter<C>>> {
+    pub(crate) fn adapter(&self) -> Option<Arc<Adapter>> {
         self.adapter.lock().clone()
     }
 
@@ -48,7 +50,7 @@ impl<C> Dev<C> {
     }
 
     /// Gives the old adapter, whose dropping may sleep.
-    pub(crate) fn replace_adapter(&self, new: Option<Arc<Adapter<C>>>) -> Option<Arc<Adapter<C>>> {
+    pub(crate) fn replace_adapter(&self, new: Option<Arc<Adapter>>) -> Option<Arc<Adapter>> {
         core::mem::replace(&mut self.adapter.lock(), new)
     }
 

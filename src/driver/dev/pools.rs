@@ -5,27 +5,40 @@
 //! Making or destroying a region is a firmware command, so they are made ahead of need and kept long.
 
 use super::idle::{Age, Idle};
-use crate::os::alloc::{self, NumaNode};
+use crate::base::errno::Errno;
+use crate::os::alloc::{self, NumaNode, Slice};
 use crate::os::{new_spinlock, params, pin_data, pin_init, Arc, Result, SpinLock};
-use crate::proto::wire::{MAX_HEAD, MAX_MESSAGE, MAX_PAYLOAD};
-use crate::rdma::{Buffer, Pd, Region, ToDevice, BUFFER_SIZE, HEAD_SIZE};
+use crate::proto::wire::{MAX_EAGER, MAX_HEAD, MAX_MESSAGE, MAX_PAYLOAD};
+use crate::rdma::{Buffer, Pd, Region, ToDevice, BUFFER_SIZE, HEAD_SIZE, MAX_CHAIN};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const _: () = assert!(MAX_MESSAGE == BUFFER_SIZE && MAX_HEAD <= HEAD_SIZE);
+const _: () = assert!(MAX_EAGER == MAX_CHAIN * BUFFER_SIZE);
+
+/// The buffers in a chain of each size class. Each but the first fits a power of two, and an RPC's
+/// header.
+const CLASSES: [usize; 5] = [1, 2, 3, 5, MAX_CHAIN];
 
 /// The most idle items for a partition to keep.
 #[derive(Clone, Copy)]
 pub(crate) struct Quota {
+    /// Of each size class.
     pub(crate) buffers: usize,
     /// Regions beyond it are kept too, for as long as traffic uses them.
     pub(crate) regions: usize,
 }
 
+#[pin_data]
+struct Class {
+    #[pin]
+    idle: SpinLock<Idle<Buffer<ToDevice>>>,
+}
+
 /// All its methods may sleep.
 #[pin_data]
 pub(crate) struct Pools {
-    #[pin]
-    buffers: SpinLock<Idle<Buffer<ToDevice>>>,
+    /// One for each of [`CLASSES`].
+    buffers: Slice<Arc<Class>>,
     #[pin]
     regions: SpinLock<Idle<Region>>,
     /// The slower kind of region, only for sinks with holes.
@@ -33,7 +46,7 @@ pub(crate) struct Pools {
     gap_regions: SpinLock<Idle<Region>>,
     /// Regions that are never given up.
     floor: AtomicUsize,
-    /// Sources that have gone without a region since the last [`Pools::replenish`].
+    /// Transfers that have gone without a region since the last [`Pools::replenish`].
     misses: AtomicUsize,
     quota: Quota,
     pub(crate) node: NumaNode,
@@ -42,8 +55,13 @@ pub(crate) struct Pools {
 
 impl Pools {
     pub(crate) fn new(pd: &Arc<Pd>, node: NumaNode, quota: Quota) -> Result<Arc<Self>> {
+        let buffers = Slice::try_new(CLASSES.len(), || {
+            alloc::shared(
+                pin_init!(Class { idle <- new_spinlock!(Idle::new(), "ko2iblnd::buffers") }),
+            )
+        })?;
         alloc::shared(pin_init!(Self {
-            buffers <- new_spinlock!(Idle::new(), "ko2iblnd::buffers"),
+            buffers,
             regions <- new_spinlock!(Idle::new(), "ko2iblnd::regions"),
             gap_regions <- new_spinlock!(Idle::new(), "ko2iblnd::gap_regions"),
             floor: AtomicUsize::new(0),
@@ -68,9 +86,19 @@ impl Pools {
         })
     }
 
-    pub(crate) fn buffer(&self) -> Result<Buffer<ToDevice>> {
-        let idle = self.buffers.lock().pop();
-        idle.map_or_else(|| Buffer::new(&self.pd.dma, self.node), Ok)
+    /// The smallest class with chains of at least `count`, and their length.
+    fn class(&self, count: usize) -> Option<(&Class, usize)> {
+        let mut classes = self.buffers.iter().map(|class| &**class).zip(CLASSES);
+        classes.find(|(_, size)| *size >= count)
+    }
+
+    /// Memory for a payload of `len` bytes.
+    pub(crate) fn buffer(&self, len: usize) -> Result<Buffer<ToDevice>> {
+        let (class, size) = self
+            .class(len.div_ceil(BUFFER_SIZE))
+            .ok_or(Errno::EMSGSIZE)?;
+        let idle = class.idle.lock().pop();
+        idle.map_or_else(|| Buffer::chain(&self.pd.dma, self.node, size, None), Ok)
     }
 
     /// A region for a sink, which has holes unless it is `seamless`.
@@ -80,7 +108,7 @@ impl Pools {
         idle.map_or_else(|| Region::new(&self.pd, MAX_PAYLOAD, gaps), Ok)
     }
 
-    /// A region for a source. That can do without, so writeback never waits for one to be made.
+    /// A region for a transfer that can do without, so writeback never waits for one to be made.
     pub(crate) fn spare_region(&self) -> Option<Region> {
         let idle = self.regions.lock().pop();
         if idle.is_none() {
@@ -98,14 +126,16 @@ impl Pools {
     }
 
     pub(crate) fn keep_buffer(&self, buffer: Buffer<ToDevice>) {
-        Idle::keep(&self.buffers, buffer, self.quota.buffers);
+        if let Some((class, _)) = self.class(buffer.count()) {
+            Idle::keep(&class.idle, buffer, self.quota.buffers);
+        }
     }
 
     pub(crate) fn keep_region(&self, region: Region) {
         Idle::keep(self.regions_of(region.takes_gaps()), region, usize::MAX);
     }
 
-    /// Makes some of the regions that sources have missed.
+    /// Makes some of the regions that transfers have missed.
     pub(super) fn replenish(&self) -> Result {
         self.make_regions(self.misses.swap(0, Relaxed).min(self.floor.load(Relaxed)))
     }
@@ -116,7 +146,9 @@ impl Pools {
             Age::Short => (self.quota.regions, self.quota.regions),
             Age::Long => (self.floor.load(Relaxed), 0),
         };
-        Idle::trim(&self.buffers, age, 0);
+        self.buffers
+            .iter()
+            .for_each(|class| Idle::trim(&class.idle, age, 0));
         Idle::trim(&self.regions, age, regions);
         Idle::trim(&self.gap_regions, age, gap_regions);
     }

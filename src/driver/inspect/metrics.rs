@@ -7,6 +7,7 @@ use crate::base::time::Span;
 use crate::driver::monitor::Monitor;
 use crate::driver::net::Net;
 use crate::driver::report::stats::COUNTS;
+use crate::proto::peer::STATES;
 use core::fmt::{self, Display, Result, Write};
 
 struct Labels<'a>(&'a Net);
@@ -54,6 +55,19 @@ fn waiting(net: &Net, what: crate::proto::channel::Wait) -> usize {
 }
 
 pub(super) fn show(monitor: &Monitor, out: &mut dyn Write) -> Result {
+    let (version, commit) = super::build();
+    family(
+        out,
+        "build_info",
+        "gauge",
+        "The driver's version and commit.",
+    )?;
+    writeln!(
+        out,
+        "ko2iblnd_build_info{{version={},commit={}}} 1",
+        Quoted(version),
+        Quoted(commit)
+    )?;
     per_net(
         monitor,
         out,
@@ -82,6 +96,7 @@ pub(super) fn show(monitor: &Monitor, out: &mut dyn Write) -> Result {
     per_net(monitor, out, "starved_connections", "gauge", help, |net| {
         waiting(net, crate::proto::channel::Wait::Credit)
     })?;
+    peers(monitor, out)?;
     for &(count, name, help) in COUNTS {
         per_net(
             monitor,
@@ -117,6 +132,29 @@ pub(super) fn show(monitor: &Monitor, out: &mut dyn Write) -> Result {
             "What the driver holds now, over all adapters.",
         )?;
         writeln!(out, "ko2iblnd_held_{name} {count}")
+    })
+}
+
+fn peers(monitor: &Monitor, out: &mut dyn Write) -> Result {
+    family(out, "peers", "gauge", "Peers, by state.")?;
+    for net in monitor.nets() {
+        let mut counts = STATES.map(|state| (state, 0usize));
+        for state in net.peer_timers.iter().map(|peer| peer.summary().state()) {
+            let its = counts.iter_mut().filter(|(other, _)| *other == state);
+            its.for_each(|(_, count)| *count = count.saturating_add(1));
+        }
+        for (state, count) in counts {
+            writeln!(
+                out,
+                "ko2iblnd_peers{{{},state=\"{state}\"}} {count}",
+                Labels(&net)
+            )?;
+        }
+    }
+    let help = "Peers that have no connection because of an error.";
+    per_net(monitor, out, "peers_down", "gauge", help, |net| {
+        let peers = net.peer_timers.iter();
+        peers.filter(|peer| peer.summary().is_down()).count()
     })
 }
 

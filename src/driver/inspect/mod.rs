@@ -8,23 +8,26 @@
 mod inject;
 pub(super) mod lctl;
 mod metrics;
+mod record;
 mod yaml;
 
 use super::monitor::Monitor;
 use super::net::{Net, CONNECTIONS, PEERS};
 use super::transfer::TRANSFERS;
+use crate::base::text::Printable;
 use crate::driver::report::stats::{Counters, Distribution, Histogram};
 use crate::os::debugfs::{Dir, File};
-use crate::os::{Arc, Result};
+use crate::os::{params, Arc, Result};
 use crate::rdma::{Resources, CM_IDS};
 use core::fmt;
 
 type Show = fn(&Monitor, &mut dyn fmt::Write) -> fmt::Result;
 
-const FILES: [(&str, Show); 8] = [
+const FILES: [(&str, Show); 9] = [
     ("adapters", yaml::adapters),
     ("interfaces", yaml::interfaces),
     ("peers", yaml::peers),
+    ("peer_table", yaml::peer_table),
     ("connections", yaml::connections),
     ("history", yaml::history),
     ("latency", yaml::latency),
@@ -48,6 +51,11 @@ pub(super) fn publish(monitor: &Arc<Monitor>) -> Result<Dir> {
     #[cfg(o2ib_faults)]
     dir.add("inject", true, inject::Inject(monitor.clone()))?;
     Ok(dir)
+}
+
+/// The driver's own version, and the commit that it was built from.
+pub(super) fn build() -> (Printable<'static>, Printable<'static>) {
+    (Printable(params::version()), Printable(params::commit()))
 }
 
 /// Everything that the driver holds. It is all zero when there is no interface.

@@ -1,93 +1,63 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The YAML files.
+//! The YAML files, and the table of peers.
 
+use super::record::{list, table, Record};
+use crate::base::folding::Folded;
 use crate::base::text::Quoted;
 use crate::base::time::Span;
 use crate::driver::monitor::Monitor;
-use crate::driver::net::{Conn, Flow, Net, Peer};
+use crate::driver::net::{Conn, Flow, Link, Net, Peer};
 use crate::driver::report::history::Entry;
 use crate::driver::report::stats::{Count, Tally, COUNTS};
 use crate::os::{self, Arc, Timers};
 use crate::proto::channel::Role;
+use crate::proto::reason::Reason;
 use crate::rdma::{Device, DeviceRef};
-use core::fmt::{Display, Result, Write};
+use core::fmt::{Result, Write};
+use core::sync::atomic::Ordering::Relaxed;
 
-/// One mapping in a list.
-struct Item<'a> {
-    out: &'a mut dyn Write,
-    begun: bool,
-}
-
-impl Item<'_> {
-    fn field(&mut self, key: &str, value: impl Display) -> Result {
-        let mark = if core::mem::replace(&mut self.begun, true) {
-            ' '
-        } else {
-            '-'
-        };
-        writeln!(self.out, "  {mark} {key}: {value}")
-    }
-
-    fn text(&mut self, key: &str, value: impl Display) -> Result {
-        self.field(key, Quoted(value))
-    }
-
-    fn fields<V: Display>(
-        &mut self,
-        fields: impl IntoIterator<Item = (&'static str, V)>,
-    ) -> Result {
-        fields
-            .into_iter()
-            .try_for_each(|(key, value)| self.field(key, value))
-    }
-
-    /// Starts a mapping or a list, whose lines go to [`Item::inner`].
-    fn nest(&mut self, key: &str) -> Result {
-        writeln!(self.out, "    {key}:")
-    }
-
-    fn inner(&mut self, line: core::fmt::Arguments<'_>) -> Result {
-        writeln!(self.out, "      {line}")
-    }
-
-    fn flow(&mut self, flow: &Flow) -> Result {
-        self.fields([
-            ("credits_held", flow.held),
-            ("credits_reserved", flow.reserved),
-            ("credits_owed", flow.owed),
-        ])?;
-        self.fields([("sends_queued", flow.queued), ("sends_active", flow.active)])?;
-        self.field(
-            "oldest_seconds",
-            flow.oldest
-                .map(|oldest| os::now().since(oldest.began))
-                .unwrap_or_default(),
-        )?;
-        if let Some(oldest) = flow.oldest {
-            self.field("oldest_kind", oldest.role.map_or("noop", Role::name))?;
-            self.field("oldest_waits_for", oldest.wait.name())?;
-        }
-        self.field("credit_wait_seconds", flow.tally.starved)
-    }
-}
-
-fn list<T>(
-    out: &mut dyn Write,
-    name: &str,
-    items: impl Iterator<Item = T>,
-    show: impl Fn(&mut Item<'_>, T) -> Result,
-) -> Result {
-    let mut items = items.peekable();
-    writeln!(
-        out,
-        "{name}:{}",
-        if items.peek().is_some() { "" } else { " []" }
+fn show_flow(item: &mut Record<'_>, flow: &Flow) -> Result {
+    item.fields([
+        ("credits_held", flow.held),
+        ("credits_reserved", flow.reserved),
+        ("credits_owed", flow.owed),
+    ])?;
+    item.fields([("sends_queued", flow.queued), ("sends_active", flow.active)])?;
+    let age = flow.oldest.map(|oldest| os::now().since(oldest.began));
+    item.field("oldest_seconds", age.unwrap_or_default())?;
+    let kind = flow
+        .oldest
+        .map(|oldest| oldest.role.map_or("noop", Role::name));
+    item.maybe("oldest_kind", kind)?;
+    item.maybe(
+        "oldest_waits_for",
+        flow.oldest.map(|oldest| oldest.wait.name()),
     )?;
-    for item in items {
-        show(&mut Item { out, begun: false }, item)?;
+    item.field("credit_wait_seconds", flow.tally.starved)
+}
+
+fn show_link(item: &mut Record<'_>, link: Option<&Link>) -> Result {
+    let latency = link.map(|link| link.latency).unwrap_or_default();
+    let (least, most) = latency.fabric_range.unzip();
+    item.maybe("features", link.map(|link| Quoted(link.terms.features)))?;
+    item.maybe("max_inbound", link.map(|link| link.terms.max_inbound))?;
+    item.maybe("max_outbound", link.map(|link| link.terms.max_outbound))?;
+    let theirs = link.map(|link| link.theirs).unwrap_or_default();
+    for (key, value) in [
+        ("its_port_mtu", theirs.port_mtu),
+        ("its_timeout", theirs.timeout),
+        ("its_peer_credits", theirs.peer_credits),
+    ] {
+        item.maybe(key, (value != 0).then_some(value))?;
     }
-    Ok(())
+    item.maybe("silence_seconds", link.map(|link| link.silence))?;
+    item.micros("rtt_seconds", latency.round_trip.or(least))?;
+    item.micros("latency_local_seconds", latency.local)?;
+    item.micros("latency_fabric_seconds", latency.fabric)?;
+    item.micros("latency_fabric_min_seconds", least)?;
+    item.micros("latency_fabric_max_seconds", most)?;
+    item.micros("latency_peer_seconds", latency.peer)
 }
 
 /// A net's peers or connections, each with the net.
@@ -154,6 +124,12 @@ pub(super) fn interfaces(monitor: &Monitor, out: &mut dyn Write) -> Result {
         }
         item.field("queue_depth", net.max_depth(adapter.as_deref()))?;
         drop(adapter);
+        item.field("port_mtu", net.dev.port_mtu.load(Relaxed))?;
+        let censuses = net.cpts.iter().map(|net_cpt| net_cpt.census());
+        let (cqs, receives) = censuses.fold((0usize, 0usize), |sum, (cqs, receives)| {
+            (sum.0.saturating_add(cqs), sum.1.saturating_add(receives))
+        });
+        item.fields([("completion_queues", cqs), ("shared_receives", receives)])?;
 
         let mut flow = total_flow(net.conns.iter());
         let (mut peers, mut waiting, mut reconnects) = (0usize, 0usize, 0u64);
@@ -171,7 +147,7 @@ pub(super) fn interfaces(monitor: &Monitor, out: &mut dyn Write) -> Result {
             ("sends_unconnected", waiting),
         ])?;
         item.field("reconnects", reconnects)?;
-        item.flow(&flow)?;
+        show_flow(item, &flow)?;
         item.fields(
             COUNTS
                 .iter()
@@ -180,47 +156,71 @@ pub(super) fn interfaces(monitor: &Monitor, out: &mut dyn Write) -> Result {
     })
 }
 
-pub(super) fn peers(monitor: &Monitor, out: &mut dyn Write) -> Result {
-    let peers = monitor
+fn all_peers(monitor: &Monitor) -> impl Iterator<Item = (Arc<Net>, Arc<Peer>)> + '_ {
+    monitor
         .nets()
-        .flat_map(|net| members(net, |net| &net.peer_timers));
-    list(out, "peers", peers, |item, (net, peer): (_, Arc<Peer>)| {
-        let conns = peer.conns();
-        let mut flow = total_flow(
-            conns
-                .iter()
-                .flat_map(|conns| conns.iter().flatten().cloned()),
-        );
-        let summary = peer.summary();
-        flow.tally.add(&peer.past());
-        item.text("nid", peer.nid)?;
-        item.text("local", net.local.nid)?;
-        let state = match (summary.connections, summary.attempts) {
-            (1.., _) => "connected",
-            (0, 1..) => "connecting",
-            (0, 0) if summary.is_listed() => "backing_off",
-            (0, 0) => "idle",
-        };
-        item.field("state", state)?;
-        item.field("persistent", summary.persistent)?;
-        item.fields([
-            ("connections", summary.connections),
-            ("attempts", summary.attempts),
-            ("sends_unconnected", summary.waiting),
-        ])?;
-        item.field("unconnected_seconds", summary.oldest)?;
-        item.fields([
-            ("reconnects", summary.reconnects),
-            ("recent_failures", summary.failures.into()),
-        ])?;
-        if let Some(reason) = summary.last_reason {
-            item.field("last_cause", reason.cause())?;
-            item.text("last_reason", reason)?;
-        }
-        item.field("queue_depth", flow.depth)?;
-        item.flow(&flow)?;
-        item.fields(Tally::named(&flow.tally))
+        .flat_map(|net| members(net, |net| &net.peer_timers))
+}
+
+fn show_reason(item: &mut Record<'_>, keys: [&str; 3], reason: Option<Reason>) -> Result {
+    let [cause, text, remedy] = keys;
+    item.maybe(cause, reason.map(Reason::cause))?;
+    item.maybe(text, reason.map(Quoted))?;
+    item.maybe(remedy, reason.and_then(Reason::remedy).map(Quoted))
+}
+
+fn show_peer(item: &mut Record<'_>, (net, peer): &(Arc<Net>, Arc<Peer>)) -> Result {
+    let conns = peer.conns();
+    let mut flow = total_flow(
+        conns
+            .iter()
+            .flat_map(|conns| conns.iter().flatten().cloned()),
+    );
+    let summary = peer.summary();
+    flow.tally.add(&peer.past());
+    item.text("nid", peer.nid)?;
+    item.text("local", net.local.nid)?;
+    item.field("state", summary.state())?;
+    item.fields([
+        ("down", summary.is_down()),
+        ("persistent", summary.persistent),
+    ])?;
+    item.fields([
+        ("connections", summary.connections),
+        ("attempts", summary.attempts),
+        ("sends_unconnected", summary.waiting),
+    ])?;
+    item.field("unconnected_seconds", summary.oldest)?;
+    item.fields([
+        ("reconnects", summary.reconnects),
+        ("recent_failures", summary.failures.into()),
+        ("errors", summary.errors),
+    ])?;
+    show_reason(
+        item,
+        ["last_cause", "last_reason", "last_remedy"],
+        summary.last_reason,
+    )?;
+    let (loss, age) = summary.last_loss.unzip();
+    show_reason(item, ["loss_cause", "loss_reason", "loss_remedy"], loss)?;
+    item.maybe("loss_seconds", age)?;
+    item.field("queue_depth", flow.depth)?;
+    show_flow(item, &flow)?;
+    let link = flow.link.or_else(|| peer.last_link());
+    item.maybe("mtu", link.map(|link| link.mtu))?;
+    show_link(item, link.as_ref())?;
+    item.fields(Tally::named(&flow.tally))
+}
+
+pub(super) fn peers(monitor: &Monitor, out: &mut dyn Write) -> Result {
+    list(out, "peers", all_peers(monitor), |item, peer| {
+        show_peer(item, &peer)
     })
+}
+
+/// The same fields in a fifth of the bytes, for programs that must be quick with many peers.
+pub(super) fn peer_table(monitor: &Monitor, out: &mut dyn Write) -> Result {
+    table(out, all_peers(monitor), show_peer)
 }
 
 pub(super) fn connections(monitor: &Monitor, out: &mut dyn Write) -> Result {
@@ -248,7 +248,10 @@ pub(super) fn connections(monitor: &Monitor, out: &mut dyn Write) -> Result {
                 ("mtu", status.mtu),
                 ("queue_depth", flow.depth.into()),
             ])?;
-            item.flow(&flow)?;
+            show_flow(item, &flow)?;
+            show_link(item, flow.link.as_ref())?;
+            let (sent, received) = status.numbers;
+            item.fields([("sequence_sent", sent), ("sequence_received", received)])?;
             item.fields(flow.tally.named())
         },
     )
@@ -260,24 +263,31 @@ pub(super) fn history(monitor: &Monitor, out: &mut dyn Write) -> Result {
         "history",
         monitor.shared.history.entries(),
         |item,
-         Entry {
-             time,
-             local,
-             record,
+         Folded {
+             first,
+             latest,
+             count,
+             ..
          }| {
-            item.field("time", format_args!("{:#}", Span::micros(time)))?;
+            let Entry {
+                time,
+                local,
+                record,
+            } = latest;
+            item.micros("time", Some(Span::micros(time)))?;
+            item.field("count", count)?;
+            item.micros("first_time", Some(Span::micros(first.time)))?;
             item.text("peer", record.peer)?;
             item.text("local", local)?;
             item.field("id", record.conn)?;
             item.field("side", record.side.name())?;
             item.field("stage", record.stage.name())?;
             item.field("stage_seconds", record.after)?;
-            item.field("cause", record.reason.cause())?;
+            item.field("cause", record.cause())?;
+            item.maybe("peer_cause", record.reason.peer_cause())?;
             item.text("reason", record.reason)?;
-            record
-                .reason
-                .remedy()
-                .map_or(Ok(()), |remedy| item.text("remedy", remedy))
+            let remedy = record.reason.remedy().filter(|_| !record.negotiation);
+            item.maybe("remedy", remedy.map(Quoted))
         },
     )
 }

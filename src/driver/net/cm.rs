@@ -6,12 +6,12 @@
 
 use super::conn::{Conn, Transport};
 use super::peer::Peer;
-use super::Net;
+use super::queues::Wanted;
+use super::{Net, NetCpt};
 use crate::base::cm::CmEvent;
 use crate::base::errno::Errno;
-use crate::driver::dev::Adapter;
 use crate::driver::report::stats::Count;
-use crate::driver::settings::{self, FEATURES};
+use crate::driver::settings;
 use crate::lnet::log::log;
 use crate::os::alloc::Slice;
 use crate::os::{self, params, Arc, Fifo};
@@ -21,16 +21,19 @@ use crate::proto::handshake::{Agreement, Host, Offer, Refusal};
 use crate::proto::peer::Promotion;
 use crate::proto::phase::{Phase, Side};
 use crate::proto::reason::Reason;
-use crate::proto::wire::{Message, MAX_HEAD};
+use crate::proto::wire::{Features, Message, Trailer, MAX_HEAD, MAX_MESSAGE};
 use crate::proto::{sizing, tunables};
-use crate::rdma::{Buffer, CmId, ConnRequest, Handler, Locked, Qp, QpConfig};
+use crate::rdma::{Buffer, CmId, ConnRequest, Handler, Locked, Qp};
 use core::net::SocketAddrV4;
 use core::ops::RangeInclusive;
+use core::sync::atomic::Ordering::Relaxed;
 
 /// Source ports for `use_privileged_port`, tried from the top.
 const PRIVILEGED_PORTS: RangeInclusive<u16> = 1..=1023;
 /// How many of them iWARP connections are spread over.
 const IWARP_PORTS: u64 = 512;
+/// RDMA reads under way on a connection, in each direction.
+const READS: u8 = 16;
 
 type Outcome<T = ()> = Result<T, Reason>;
 
@@ -40,6 +43,17 @@ fn local(step: &'static str) -> impl Fn(Errno) -> Reason {
 
 fn failed(call: Call) -> impl Fn(Errno) -> Reason {
     move |errno| call.failed(errno, settings::service())
+}
+
+/// Gives a private receive queue every buffer that `depth` promises.
+fn post_receives(transport: &mut Transport, depth: u16) -> Outcome {
+    let Transport { qp, pools, .. } = transport;
+    if qp.srq().is_some() {
+        return Ok(());
+    }
+    (0..sizing::receives(depth))
+        .try_for_each(|_| qp.post_receive(Buffer::new(&pools.pd.dma, pools.node)?))
+        .map_err(local("post receive buffers"))
 }
 
 impl Handler for Conn {
@@ -130,10 +144,10 @@ impl Conn {
 
     fn connect(this: &Arc<Self>, id: &Locked<'_>, offer: Offer) -> Outcome {
         this.began(Phase::Connecting);
-        let transport = Self::create_qp(this, id, offer.depth)?;
-        let request = offer.request(this.net.local, this.peer.nid, settings::summed());
-        this.send_handshake(id, transport, request)
-            .map_err(failed(Call::Connect))
+        let (local, peer) = (this.net.local, this.peer.nid);
+        let request =
+            |ours: &Trailer| offer.request(local, peer, ours.features, settings::summed());
+        Self::handshake(this, id, offer.depth, READS, request)
     }
 
     /// Takes on a request. After an error the caller must reject it. Sleeps.
@@ -153,7 +167,7 @@ impl Conn {
         let (this, _) = Self::new(net, &peer, Origin::Accepted(agreement), |this| {
             request.adopt(this)
         })?;
-        if let Err(reason) = Self::answer_request(&this, request.id, agreement) {
+        if let Err(reason) = Self::answer_request(&this, request, agreement) {
             let refusal = Refusal::NoResources(reason.failure().0);
             request
                 .id
@@ -163,44 +177,59 @@ impl Conn {
         Ok(())
     }
 
-    fn answer_request(this: &Arc<Self>, id: &Locked<'_>, agreement: Agreement) -> Outcome {
+    fn answer_request(
+        this: &Arc<Self>,
+        request: &ConnRequest<'_>,
+        agreement: Agreement,
+    ) -> Outcome {
         if let Some(reason) = this.state.lock().machine.reason() {
             return Err(reason);
         }
-        let mut transport = Self::create_qp(this, id, agreement.depth)?;
-        // If the last packet of the handshake is lost, the first message stands in for it.
-        transport
-            .qp
-            .arm()
-            .map_err(local("arm a completion queue"))?;
-        let reply = agreement.accept(FEATURES, settings::summed());
-        this.send_handshake(id, transport, reply)
-            .map_err(local("accept a connection"))
+        let reply = |ours: &Trailer| agreement.accept(ours, settings::summed());
+        Self::handshake(
+            this,
+            request.id,
+            agreement.depth,
+            request.reads.min(READS),
+            reply,
+        )
     }
 
-    /// Sends our CONNREQ or CONNACK. Whatever comes of it, `transport` is left for the reaper.
-    fn send_handshake(
-        &self,
+    /// Makes the queue pair, and sends our CONNREQ or CONNACK. Whatever comes of that, the queue pair
+    /// is left for the reaper, since no handler may destroy one.
+    fn handshake(
+        this: &Arc<Self>,
         id: &Locked<'_>,
-        transport: Transport,
-        message: Message<'_>,
-    ) -> os::Result {
-        let (mut bytes, params) = (
-            [0; MAX_HEAD],
-            settings::conn_params(transport.share.is_some()),
-        );
-        let data = message.encode(&mut bytes).and_then(|len| bytes.get(..len));
-        let sent = match (data, self.side) {
-            (None, _) => Err(Errno::EMSGSIZE),
-            (Some(data), Side::Dialled) => id.connect(&transport.qp, params, data),
-            (Some(data), Side::Accepted) => id.accept(&transport.qp, params, data),
-        };
-        self.state.lock().transport = Some(transport);
+        depth: u16,
+        reads: u8,
+        message: impl FnOnce(&Trailer) -> Message<'static>,
+    ) -> Outcome {
+        let (mut transport, reads) = Self::create_qp(this, id, depth, reads)?;
+        let sent = post_receives(&mut transport, depth).and_then(|()| {
+            let mut bytes = [0; MAX_HEAD];
+            let len = message(&transport.trailer).encode(&mut bytes);
+            let data = len.and_then(|len| bytes.get(..len));
+            let data = data.ok_or(Reason::Local("encode a handshake", Errno::EMSGSIZE))?;
+            let qp = &transport.qp;
+            let params = settings::conn_params(qp.srq().is_some(), reads);
+            match this.side {
+                Side::Dialled => id.connect(qp, params, data).map_err(failed(Call::Connect)),
+                Side::Accepted => id
+                    .accept(qp, params, data)
+                    .map_err(local("accept a connection")),
+            }
+        });
+        this.state.lock().transport = Some(transport);
         sent
     }
 
-    /// Makes the queue pair, with every receive buffer that `depth` promises.
-    fn create_qp(this: &Arc<Self>, id: &Locked<'_>, depth: u16) -> Outcome<Transport> {
+    /// Also says how many of `reads` to ask for.
+    fn create_qp(
+        this: &Arc<Self>,
+        id: &Locked<'_>,
+        depth: u16,
+        reads: u8,
+    ) -> Outcome<(Transport, u8)> {
         let (net, cpt) = (&this.net, this.peer.net_cpt.cpt);
         let Some(adapter) = net
             .dev
@@ -215,38 +244,54 @@ impl Conn {
         pools
             .reserve(sizing::regions(depth))
             .map_err(local("make memory regions"))?;
-        let share = Adapter::share(&adapter, net.tunables.depth())
-            .map_err(local("make a shared receive queue"))?;
-        let sizes = sizing::queues(
-            depth,
-            &net.tunables,
-            params::wrq_sge(),
-            &adapter.device().attrs.limits,
-        );
-        let srq = share.as_ref().map(|share| &share.queue.srq);
-        let config = QpConfig {
-            pd: &pools.pd,
-            srq,
-            sizes,
-            node: pools.node,
-            cpu: cpt.cpu(this.number),
+        let attrs = &adapter.device().attrs;
+        let sizes = sizing::queues(depth, &net.tunables, params::wrq_sge(), &attrs.limits);
+        let mut features = settings::features();
+        let reads = u32::from(reads).min(attrs.max_reads) as u8;
+        let reads = if features.has(Features::PULL) {
+            reads
+        } else {
+            0
         };
-        let mut qp = Qp::new(id, &handle, this, config).map_err(local("make a queue pair"))?;
-        if share.is_none() {
-            let post = |_| qp.post_receive(Buffer::new(&pools.pd.dma, pools.node)?);
-            (0..sizes.recv)
-                .try_for_each(post)
-                .map_err(local("post receive buffers"))?;
+        if reads == 0 {
+            features = features.without(Features::PULL);
         }
+        let max_message = settings::max_message(features);
+        let wanted = Wanted {
+            pools: &pools,
+            sizes,
+            depth: net.tunables.depth(),
+            max_message,
+        };
+        let (seat, lease) =
+            NetCpt::lease(&this.peer.net_cpt, &wanted).map_err(local("make a queue pair"))?;
+        let qp = Qp::new(id, &handle, this, seat, sizes, pools.node)
+            .map_err(local("make a queue pair"))?;
+
+        let size = |pages: u32| pages.saturating_mul(MAX_MESSAGE as u32).min(max_message);
+        let trailer = Trailer {
+            features,
+            max_receive: size(qp.srq().map_or(1, |srq| srq.chain())),
+            // The first entry is for the head.
+            max_send: size(sizing::pages(max_message, sizes.width.saturating_sub(1))),
+            port_mtu: if attrs.iwarp {
+                0
+            } else {
+                net.dev.port_mtu.load(Relaxed)
+            },
+            timeout: settings::timeout_seconds(),
+            peer_credits: net.tunables.depth().into(),
+        };
         let forced = tunables::check_mtu(params::ib_mtu()).unwrap_or_default();
-        let mtu = id.path_mtu(&qp, forced).unwrap_or_default();
-        Ok(Transport {
+        let transport = Transport {
+            mtu: id.path_mtu(&qp, forced).unwrap_or_default(),
             qp,
-            share,
+            _lease: lease,
             pools,
             width: sizes.width,
-            mtu,
-        })
+            trailer,
+        };
+        Ok((transport, reads))
     }
 
     fn establish(&self, agreement: Agreement) -> Outcome {
@@ -255,11 +300,11 @@ impl Conn {
         let slots =
             Slice::new(limits.slots(agreement.depth)).map_err(local("make a connection"))?;
         let mut state = self.state.lock();
-        let iwarp = state.transport.as_ref().is_some_and(Transport::is_iwarp);
+        let transport = state.transport.as_ref();
         let ours = Local {
             limits,
-            features: FEATURES,
-            iwarp,
+            trailer: transport.map(|it| it.trailer).unwrap_or_default(),
+            iwarp: transport.is_some_and(Transport::is_iwarp),
         };
         state.machine.prepare(agreement, ours, slots, os::now());
         drop(state);

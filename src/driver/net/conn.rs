@@ -6,23 +6,24 @@
 //! those cycles, and every connection that is published reaches it through [`Conn::close`].
 
 use super::peer::Peer;
-use super::poller::PollState;
-use super::rx::RxContext;
+use super::poller::Work;
+use super::queues::Lease;
 use super::teardown::Progress;
 use super::Net;
 use crate::base::time::Instant;
 use crate::base::timer_wheel::TimerId;
-use crate::driver::dev::{Pools, SrqUser};
+use crate::driver::dev::Pools;
 use crate::driver::report::stats::{Count, Tally};
 use crate::driver::settings;
 use crate::driver::transfer::Transfer;
 use crate::os::alloc::{self, Slice};
 use crate::os::{self, new_spinlock, pin_data, pin_init, trace};
-use crate::os::{Arc, Counted, Gauge, IrqLock, Node, Queue, Result, SpinLock, WorkItem};
+use crate::os::{Arc, Counted, Gauge, Node, Queue, Result, SpinLock, Turn};
 use crate::proto::channel::{Clock, Slot};
 use crate::proto::conn::{self, Origin};
 use crate::proto::phase::{Phase, Side};
 use crate::proto::reason::Reason;
+use crate::proto::wire::Trailer;
 use crate::rdma::{CmId, Qp};
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -37,12 +38,14 @@ pub(super) type Remains = conn::Remains<Slots, Queue<Transfer>>;
 /// What a connection has on the adapter.
 pub(super) struct Transport {
     pub(super) qp: Qp<Conn>,
-    pub(super) share: Option<SrqUser<RxContext>>,
+    pub(super) _lease: Lease,
     pub(super) pools: Arc<Pools>,
     /// Gather entries per write.
     pub(super) width: u32,
     /// The path's, in bytes. iWARP has none.
     pub(super) mtu: u32,
+    /// What it lets us offer.
+    pub(super) trailer: Trailer,
 }
 
 impl Transport {
@@ -57,7 +60,7 @@ pub(super) struct State {
     pub(super) transport: Option<Transport>,
     pub(super) timer: Option<TimerId>,
     /// Its place in the reaper's queue.
-    pub(super) reap_item: Option<WorkItem<Conn>>,
+    pub(super) reap_item: Option<Node<Arc<Conn>>>,
     pub(super) teardown: Progress,
     /// Schedulers that are in the middle of a batch, and will pump at its end.
     corks: u32,
@@ -70,6 +73,7 @@ pub(super) struct Open<'a> {
     pub(super) transport: &'a mut Transport,
     pub(super) session: &'a mut Session,
     pub(super) corks: &'a mut u32,
+    pub(super) timer: Option<TimerId>,
     tally: &'a mut Tally,
 }
 
@@ -80,6 +84,7 @@ impl State {
             transport: self.transport.as_mut()?,
             session: self.machine.open()?,
             corks: &mut self.corks,
+            timer: self.timer,
             tally: &mut self.tally,
         })
     }
@@ -98,6 +103,22 @@ impl Open<'_> {
         self.tally.count(count, amount);
         self.conn.peer.net_cpt.counters.add(count, amount);
     }
+
+    pub(super) fn wake_by(&self, at: Instant) {
+        if let Some(timer) = self.timer {
+            self.conn.net.conns.wake_by(timer, at);
+        }
+    }
+
+    /// Watches for a silent peer, and posts what the timers have made due.
+    fn tick(&mut self, clock: Clock) -> core::result::Result<(), Reason> {
+        let listening = || self.transport.qp.is_listening();
+        let next = self
+            .session
+            .handle_tick(settings::echo_timeout(), listening, clock.now)?;
+        next.inspect(|at| self.wake_by(*at));
+        self.pump(clock)
+    }
 }
 
 #[pin_data]
@@ -107,7 +128,7 @@ pub(crate) struct Conn {
     #[pin]
     pub(super) state: SpinLock<State>,
     #[pin]
-    pub(super) poll_state: IrqLock<PollState>,
+    pub(super) turn: Turn<Work>,
     /// One more than the `enum ib_event_type` that broke the queue pair, or 0.
     pub(super) fault: AtomicU32,
     _counted: Counted,
@@ -127,11 +148,11 @@ impl Conn {
     ) -> Result<(Arc<Self>, Arc<CmId<Self>>)> {
         let this = Self::unpublished(net, peer, origin)?;
         let item = || Node::with(|| this.clone());
-        let (poll_item, member, reap_item) = (item()?, item()?, item()?);
+        let (member, reap_item) = (item()?, item()?);
+        let poll_item = Node::with(|| Work::Conn(this.clone()))?;
         let id = identify(&this)?;
 
-        this.poll_state
-            .with(|idle| *idle = PollState::Idle(poll_item));
+        this.turn.begin(poll_item);
         let mut state = this.state.lock();
         (state.id, state.reap_item) = (Some(id.clone()), Some(reap_item));
         let phase = state.machine.phase();
@@ -160,7 +181,7 @@ impl Conn {
             number: NEXT_NUMBER.fetch_add(1, Relaxed),
             side: origin.side(),
             state <- new_spinlock!(state(), "ko2iblnd::conn"),
-            poll_state <- IrqLock::new(PollState::Retired),
+            turn <- Turn::new(),
             fault: AtomicU32::new(0),
             _counted: CONNECTIONS.count(),
             peer: peer.clone(),
@@ -185,8 +206,8 @@ impl Conn {
         }
     }
 
-    /// Closes the connection if something is overdue, sends a keepalive if one is due, and sets the
-    /// timer.
+    /// Closes the connection if something is overdue, sends a keepalive or an echo if one is due, and
+    /// sets the timer.
     pub(crate) fn check(&self) {
         settings::note_periods();
         let mut state = self.state.lock();
@@ -196,7 +217,7 @@ impl Conn {
             if let Some(timer) = state.timer {
                 self.net.conns.wake_by(timer, at);
             }
-            state.open(self).map_or(Ok(()), |mut open| open.pump(clock))
+            state.open(self).map_or(Ok(()), |mut open| open.tick(clock))
         });
         drop(state);
         self.close_on(checked);

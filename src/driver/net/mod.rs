@@ -8,6 +8,7 @@ mod cm;
 mod conn;
 mod peer;
 mod poller;
+mod queues;
 mod reaper;
 mod rx;
 mod status;
@@ -16,10 +17,10 @@ mod tx;
 
 pub(crate) use conn::{Conn, CONNECTIONS};
 pub(crate) use peer::{Peer, PEERS};
-pub(crate) use poller::Jobs;
+pub(crate) use poller::{Jobs, Work};
 pub(crate) use reaper::{Reaper, ReaperRef};
-pub(crate) use rx::{Rx, RxContext};
-pub(crate) use status::Flow;
+pub(crate) use rx::Rx;
+pub(crate) use status::{Flow, Link};
 
 use crate::base::errno::Errno;
 use crate::base::interface::Name;
@@ -34,7 +35,8 @@ use crate::lnet::log::log;
 use crate::lnet::{Ni, Outbound};
 use crate::os::alloc::{self, Slice};
 use crate::os::{
-    self, pin_data, pin_init, Arc, Broadcast, Gauge, Node, Result, RunQueue, RwLock, Timers, Wakeup,
+    self, new_mutex, pin_data, pin_init, Arc, Broadcast, Gauge, Mutex, Node, Queue, Result,
+    RunQueue, RwLock, Timers, Wakeup,
 };
 use crate::proto::nid::{Endpoint, Incarnation, Nid};
 use crate::proto::outcome::Failure;
@@ -70,22 +72,26 @@ impl Shared {
 }
 
 /// A net's work on one CPU partition.
+#[pin_data]
 pub(crate) struct NetCpt {
     pub(crate) cpt: Cpt,
-    pub(crate) queue: Arc<RunQueue<Conn>>,
+    pub(crate) queue: Arc<RunQueue<Work>>,
     pub(crate) counters: Counters,
+    #[pin]
+    cqs: Mutex<Queue<queues::SharedCq>>,
     /// When a connection to another node last had a successful completion.
     last_heard: AtomicU64,
 }
 
 impl NetCpt {
-    pub(crate) fn new(cpt: Cpt, queue: &Arc<RunQueue<Conn>>) -> Result<Arc<Self>> {
-        alloc::arc(Self {
+    pub(crate) fn new(cpt: Cpt, queue: &Arc<RunQueue<Work>>) -> Result<Arc<Self>> {
+        alloc::shared(pin_init!(Self {
             cpt,
+            cqs <- new_mutex!(Queue::default(), "ko2iblnd::cqs"),
             queue: queue.clone(),
             counters: Counters::default(),
             last_heard: AtomicU64::new(0),
-        })
+        }))
     }
 }
 
@@ -119,7 +125,7 @@ pub(crate) struct Net {
     down: AtomicBool,
     /// Set with `peers` locked for writing.
     closing: AtomicBool,
-    pub(crate) dev: Arc<Dev<RxContext>>,
+    pub(crate) dev: Arc<Dev>,
     shared: Arc<Shared>,
     reaper: ReaperRef,
     /// Last, because the module can be unloaded once it is gone.
@@ -129,7 +135,7 @@ pub(crate) struct Net {
 impl Net {
     pub(crate) fn new(
         shared: &Arc<Shared>,
-        dev: &Arc<Dev<RxContext>>,
+        dev: &Arc<Dev>,
         ni: Ni,
         nid: Nid,
         interface: Name,
@@ -158,10 +164,18 @@ impl Net {
     }
 
     /// The queue depth that we offer, and the most that we accept.
-    pub(crate) fn max_depth(&self, adapter: Option<&Adapter<RxContext>>) -> u16 {
+    pub(crate) fn max_depth(&self, adapter: Option<&Adapter>) -> u16 {
         adapter.map_or(self.tunables.depth(), |adapter| {
             sizing::max_depth(&self.tunables, &adapter.device().attrs.limits)
         })
+    }
+
+    /// See [`NetCpt::maintain`]. Sleeps.
+    pub(crate) fn maintain(&self, relax: bool) {
+        let depth = self.tunables.depth();
+        self.cpts
+            .iter()
+            .for_each(|net_cpt| net_cpt.maintain(depth, relax));
     }
 
     pub(crate) fn is_down(&self) -> bool {
@@ -201,7 +215,7 @@ impl Net {
 
     /// Counts a close or a reject, and passes it to the history and the log.
     pub(crate) fn record(&self, record: CloseRecord) {
-        self.closes.add(record.reason);
+        self.closes.add(record.cause_index());
         self.shared.history.record(self.local.nid, record);
     }
 

@@ -6,7 +6,7 @@
 //! is closing. Whatever calls LNet is left to `connd`, through the peer's timer.
 
 use super::conn::Conn;
-use super::{Net, NetCpt};
+use super::{Link, Net, NetCpt};
 use crate::base::time::{Instant, Span};
 use crate::base::timer_wheel::TimerId;
 use crate::driver::report::history::CloseRecord;
@@ -36,6 +36,8 @@ pub(super) struct State {
     timer: Option<TimerId>,
     /// What its closed connections carried, and what failed without one.
     pub(super) past: Tally,
+    /// How the latest of those stood.
+    pub(super) link: Option<Link>,
     /// While a reaper has one of its connections, those that are next.
     pub(super) to_reap: Option<Queue<Arc<Conn>>>,
 }
@@ -58,6 +60,7 @@ impl Peer {
             machine: peer::Peer::new(os::now()),
             timer: None,
             past: Tally::default(),
+            link: None,
             to_reap: None,
         };
         let this = alloc::shared(pin_init!(Self {
@@ -244,6 +247,7 @@ impl Peer {
             reason,
             after: Span::default(),
             routine: !reason.is_error(),
+            negotiation: false,
         });
         self.handle(net, |state| {
             state
@@ -254,6 +258,11 @@ impl Peer {
 
     pub(crate) fn summary(&self) -> Summary {
         self.state.lock().machine.summary(os::now())
+    }
+
+    /// How its latest closed connection stood.
+    pub(crate) fn last_link(&self) -> Option<Link> {
+        self.state.lock().link
     }
 
     /// What its closed connections carried, and what failed without one.

@@ -1,25 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A scheduler's turn with a connection: a batch of completions, then the calls to LNet.
+//! A scheduler's turn with a connection: its mail, then the calls to LNet.
 //!
-//! Whoever holds the connection's one [`WorkItem`] polls its completion queue. The queue is armed
-//! only when that is given up, so a busy connection raises no interrupts.
+//! Whoever holds the connection's one item in the run queue reads its mailbox.
 
 use super::conn::{Conn, Open};
+use super::queues::Polling;
 use super::rx::{Rx, RxContext};
-use crate::driver::dev::{Pools, SharedQueue};
+use crate::driver::dev::Pools;
 use crate::driver::report::stats::Count;
 use crate::driver::settings;
 use crate::driver::transfer::Transfer;
 use crate::lnet::Msg;
 use crate::os::alloc::Slice;
-use crate::os::{self, Arc, Node, WorkItem};
+use crate::os::{self, Arc, Fifo, Node};
 use crate::proto::channel::{Clock, Finished, Received, Role, RxToken, Tag};
 use crate::proto::conn::Tx;
 use crate::proto::invariant::Invariant;
 use crate::proto::phase::Phase;
 use crate::proto::reason::Reason;
-use crate::proto::wire::{Body, LnetHeader, Message, LNET_HEADER_SIZE};
+use crate::proto::wire::{self, Body, LnetHeader, Message, LNET_HEADER_SIZE};
 use crate::rdma::{Completion, Owner, Revoked, BATCH};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -27,16 +27,21 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 const WORTH_SHARING: usize = 8;
 /// Mapping this many bytes is about as much work as one job.
 const BYTES_PER_JOB: u32 = 64 << 10;
-/// With no more than this to do, the connection will probably be idle afterwards.
-const LIGHT: usize = 2;
 
-pub(super) enum PollState {
-    Idle(WorkItem<Conn>),
-    /// Queued or being served.
-    Busy,
-    /// Likewise, and there is news that the scheduler may have missed.
-    Again,
-    Retired,
+/// What waits for a scheduler.
+pub(crate) enum Work {
+    Conn(Arc<Conn>),
+    Queue(Polling),
+}
+
+impl Work {
+    /// Takes one turn. Sleeps, and may call the driver.
+    pub(crate) fn serve(item: Node<Self>, jobs: &mut Jobs) {
+        match &*item {
+            Self::Conn(conn) => Conn::serve(&conn.clone(), item, jobs),
+            Self::Queue(_) => Polling::serve(item, jobs),
+        }
+    }
 }
 
 /// Work that cannot be done under the connection's lock.
@@ -50,6 +55,8 @@ enum Job {
     /// A PUT_ACK has come for this source.
     Write(Rx, RxToken, Node<Transfer>),
     Finish(Finished<Node<Transfer>>),
+    /// An echo has come for a connection that is still waiting for its turn, or is held up in it.
+    ShowLife(Arc<Conn>),
 }
 
 /// A scheduler's room for one batch.
@@ -80,6 +87,24 @@ impl Jobs {
             self.len = self.len.saturating_add(1);
         }
         Ok(true)
+    }
+
+    pub(super) fn show_life(&mut self, conn: &Arc<Conn>) {
+        if let Some(slot) = self.slots.get_mut(self.len) {
+            *slot = Some(Job::ShowLife(conn.clone()));
+            self.len = self.len.saturating_add(1);
+        }
+    }
+
+    pub(super) fn run_signs_of_life(&mut self) {
+        for job in self.drain() {
+            if let Job::ShowLife(conn) = job {
+                conn.with_open(|open, clock| {
+                    open.show_life(clock);
+                    Ok(())
+                });
+            }
+        }
     }
 
     /// How much there is to do, counted in small jobs.
@@ -118,49 +143,49 @@ impl Owner for Conn {
         self.fault.store(event.saturating_add(1), SeqCst);
         self.schedule();
     }
+
+    fn is_urgent(bytes: &[u8]) -> bool {
+        wire::is_echo_request(bytes)
+    }
 }
 
 impl Open<'_> {
-    /// Handles a batch of completions, and says whether to come back without being called.
+    /// Handles the mail, and says whether to come back without being called.
     fn poll_batch(&mut self, jobs: &mut Jobs) -> Result<bool, Reason> {
-        let polled = self
-            .transport
-            .qp
-            .poll()
-            .map_err(|errno| Reason::Local("poll", errno))?;
+        let polled = self.transport.qp.poll();
         let clock = settings::clock();
-        let mut full = false;
-        if polled > 0 {
-            self.conn
-                .peer
-                .net_cpt
-                .counters
-                .add(Count::Completions, polled as u64);
+        if polled {
             self.session.handle_activity(clock.now);
         }
-        full |= jobs.fill(|| self.next_arrival(clock))?;
-        if polled > 0 && self.conn.peer.nid != self.conn.net.local.nid {
-            self.conn
-                .peer
-                .net_cpt
-                .last_heard
-                .store(clock.now.0, Relaxed);
+        let mut full = jobs.fill(|| self.next_arrival(clock))?;
+        if polled && self.conn.peer.nid != self.conn.net.local.nid {
+            let last_heard = &self.conn.peer.net_cpt.last_heard;
+            last_heard.store(clock.now.0, Relaxed);
         }
         self.pump(clock)?;
+        let arrivals = jobs.len;
         full |= jobs.fill(|| Ok(self.next_finished(clock)))?;
 
-        if !full && polled < BATCH {
-            self.session.handle_empty()?;
-        }
-        let polling = clock.now.since(self.session.last_alive()) < settings::busy_poll()
-            && !os::need_resched();
-        if polled > 0 || jobs.len > 0 || polling {
+        // What has finished has made room for any backlog.
+        let again = full || (jobs.len > arrivals && !self.session.backlog().is_empty());
+        if !again && self.session.is_draining() && !self.transport.qp.catch_up() {
             return Ok(true);
         }
-        self.transport
-            .qp
-            .arm()
-            .map_err(|errno| Reason::Local("arm a completion queue", errno))
+        if !again {
+            self.session.handle_empty()?;
+        }
+        Ok(again)
+    }
+
+    /// Makes a NOOP due out of turn, so that an overloaded node is not taken for a frozen one.
+    fn show_life(&mut self, clock: Clock) {
+        self.transport.qp.poll_sends();
+        while let Some((tag, data)) = self.transport.qp.next_sent() {
+            if let Some(transfer) = self.session.handle_sent(tag, clock) {
+                transfer.restore(data);
+            }
+        }
+        self.session.probe();
     }
 
     fn uncork(&mut self) -> Result<(), Reason> {
@@ -179,33 +204,30 @@ impl Open<'_> {
                     }
                 }
                 Completion::Received(rx, revoked) => {
-                    if let Some(job) = self.arrived(rx, revoked)? {
+                    if let Some(job) = self.arrived(rx, revoked, clock)? {
                         return Ok(Some(job));
                     }
                 }
-                Completion::Failed(status) => return Err(self.session.handle_failure(status)),
+                Completion::Failed(fault) => return Err(self.session.handle_failure(fault)),
             }
         }
         Ok(None)
     }
 
-    fn arrived(&mut self, rx: Rx, revoked: Option<Revoked>) -> Result<Option<Job>, Reason> {
-        let message = Message::decode(rx.bytes())?;
-        self.conn.subject().message(
-            false,
-            message.body.kind() as u8,
-            message.credits,
-            rx.bytes().len(),
-        );
-        let received = self.session.handle_message(&message)?;
-        match (received, message.body) {
+    fn arrived(
+        &mut self,
+        rx: Rx,
+        revoked: Option<Revoked>,
+        clock: Clock,
+    ) -> Result<Option<Job>, Reason> {
+        let message = Message::decode_chain(rx.bytes(), rx.more())?;
+        let size = rx.bytes().len().saturating_add(message.spill as usize);
+        let (kind, subject) = (message.body.kind(), self.conn.subject());
+        subject.message(false, kind as u8, message.credits, size);
+        let received = self.session.handle_message(&message, clock.now)?;
+        match (received, message.body.header()) {
             (Received::Acked(token, transfer), _) => Ok(Some(Job::Write(rx, token, transfer))),
-            (
-                Received::Request(token),
-                Body::Immediate { header, .. }
-                | Body::PutReq { header, .. }
-                | Body::GetReq { header, .. },
-            ) => {
+            (Received::Request(token), Some(header)) => {
                 let rdma = token.needs_reply();
                 self.count(Count::MessagesReceived, 1);
                 if !rdma {
@@ -219,8 +241,8 @@ impl Open<'_> {
                     rdma,
                 }))
             }
-            (_, body) => {
-                if let Body::End { cookie, .. } = body {
+            _ => {
+                if let Body::End { cookie, .. } = message.body {
                     self.session
                         .item_mut(cookie)
                         .into_iter()
@@ -261,84 +283,51 @@ impl Open<'_> {
 /// What a batch needs once the lock is dropped.
 #[derive(Default)]
 struct Batch {
-    /// The batch has jobs, and so holds a cork.
+    /// The batch has several jobs, and so holds a cork.
     corked: bool,
     pools: Option<Arc<Pools>>,
-    /// A shared receive queue that is running low.
-    srq_to_refill: Option<Arc<SharedQueue<RxContext>>>,
 }
 
 impl Conn {
+    /// Notes that there is news. Gives its item for the run queue, unless that is out. Any context.
+    pub(super) fn claim(&self) -> Option<Node<Work>> {
+        let counters = &self.peer.net_cpt.counters;
+        self.turn
+            .claim()
+            .inspect(|_| counters.add(Count::Wakeups, 1))
+    }
+
     /// Sees to it that a scheduler will look at the connection. Any context.
     pub(super) fn schedule(&self) {
-        let item = self.poll_state.with(|poll_state| {
-            match core::mem::replace(poll_state, PollState::Again) {
-                PollState::Idle(item) => {
-                    *poll_state = PollState::Busy;
-                    Some(item)
-                }
-                PollState::Retired => {
-                    *poll_state = PollState::Retired;
-                    None
-                }
-                PollState::Busy | PollState::Again => None,
-            }
-        });
-        if let Some(item) = item {
-            self.peer.net_cpt.counters.add(Count::Wakeups, 1);
+        if let Some(item) = self.claim() {
             self.peer.net_cpt.queue.push(item);
         }
     }
 
-    /// Gives up the turn, or queues for another if there is news.
-    fn rest(&self, item: WorkItem<Conn>) {
-        let (item, again) = self.poll_state.with(|poll_state| match poll_state {
-            PollState::Busy => {
-                *poll_state = PollState::Idle(item);
-                (None, false)
-            }
-            PollState::Again => {
-                *poll_state = PollState::Busy;
-                (Some(item), true)
-            }
-            PollState::Idle(_) | PollState::Retired => (Some(item), false),
-        });
-        if let Some(item) = item.filter(|_| again) {
-            self.peer.net_cpt.queue.push_back_quietly(item);
-        }
-    }
-
-    /// Takes one turn. Sleeps, and may call the driver.
-    pub(crate) fn serve(item: WorkItem<Conn>, jobs: &mut Jobs) {
-        let this = Arc::clone(&item);
+    fn serve(this: &Arc<Self>, item: Node<Work>, jobs: &mut Jobs) {
         let (queue, mut batch) = (&this.peer.net_cpt.queue, Batch::default());
-        let mut again = this.poll_batch(jobs, &mut batch);
-        if again && jobs.weight() <= LIGHT {
-            // Look again now, instead of coming back through the run queue only to arm.
-            Self::work(&this, jobs, &mut batch);
-            again = this.poll_batch(jobs, &mut batch);
-        }
-        let item = if again && jobs.weight() >= WORTH_SHARING {
-            queue.push(item);
+        let polled = this.poll_batch(jobs, &mut batch);
+        this.close_on(polled.map(drop));
+        let give_up = |item| match polled {
+            Ok(true) => Some(item),
+            _ => this.turn.rest(item),
+        };
+        let item = if jobs.weight() >= WORTH_SHARING {
+            give_up(item).into_iter().for_each(|item| queue.push(item));
             None
         } else {
             Some(item)
         };
-        Self::work(&this, jobs, &mut batch);
+        Self::work(this, jobs, batch.pools);
         if batch.corked {
             this.with_open(|open, _| open.uncork());
         }
-        match item {
-            Some(item) if again => queue.push_back_quietly(item),
-            Some(item) => this.rest(item),
-            None => {}
+        if let Some(item) = item.and_then(give_up) {
+            queue.push_back_quietly(item);
         }
     }
 
-    fn work(this: &Arc<Self>, jobs: &mut Jobs, batch: &mut Batch) {
-        // If there is no memory now, the next batch tries again.
-        let _ = batch.srq_to_refill.take().map(|srq| srq.refill());
-        let pools = batch.pools.take();
+    fn work(this: &Arc<Self>, jobs: &mut Jobs, pools: Option<Arc<Pools>>) {
         for job in jobs.drain() {
             match job {
                 Job::Deliver {
@@ -354,50 +343,31 @@ impl Conn {
                 Job::Finish(finished) => {
                     this.finish(finished.item, pools.as_deref(), finished.outcome)
                 }
+                Job::ShowLife(_) => {}
             }
         }
     }
 
-    /// Ends the last batch, if `batch` had one, and begins the next. Says whether to come back
-    /// without being called.
-    fn poll_batch(&self, jobs: &mut Jobs, batch: &mut Batch) -> bool {
-        let polled = self.try_poll_batch(jobs, batch);
-        self.close_on(polled.map(drop));
-        polled.unwrap_or(false)
-    }
-
-    fn try_poll_batch(&self, jobs: &mut Jobs, batch: &mut Batch) -> Result<bool, Reason> {
+    /// Says whether to come back without being called.
+    fn poll_batch(&self, jobs: &mut Jobs, batch: &mut Batch) -> Result<bool, Reason> {
         let mut state = self.state.lock();
         if let Some(event) = self.fault.load(SeqCst).checked_sub(1) {
-            let shared = state
-                .transport
-                .as_ref()
-                .is_some_and(|transport| transport.share.is_some());
-            return Err(Reason::of_queue_event(event, shared));
+            return Err(Reason::QueueError(event));
         }
-        if let (Phase::Accepting, Some(id)) = (state.machine.phase(), &state.id) {
-            // The message stays where it is until the connection manager has caught up.
-            id.notify_established();
+        match (state.machine.phase(), &state.id) {
+            // If the last packet of the handshake is lost, the first message stands in for it. That
+            // stays where it is until the connection manager has caught up.
+            (Phase::Accepting, Some(id)) => _ = id.notify_established(),
+            (Phase::Closing, _) => self.net.reaper.late.wake_all(),
+            _ => {}
         }
         let Some(mut open) = state.open(self) else {
             return Ok(false);
         };
         let again = open.poll_batch(jobs);
-        if core::mem::take(&mut batch.corked) {
-            open.uncork()?;
-        }
-        batch.corked = jobs.len > 0;
+        batch.corked = jobs.len > 1;
         *open.corks = open.corks.saturating_add(batch.corked.into());
-        if batch.corked {
-            batch.pools = Some(open.transport.pools.clone());
-            batch.srq_to_refill = open
-                .transport
-                .share
-                .as_ref()
-                .map(|share| &share.queue)
-                .filter(|queue| queue.is_low())
-                .cloned();
-        }
+        batch.pools = (jobs.len > 0).then(|| open.transport.pools.clone());
         again
     }
 }

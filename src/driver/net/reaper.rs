@@ -9,9 +9,7 @@
 use super::conn::Conn;
 use crate::base::time::Span;
 use crate::os::{self, alloc, new_spinlock, pin_data, pin_init};
-use crate::os::{
-    Arc, Fifo, Queue, Result, RunQueue, Running, SpinLock, WaitQueue, Wakeup, WorkItem,
-};
+use crate::os::{Arc, Fifo, Node, Queue, Result, RunQueue, Running, SpinLock, WaitQueue, Wakeup};
 use core::ops::Deref;
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -25,12 +23,12 @@ pub(crate) struct Reaper {
     #[pin]
     closed: SpinLock<Queue<Arc<Conn>>>,
     /// Connections for a reaper, at most one of each peer.
-    ready: Arc<RunQueue<Conn>>,
+    ready: Arc<RunQueue<Arc<Conn>>>,
     /// Connections that wait for the peer's last word, or for the adapter to recover.
     #[pin]
     waiting: SpinLock<Queue<Arc<Conn>>>,
     closer: Arc<Wakeup>,
-    /// Tells a reaper that a closed connection has had an event.
+    /// Tells the closer and the reapers that a closed connection has had an event or a completion.
     #[pin]
     pub(super) late: WaitQueue,
     retired: AtomicBool,
@@ -77,18 +75,18 @@ impl Reaper {
 
     /// A closed connection has had an event.
     pub(super) fn notice_event(&self) {
-        self.late.wake();
+        self.late.wake_all();
         self.wake();
     }
 
     /// Takes a connection that was established.
-    pub(super) fn stop(&self, item: WorkItem<Conn>) {
+    pub(super) fn stop(&self, item: Node<Arc<Conn>>) {
         self.closed.lock().push(item);
         self.wake();
     }
 
     /// Takes an attempt, whose handler may be waiting for the peer, or a connection that has stopped.
-    pub(super) fn destroy(&self, item: WorkItem<Conn>) {
+    pub(super) fn destroy(&self, item: Node<Arc<Conn>>) {
         let peer = item.peer.clone();
         let mut state = peer.state.lock();
         match &mut state.to_reap {

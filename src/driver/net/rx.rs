@@ -12,8 +12,8 @@ use crate::proto::channel::{Answer, Bulk, Delivery, Request, RxToken};
 use crate::proto::conn::{Tx, TOO_LATE};
 use crate::proto::outcome::Failure;
 use crate::proto::reason::Reason;
-use crate::proto::wire::LNET_HEADER_SIZE;
-use crate::rdma::{Buffer, FromDevice};
+use crate::proto::wire::{LNET_HEADER_SIZE, PAYLOAD_AT};
+use crate::rdma::{Buffer, Direction, FromDevice};
 
 /// Says what a buffer is for while LNet has it. The peer's credit is withheld all that time.
 #[derive(Default)]
@@ -24,24 +24,29 @@ pub(crate) type Rx = Buffer<FromDevice<RxContext>>;
 /// A transfer that could not start, and why.
 type Unstarted = Option<(Node<Transfer>, Failure)>;
 
+/// Gives `msg` the first `len` bytes of an IMMEDIATE's payload.
+fn copy_payload(rx: &Rx, msg: &Msg, len: u32) -> Result<u32, Errno> {
+    let first = rx.bytes().get(PAYLOAD_AT..).unwrap_or_default();
+    let (pages, mut at) = (msg.pages(), 0usize);
+    for part in core::iter::once(first).chain(rx.more()) {
+        let part = part
+            .get(..(len as usize).saturating_sub(at))
+            .unwrap_or(part);
+        pages.write(at, part)?;
+        at = at.saturating_add(part.len());
+    }
+    (at == len as usize).then_some(len).ok_or(Errno::EPROTO)
+}
+
 impl Open<'_> {
     pub(super) fn repost(&mut self, rx: Rx) -> Result<(), Reason> {
-        match &self.transport.share {
-            Some(share) => {
-                share.queue.recycle(rx);
-                Ok(())
-            }
-            None => self
-                .transport
-                .qp
-                .post_receive(rx)
-                .map_err(|errno| Reason::Local("post a receive buffer", errno)),
-        }
+        let posted = self.transport.qp.post_receive(rx);
+        posted.map_err(|errno| Reason::Local("post a receive buffer", errno))
     }
 }
 
 impl Conn {
-    /// Gives LNet an IMMEDIATE, a PUT_REQ or a GET_REQ. May sleep, and may call the driver.
+    /// Gives LNet a request. May sleep, and may call the driver.
     pub(super) fn deliver(
         this: &Arc<Self>,
         mut rx: Rx,
@@ -58,16 +63,14 @@ impl Conn {
     }
 
     /// LNet will keep `rx` for a while, so a shared receive queue gets another in its place.
-    pub(crate) fn park(rx: &Rx) {
-        if let Some((this, _)) = &rx.context().0 {
-            let queue = this
-                .state
-                .lock()
-                .open(this)
-                .and_then(|open| Some(open.transport.share.as_ref()?.queue.clone()));
-            // If there is no memory now, the next batch of completions tries again.
-            let _ = queue.map(|queue| queue.refill());
-        }
+    pub(crate) fn park(mut rx: Rx) -> Rx {
+        let srq = rx.context_mut().0.as_ref().and_then(|(this, _)| {
+            let mut state = this.state.lock();
+            state.open(this)?.transport.qp.srq().cloned()
+        });
+        // If there is no memory now, the queue is filled later.
+        let _ = srq.map(|srq| srq.replace(&mut rx));
+        rx
     }
 
     /// Acts on LNet's answer to [`Conn::deliver`]. The connection may have closed since. May sleep.
@@ -76,11 +79,10 @@ impl Conn {
             return;
         };
         let wanted = msg.as_ref().map(|msg| msg.pages().len());
-        let (refusal, outcome) = match (token.delivery(rx.bytes(), wanted), &msg) {
+        let (refusal, outcome) = match (token.delivery(wanted), &msg) {
             (Delivery::Decline(refusal), _) => (refusal, Ok(0)),
-            (Delivery::Copy(payload), Some(msg)) => {
-                let copied = payload.and_then(|payload| msg.pages().write(0, payload));
-                (Ok(()), copied.map(|()| msg.pages().len()))
+            (Delivery::Copy(len), Some(msg)) => {
+                (Ok(()), len.and_then(|len| copy_payload(&rx, msg, len)))
             }
             _ => return this.start_bulk(rx, token, msg, wanted.unwrap_or(0)),
         };
@@ -90,7 +92,7 @@ impl Conn {
         }
     }
 
-    /// Answers a PUT_REQ with a sink, or a GET_REQ with data.
+    /// Answers a PUT_REQ with a sink, a GET_REQ with data, or a PULL_REQ with reads.
     fn start_bulk(&self, rx: Rx, token: RxToken, msg: Option<Msg>, len: u32) {
         match msg.map(|msg| Transfer::new([0; LNET_HEADER_SIZE], false, msg)) {
             Some(Ok(transfer)) => self.start(rx, token, transfer, len),
@@ -103,7 +105,7 @@ impl Conn {
         }
     }
 
-    /// Readies a transfer of up to `len` bytes for the PUT_REQ, GET_REQ or PUT_ACK in `rx`, and
+    /// Readies a transfer of up to `len` bytes for the request or PUT_ACK in `rx`, and
     /// answers with it. May sleep, and may call the driver.
     pub(super) fn start(&self, rx: Rx, token: RxToken, mut transfer: Node<Transfer>, len: u32) {
         let supplies = self
@@ -118,7 +120,12 @@ impl Conn {
         let ready = token.bulk(rx.bytes(), len).and_then(|(bulk, len)| {
             match bulk {
                 Bulk::Sink => transfer.register_sink(&pools)?,
-                Bulk::Source(sink) => transfer.map_source(&pools, len, &sink, width)?,
+                Bulk::Source(sink) => {
+                    transfer.initiate(&pools, len, Direction::Write, &sink, width)?
+                }
+                Bulk::Pull(source) => {
+                    transfer.initiate(&pools, len, Direction::Read, &source, width)?
+                }
             }
             Ok(len)
         });

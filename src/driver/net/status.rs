@@ -2,13 +2,42 @@
 
 //! How a connection stands, for debugfs and `lctl`.
 
-use super::conn::Conn;
+use super::conn::{Conn, Open};
 use crate::base::time::Span;
 use crate::driver::report::stats::Tally;
 use crate::os::{self, Fifo};
-use crate::proto::channel::Pending;
+use crate::proto::channel::{Latency, Pending};
+use crate::proto::handshake::Trailers;
 use crate::proto::phase::Phase;
-use crate::proto::wire::Version;
+use crate::proto::terms::Terms;
+use crate::proto::wire::{Trailer, Version};
+
+/// What a connection has learnt of its peer, and of the way there.
+#[derive(Clone, Copy)]
+pub(crate) struct Link {
+    pub(crate) terms: Terms,
+    /// All zero from a peer that sent none.
+    pub(crate) theirs: Trailer,
+    pub(crate) mtu: u32,
+    pub(crate) latency: Latency,
+    pub(crate) silence: Span,
+}
+
+impl Open<'_> {
+    pub(super) fn link(&self) -> Link {
+        let channel = self.session.channel();
+        Link {
+            terms: *channel.terms(),
+            theirs: match channel.agreement().trailers {
+                Trailers::Heard(theirs) => theirs,
+                Trailers::None | Trailers::Asked => Trailer::default(),
+            },
+            mtu: self.transport.mtu,
+            latency: channel.latency(),
+            silence: self.session.silence(),
+        }
+    }
+}
 
 /// How the traffic on one or more established connections stands.
 #[derive(Clone, Copy, Default)]
@@ -22,6 +51,8 @@ pub(crate) struct Flow {
     /// The operation whose deadline comes first.
     pub(crate) oldest: Option<Pending>,
     pub(crate) tally: Tally,
+    /// With the worst times of any.
+    pub(crate) link: Option<Link>,
 }
 
 impl Flow {
@@ -38,6 +69,14 @@ impl Flow {
             .chain(other.oldest)
             .min_by_key(|pending| pending.began);
         self.tally.add(&other.tally);
+        self.link = match (self.link, other.link) {
+            (Some(old), Some(new)) => Some(Link {
+                latency: old.latency.worst(new.latency),
+                silence: old.silence.max(new.silence),
+                ..new
+            }),
+            (old, new) => old.or(new),
+        };
     }
 }
 
@@ -47,6 +86,8 @@ pub(crate) struct Status {
     pub(crate) age: Span,
     pub(crate) version: Option<Version>,
     pub(crate) mtu: u32,
+    /// The messages sent and received.
+    pub(crate) numbers: (u64, u64),
     pub(crate) flow: Option<Flow>,
 }
 
@@ -56,7 +97,8 @@ impl Conn {
     }
 
     pub(crate) fn status(&self) -> Status {
-        let (now, state) = (os::now(), self.state.lock());
+        let (now, mut state) = (os::now(), self.state.lock());
+        let link = state.open(self).map(|open| open.link());
         let session = state.machine.session();
         let flow = session.map(|session| {
             let channel = session.channel();
@@ -70,6 +112,7 @@ impl Conn {
                 active: census.active,
                 oldest: channel.most_urgent(),
                 tally: state.tally(now),
+                link,
             }
         });
         Status {
@@ -80,6 +123,7 @@ impl Conn {
                 .transport
                 .as_ref()
                 .map_or(0, |transport| transport.mtu),
+            numbers: session.map_or((0, 0), |session| session.channel().numbers()),
             flow,
         }
     }

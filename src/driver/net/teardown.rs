@@ -2,8 +2,7 @@
 
 //! Closing a connection, and the reaper's work of taking it apart.
 
-use super::conn::{Conn, Remains, Transport};
-use super::poller::PollState;
+use super::conn::{Conn, Open, Remains, Transport};
 use crate::base::time::{Instant, Span};
 use crate::driver::report::history::CloseRecord;
 use crate::driver::report::stats::Count;
@@ -14,12 +13,14 @@ use crate::proto::conn::{Closed, Farewell};
 use crate::proto::invariant::Invariant;
 use crate::proto::phase::Phase;
 use crate::proto::reason::Reason;
+use crate::proto::wire::Features;
 use crate::rdma::Completion;
+use core::sync::atomic::Ordering::Relaxed;
 
 /// The longest wait for an event that the connection manager has already queued.
 const EVENT_TIMEOUT: Span = Span::secs(1);
-/// How often that wait looks for itself, since another reaper may get its wake-up.
-const EVENT_POLL: Span = Span::millis(10);
+/// The longest that a goodbye delays the disconnect.
+const GOODBYE_TIMEOUT: Span = Span::millis(100);
 /// The pause before an adapter that would not let go is asked again.
 const RETRY: Span = Span::millis(500);
 /// How often it is asked before its other connections are made to pay, or memory is left to it.
@@ -28,6 +29,8 @@ const PATIENCE: u8 = 3;
 /// How far a closed connection has been taken apart.
 #[derive(Default)]
 pub(super) struct Progress {
+    /// Until when a goodbye has to leave.
+    goodbye: Option<Instant>,
     hung_up: bool,
     /// The peer has been sent a request to disconnect, which may need sending again.
     awaits_answer: bool,
@@ -35,6 +38,15 @@ pub(super) struct Progress {
     refusals: u8,
     retry_at: Option<Instant>,
     dismantled: bool,
+}
+
+impl Open<'_> {
+    /// The first cause, where `reason` may only follow from it.
+    fn explain(&self, reason: Reason) -> Reason {
+        let (link, ours) = (self.link(), self.conn.net.dev.port_mtu.load(Relaxed));
+        let goodbyes = link.terms.has(Features::GOODBYE);
+        reason.given_mtus(link.mtu, ours, link.theirs.port_mtu, goodbyes)
+    }
 }
 
 impl Conn {
@@ -46,13 +58,19 @@ impl Conn {
 
     /// Stops all use of the connection and hands it to the reaper. The first reason stands. It
     /// needs no memory and does not sleep, but the caller must hold a reference and no spinlock.
-    pub(crate) fn close(&self, reason: Reason) {
+    pub(crate) fn close(&self, mut reason: Reason) {
         if let Reason::Broken(invariant) = reason {
             self.report_bug(invariant);
         }
         let closed = self.peer.handle(&self.net, |peer| {
             let mut state = self.state.lock();
             let (now, random) = (os::now(), os::random() as u32);
+            if let Some(mut open) = state.open(self) {
+                reason = open.explain(reason);
+                peer.link = Some(open.link());
+                let said = open.say_goodbye(reason);
+                state.teardown.goodbye = said.then(|| now.after(GOODBYE_TIMEOUT));
+            }
             let closed =
                 peer.machine
                     .close(self.number, &mut state.machine, reason, now, random)?;
@@ -106,6 +124,7 @@ impl Conn {
             reason,
             after,
             routine: closed.is_routine(),
+            negotiation: closed.is_negotiation(),
         });
     }
 
@@ -114,10 +133,17 @@ impl Conn {
         let mut state = self.state.lock();
         let first = !core::mem::replace(&mut state.teardown.hung_up, true);
         let id = state.id.clone().filter(|_| first);
+        let goodbye = state.teardown.goodbye;
         drop(state);
         let Some(id) = id else {
             return;
         };
+        if let Some(deadline) = goodbye {
+            self.wait_until(deadline, || {
+                let transport = &mut self.state.lock().transport;
+                transport.as_mut().map_or(true, |it| it.qp.poll_sends())
+            });
+        }
         // Once a running handler has returned, the others find the connection closing.
         let farewell = id.locked(|_| {
             let mut state = self.state.lock();
@@ -132,13 +158,18 @@ impl Conn {
             // The core stops resending the answer just before its event. A disconnect that came
             // sooner would leave those resends running, and the identifier would wait them out.
             let connected = || self.state.lock().machine.is_connected();
-            let deadline = os::now().after(EVENT_TIMEOUT);
-            while !connected() && os::now() < deadline {
-                self.net.reaper.late.wait(Some(EVENT_POLL), connected);
-            }
+            self.wait_until(os::now().after(EVENT_TIMEOUT), connected);
         }
         if farewell != Farewell::Nothing {
             id.locked(|id| id.disconnect());
+        }
+    }
+
+    /// Sleeps until an event or a completion has made it `ready`.
+    fn wait_until(&self, deadline: Instant, ready: impl Fn() -> bool) {
+        while !ready() && os::now() < deadline {
+            let left = deadline.since(os::now());
+            self.net.reaper.late.wait(Some(left), &ready);
         }
     }
 
@@ -175,10 +206,7 @@ impl Conn {
         if !core::mem::replace(&mut self.state.lock().teardown.dismantled, true) {
             self.net.connections.sub(1);
         }
-        drop(
-            self.poll_state
-                .with(|state| core::mem::replace(state, PollState::Retired)),
-        );
+        self.turn.retire();
         if self.is_waiting(os::now()) {
             return false;
         }
@@ -234,7 +262,7 @@ impl Conn {
             return true;
         }
         if refusals >= PATIENCE && !pd.is_sealed() {
-            log!(Error, "{local}: the RDMA device will not destroy a memory region that {peer} can write; closing all of its connections");
+            log!(Error, "{local}: the RDMA device will not destroy a memory region that {peer} can reach; closing all of its connections");
             pd.seal();
             self.net.shared.monitor.wake();
         }
@@ -243,21 +271,17 @@ impl Conn {
 
     /// What did complete is reported so, and shared buffers go back to their queue.
     fn drain(transport: &mut Transport, remains: &mut Option<Remains>) {
-        let Transport { qp, share, .. } = transport;
-        if share.is_some() {
-            qp.quiesce();
-        }
-        while qp.poll().is_ok_and(|count| count > 0) {
+        let qp = &mut transport.qp;
+        qp.quiesce();
+        while qp.poll() {
             while let Some(completion) = qp.next() {
-                match (completion, &mut *remains, &*share) {
+                match (completion, &mut *remains, qp.srq()) {
                     (Completion::Sent(tag, data), Some(remains), _) => {
                         if let Some(transfer) = remains.handle_sent(tag, settings::clock()) {
                             transfer.restore(data);
                         }
                     }
-                    (Completion::Received(buffer, _), _, Some(share)) => {
-                        share.queue.recycle(buffer)
-                    }
+                    (Completion::Received(buffer, _), _, Some(srq)) => srq.recycle(buffer),
                     _ => {}
                 }
             }

@@ -10,32 +10,41 @@ use crate::driver::report::stats::Count;
 use crate::driver::settings;
 use crate::driver::transfer::Transfer;
 use crate::lnet::Msg;
-use crate::os::trace::Subject;
 use crate::os::Node;
-use crate::proto::channel::{Clock, Outgoing, Stall, Tag, Transmit, Written};
+use crate::proto::channel::{Clock, Envelope, Moved, Outgoing, Stall, Tag, Transmit};
 use crate::proto::conn::Tx;
-use crate::proto::handshake::Agreement;
 use crate::proto::outcome::Outcome;
 use crate::proto::reason::Reason;
-use crate::proto::wire::{Body, Descriptor, Features, LnetHeader, LNET_HEADER_SIZE};
-use crate::rdma::{Qp, SendOptions, Sink, TxData};
+use crate::proto::wire::{
+    Body, Descriptor, Features, LnetHeader, Signal, LNET_HEADER_SIZE, MAX_MESSAGE,
+};
+use crate::rdma::{Qp, SendOptions, Target, TxData};
 
 /// Turns the channel's decisions into work requests.
 struct Poster<'a> {
     qp: &'a mut Qp<Conn>,
-    agreement: Agreement,
-    subject: Subject,
-    noops: u64,
+    conn: &'a Conn,
 }
 
-fn describe(sink: &Sink<Msg>) -> Descriptor<'static> {
-    let (key, range) = sink.target();
+fn describe(target: &Target<Msg>) -> Descriptor<'static> {
+    let (key, range) = target.describe();
     Descriptor::single(key, range)
+}
+
+/// The count, if any, for a message of `size` bytes.
+fn count_of(what: Outgoing, size: usize) -> Option<Count> {
+    match what {
+        Outgoing::Noop(_) => Some(Count::NoopsSent),
+        Outgoing::Signal(Signal::EchoReq { .. }) => Some(Count::EchoesSent),
+        Outgoing::PullReq(_) => Some(Count::PullsSent),
+        _ => (size > MAX_MESSAGE).then_some(Count::EagerSent),
+    }
 }
 
 fn body<'a>(what: Outgoing, header: LnetHeader<'a>, data: &'a TxData<Msg>) -> Option<Body<'a>> {
     Some(match (what, data) {
-        (Outgoing::Noop(features), _) => Body::Noop(features),
+        (Outgoing::Noop(trailer), _) => Body::Noop(trailer),
+        (Outgoing::Signal(signal), _) => Body::Signal(signal),
         (Outgoing::Immediate, TxData::Payload(buffer)) => Body::Immediate {
             header,
             payload: buffer.bytes(),
@@ -45,17 +54,22 @@ fn body<'a>(what: Outgoing, header: LnetHeader<'a>, data: &'a TxData<Msg>) -> Op
             payload: &[],
         },
         (Outgoing::PutReq(cookie), _) => Body::PutReq { header, cookie },
-        (Outgoing::GetReq(cookie), TxData::Sink(sink)) => Body::GetReq {
+        (Outgoing::GetReq(cookie), TxData::Target(sink)) => Body::GetReq {
             header,
             cookie,
             sink: describe(sink),
         },
-        (Outgoing::PutAck { source, cookie }, TxData::Sink(sink)) => Body::PutAck {
+        (Outgoing::PutAck { source, cookie }, TxData::Target(sink)) => Body::PutAck {
             source,
             cookie,
             sink: describe(sink),
         },
-        (Outgoing::GetReq(_) | Outgoing::PutAck { .. }, _) => return None,
+        (Outgoing::PullReq(cookie), TxData::Target(source)) => Body::PullReq {
+            header,
+            cookie,
+            source: describe(source),
+        },
+        (Outgoing::GetReq(_) | Outgoing::PutAck { .. } | Outgoing::PullReq(_), _) => return None,
         (
             Outgoing::End {
                 kind,
@@ -75,7 +89,7 @@ impl Transmit<Node<Transfer>> for Poster<'_> {
     fn send(
         &mut self,
         tag: Tag,
-        credits: u8,
+        envelope: Envelope<'_>,
         what: Outgoing,
         item: Option<&mut Node<Transfer>>,
     ) -> Result<(), PostError> {
@@ -92,45 +106,46 @@ impl Transmit<Node<Transfer>> for Poster<'_> {
         // Only a DONE has the peer's key. Its pages should not wait for the writes behind it.
         let options = SendOptions {
             urgent: peer_key.is_some(),
-            invalidate: peer_key
-                .filter(|_| self.agreement.features.has(Features::REMOTE_INVALIDATE)),
+            invalidate: peer_key.filter(|_| envelope.terms().has(Features::REMOTE_INVALIDATE)),
         };
+        let (conn, mut size) = (self.conn, 0);
         let encode = |out: &mut [u8], data: &TxData<Msg>| {
-            let message = self.agreement.message(
-                credits,
-                settings::summed(),
-                body(what, LnetHeader(header), data)?,
-            );
-            let len = message.encode(out)?;
-            self.subject.message(
-                true,
-                message.body.kind() as u8,
-                credits,
-                len.saturating_add(message.body.payload().len()),
-            );
+            let body = body(what, LnetHeader(header), data)?;
+            let mut message = envelope.message(settings::summed(), body);
+            let len = if let TxData::Payload(payload) = data {
+                let lengths = payload.more().map(|part| part.len() as u32);
+                message.spill = lengths.fold(0, u32::saturating_add);
+                message.encode_chain(out, payload.more())?
+            } else {
+                message.encode(out)?
+            };
+            size = len
+                .saturating_add(body.payload().len())
+                .saturating_add(message.spill as usize);
+            conn.subject()
+                .message(true, body.kind() as u8, envelope.credits, size);
             Some(len)
         };
         self.qp.send(tag, data, options, encode)?;
-        self.noops = self
-            .noops
-            .saturating_add(matches!(what, Outgoing::Noop(_)).into());
+        count_of(what, size).inspect(|count| conn.peer.net_cpt.counters.add(*count, 1));
         Ok(())
     }
 
-    fn write(&mut self, tag: Tag, item: &mut Node<Transfer>) -> Result<Written, PostError> {
-        let all = self.qp.write(tag, &mut item.data)?;
-        Ok(if all { Written::All } else { Written::Part })
+    fn rdma(&mut self, tag: Tag, item: &mut Node<Transfer>) -> Result<Moved, PostError> {
+        let all = self.qp.rdma(tag, &mut item.data)?;
+        Ok(if all { Moved::All } else { Moved::Part })
     }
 
     fn invalidate(&mut self, tag: Tag, item: &mut Node<Transfer>) -> Result<bool, PostError> {
         let Transfer { data, revoked, .. } = &mut **item;
-        if let TxData::Sink(sink) = data {
-            if let Some(proof) = revoked.take() {
-                sink.revoked(proof);
-            }
-            if !sink.is_live() {
-                return Ok(false);
-            }
+        let TxData::Target(target) = data else {
+            return Ok(false);
+        };
+        if let Some(proof) = revoked.take() {
+            target.revoked(proof);
+        }
+        if !target.is_live() {
+            return Ok(false);
         }
         self.qp.invalidate(tag, data).map(|()| true)
     }
@@ -139,33 +154,47 @@ impl Transmit<Node<Transfer>> for Poster<'_> {
 impl Open<'_> {
     /// Posts all that can leave, with one doorbell.
     pub(super) fn pump(&mut self, clock: Clock) -> Result<(), Reason> {
-        let counters = &self.conn.peer.net_cpt.counters;
-        let mut poster = Poster {
-            qp: &mut self.transport.qp,
-            agreement: *self.session.channel().agreement(),
-            subject: self.conn.subject(),
-            noops: 0,
-        };
-        match self.session.pump(&mut poster, clock)? {
+        let (qp, conn) = (&mut self.transport.qp, self.conn);
+        match self.session.pump(&mut Poster { qp, conn }, clock)? {
             Some(Stall::Began) => {
-                counters.add(Count::CreditStalls, 1);
-                poster.subject.credit_stall("began", Span::default());
+                conn.peer.net_cpt.counters.add(Count::CreditStalls, 1);
+                conn.subject().credit_stall("began", Span::default());
             }
-            Some(Stall::Ended(waited)) => poster.subject.credit_stall("ended", waited),
+            Some(Stall::Ended(waited)) => conn.subject().credit_stall("ended", waited),
             None => {}
         }
-        let requests = poster
-            .qp
-            .ring()
-            .map_err(|errno| Reason::Local("post a send", errno))?;
+        if self.session.take_wakeup() {
+            self.begin_watch(clock);
+        }
+        self.ring()
+    }
+
+    fn ring(&mut self) -> Result<(), Reason> {
+        let posted = self.transport.qp.ring();
+        let requests = posted.map_err(|errno| Reason::Local("post a send", errno))?;
         if requests > 0 {
+            let counters = &self.conn.peer.net_cpt.counters;
             counters.add(Count::Doorbells, 1);
             counters.add(Count::WorkRequests, requests.into());
         }
-        if poster.noops > 0 {
-            counters.add(Count::NoopsSent, poster.noops);
-        }
         Ok(())
+    }
+
+    /// Only the first send after a pause touches the timer.
+    #[cold]
+    fn begin_watch(&self, clock: Clock) {
+        let tick = settings::echo_timeout().tick();
+        self.wake_by(clock.now.after(tick));
+        if tick < settings::SOON {
+            self.conn.net.shared.connd.wake();
+        }
+    }
+
+    /// Tells the peer why the connection is about to close, if it can, and says whether it has.
+    pub(super) fn say_goodbye(&mut self, reason: Reason) -> bool {
+        let (qp, conn) = (&mut self.transport.qp, self.conn);
+        let poster = &mut Poster { qp, conn };
+        self.session.say_goodbye(poster, reason, settings::clock()) && self.ring().is_ok()
     }
 }
 
@@ -175,14 +204,13 @@ impl Conn {
         let terms = |open: Open<'_>| {
             (
                 open.transport.pools.clone(),
-                open.session.channel().agreement().features,
+                *open.session.channel().terms(),
             )
         };
-        let Some((pools, features)) = self.state.lock().open(self).map(terms) else {
+        let Some((pools, terms)) = self.state.lock().open(self).map(terms) else {
             return Err(transfer);
         };
-        if let Err(failure) =
-            transfer.prepare(&self.net.ni, &pools, features, settings::direct_get())
+        if let Err(failure) = transfer.prepare(&self.net.ni, &pools, &terms, settings::direct_get())
         {
             self.finish(transfer, Some(&pools), Err(failure));
             return Ok(());

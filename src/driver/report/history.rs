@@ -2,6 +2,7 @@
 
 //! Closes and rejects: the log line for each, and a history of the latest. Nothing here sleeps.
 
+use crate::base::folding::{Folded, Folding};
 use crate::base::text::Pace;
 use crate::base::time::Span;
 use crate::lnet::log::{self, Level};
@@ -9,7 +10,7 @@ use crate::os::alloc::Slice;
 use crate::os::{self, new_spinlock, pin_data, pin_init, PinInit, Result, SpinLock};
 use crate::proto::nid::Nid;
 use crate::proto::phase::{Phase, Side};
-use crate::proto::reason::{Reason, CAUSES};
+use crate::proto::reason::{Reason, CAUSES, NEGOTIATION};
 use core::fmt;
 
 const HISTORY: usize = 256;
@@ -27,6 +28,22 @@ pub(crate) struct CloseRecord {
     pub(crate) after: Span,
     /// Nothing is wrong, so the console need not hear of it.
     pub(crate) routine: bool,
+    /// It is a reject that only asks for less.
+    pub(crate) negotiation: bool,
+}
+
+impl CloseRecord {
+    pub(crate) fn cause_index(&self) -> usize {
+        if self.negotiation {
+            NEGOTIATION
+        } else {
+            self.reason.cause_index()
+        }
+    }
+
+    pub(crate) fn cause(&self) -> &'static str {
+        CAUSES.get(self.cause_index()).copied().unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -35,6 +52,13 @@ pub(crate) struct Entry {
     pub(crate) time: u64,
     pub(crate) local: Nid,
     pub(crate) record: CloseRecord,
+}
+
+impl Entry {
+    fn is_repeat_of(&self, other: &Self) -> bool {
+        let key = |it: &Self| (it.record.peer, it.local, it.record.side, it.record.stage);
+        key(self) == key(other) && self.record.reason.is_repeat_of(other.record.reason)
+    }
 }
 
 impl fmt::Display for Entry {
@@ -65,8 +89,7 @@ impl fmt::Display for Entry {
 }
 
 struct Ring {
-    entries: Slice<Option<Entry>>,
-    written: usize,
+    entries: Folding<Slice<Option<Folded<Entry>>>>,
     /// One for each cause, so that a flood of one hides no other, and one for expired messages.
     paces: [Pace; CAUSES.len() + 1],
 }
@@ -81,8 +104,7 @@ impl History {
     /// May sleep.
     pub(crate) fn new() -> Result<impl PinInit<Self>> {
         let ring = Ring {
-            entries: Slice::new(HISTORY)?,
-            written: 0,
+            entries: Folding::new(Slice::new(HISTORY)?),
             paces: Default::default(),
         };
         Ok(pin_init!(Self { ring <- new_spinlock!(ring, "ko2iblnd::history") }))
@@ -95,11 +117,7 @@ impl History {
             local,
             record,
         };
-        let at = ring.written % HISTORY;
-        if let Some(place) = ring.entries.get_mut(at) {
-            *place = Some(entry);
-        }
-        ring.written = ring.written.wrapping_add(1);
+        ring.entries.push(entry, |old| entry.is_repeat_of(old));
         drop(ring);
         if record.routine {
             log::line(Level::Net, format_args!("{entry}"));
@@ -136,16 +154,10 @@ impl History {
     }
 
     /// Oldest first, with the lock dropped in between.
-    pub(crate) fn entries(&self) -> impl Iterator<Item = Entry> + '_ {
-        let end = self.ring.lock().written;
-        (end.saturating_sub(HISTORY)..end).filter_map(|number| {
-            let ring = self.ring.lock();
-            let overwritten = ring.written.wrapping_sub(number) > HISTORY;
-            ring.entries
-                .get(number % HISTORY)
-                .copied()
-                .flatten()
-                .filter(|_| !overwritten)
-        })
+    pub(crate) fn entries(&self) -> impl Iterator<Item = Folded<Entry>> + '_ {
+        let after = |number| self.ring.lock().entries.after(number);
+        let end = self.ring.lock().entries.events();
+        core::iter::successors(after(0), move |entry| after(entry.number))
+            .take_while(move |entry| entry.number <= end)
     }
 }

@@ -3,7 +3,7 @@
 //! Counts of what the driver has done.
 
 use crate::base::time::Span;
-use crate::proto::reason::{Reason, CAUSES};
+use crate::proto::reason::CAUSES;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 macro_rules! counts {
@@ -25,6 +25,9 @@ counts! {
     BytesReceived "bytes_received" "Payload bytes received.",
     MessagesFailed "messages_failed" "Sends and bulk transfers that ended in an error.",
     NoopsSent "noops_sent" "Messages sent only to return credits or to keep a connection alive.",
+    EagerSent "eager_sent" "Messages sent that were larger than the C driver's.",
+    PullsSent "pulls_sent" "Messages whose data the peer was asked to read.",
+    EchoesSent "echoes_sent" "Requests for an echo.",
     WorkRequests "work_requests" "Requests posted to send queues.",
     Doorbells "doorbells" "Calls that posted to a send queue.",
     Completions "completions" "Completions polled.",
@@ -144,8 +147,8 @@ impl Counters {
 pub(crate) struct Closes([AtomicU64; CAUSES.len()]);
 
 impl Closes {
-    pub(crate) fn add(&self, reason: Reason) {
-        if let Some(total) = self.0.get(reason.cause_index()) {
+    pub(crate) fn add(&self, cause_index: usize) {
+        if let Some(total) = self.0.get(cause_index) {
             total.fetch_add(1, Relaxed);
         }
     }

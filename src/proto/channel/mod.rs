@@ -15,12 +15,17 @@
 //! | GET sink | GET_REQ | GET_DONE | invalidation |
 //! | PUT sink | PUT_ACK | PUT_DONE | invalidation |
 //! | GET source | writes, GET_DONE | | |
+//! | pull source | PULL_REQ | PULL_DONE | invalidation |
+//! | pull sink | reads | their completion | any invalidation, PULL_DONE |
 //!
 //! A peer's request gets its slot on arrival, so answering it never needs memory.
 
+mod envelope;
 mod pump;
 mod receive;
+mod signals;
 mod slots;
+mod timing;
 mod token;
 mod watch;
 
@@ -28,14 +33,20 @@ use super::credits::Credits;
 use super::handshake::Agreement;
 use super::invariant::{Invariant, Latch};
 use super::outcome::Outcome;
-use super::wire::{Cookie, Features};
+use super::terms::Terms;
+use super::wire::{Cookie, Trailer};
 use crate::base::errno::Errno;
 use crate::base::time::{Instant, Span, Stopwatch};
 use core::ops::DerefMut;
-pub use pump::{Op, Outgoing, Stall, Tag, Transmit, Written};
+pub use envelope::Envelope;
+use envelope::Link;
+pub use pump::{Moved, Op, Outgoing, Stall, Tag, Transmit};
 pub use receive::{Received, Violation};
+use signals::Signals;
 pub use slots::Slot;
 use slots::{Fifo, Index, Stage};
+pub use timing::Latency;
+use timing::Timing;
 pub use token::{Bulk, Delivery, RxToken};
 pub use watch::{Census, Loss, Pending, Wait};
 
@@ -47,16 +58,26 @@ pub enum Role {
     GetSink,
     PutSink,
     GetSource,
+    PullSource,
+    PullSink,
 }
 
 impl Role {
     /// Whether this side began the transfer.
     pub fn is_ours(self) -> bool {
-        matches!(self, Self::Immediate | Self::PutSource | Self::GetSink)
+        matches!(
+            self,
+            Self::Immediate | Self::PutSource | Self::GetSink | Self::PullSource
+        )
     }
 
     pub fn is_sink(self) -> bool {
-        matches!(self, Self::GetSink | Self::PutSink)
+        matches!(self, Self::GetSink | Self::PutSink | Self::PullSink)
+    }
+
+    /// Whether the peer moves the data, with a key that this side gives it.
+    pub fn is_target(self) -> bool {
+        matches!(self, Self::GetSink | Self::PutSink | Self::PullSource)
     }
 
     pub fn name(self) -> &'static str {
@@ -66,6 +87,8 @@ impl Role {
             Self::GetSink => "get_sink",
             Self::PutSink => "put_sink",
             Self::GetSource => "get_source",
+            Self::PullSource => "pull_source",
+            Self::PullSink => "pull_sink",
         }
     }
 }
@@ -76,6 +99,7 @@ pub enum Request {
     Immediate,
     Put,
     Get,
+    Pull,
 }
 
 impl From<Request> for Role {
@@ -84,6 +108,7 @@ impl From<Request> for Role {
             Request::Immediate => Self::Immediate,
             Request::Put => Self::PutSource,
             Request::Get => Self::GetSink,
+            Request::Pull => Self::PullSource,
         }
     }
 }
@@ -135,7 +160,7 @@ impl Limits {
 }
 
 pub struct Channel<S> {
-    agreement: Agreement,
+    link: Link,
     limits: Limits,
     credits: Credits,
     slots: S,
@@ -146,7 +171,7 @@ pub struct Channel<S> {
     credited: Fifo,
     /// Answers and invalidations, which need none.
     control: Fifo,
-    /// Sources with data to write.
+    /// Transfers with data to write or read.
     bulk: Fifo,
     finished: Fifo,
     /// Slots taken by our transfers, and by the peer's.
@@ -158,8 +183,8 @@ pub struct Channel<S> {
     noops: u8,
     /// When the oldest uncompleted NOOP left, and its deadline.
     noop_wait: (Instant, Instant),
-    /// Features that the peer has yet to hear.
-    greeting: Features,
+    signals: Signals,
+    timing: Timing,
     keepalive_due: bool,
     last_sent: Instant,
     starved: Stopwatch,
@@ -167,16 +192,16 @@ pub struct Channel<S> {
 }
 
 impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
-    /// `slots` holds [`Limits::slots`] default values. A `greeting` goes out in a first NOOP.
+    /// `slots` holds [`Limits::slots`] default values. `ours` is what this side announces.
     pub fn new(
         agreement: Agreement,
         limits: Limits,
         mut slots: S,
-        greeting: Features,
+        ours: Trailer,
         now: Instant,
     ) -> Self {
         Self {
-            agreement,
+            link: Link::new(agreement, ours),
             limits,
             credits: Credits::new(agreement.version, agreement.depth, limits.mark),
             free: Fifo::of_all(&mut slots),
@@ -192,7 +217,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             sends: 0,
             noops: 0,
             noop_wait: (now, now),
-            greeting,
+            signals: Signals::default(),
+            timing: Timing::new(now),
             keepalive_due: false,
             last_sent: now,
             starved: Stopwatch::default(),
@@ -201,7 +227,26 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     }
 
     pub fn agreement(&self) -> &Agreement {
-        &self.agreement
+        &self.link.agreement
+    }
+
+    /// An acceptor's are [`Terms::PLAIN`] until the dialler's first message has settled them.
+    pub fn terms(&self) -> &Terms {
+        &self.link.terms
+    }
+
+    /// Whether the peer's first message will settle the terms.
+    pub fn awaits_greeting(&self) -> bool {
+        self.link.awaits_greeting()
+    }
+
+    /// The messages sent and received so far, and so the numbers of the next.
+    pub fn numbers(&self) -> (u64, u64) {
+        (self.link.sent, self.link.received)
+    }
+
+    pub fn latency(&self) -> Latency {
+        self.timing.latency()
     }
 
     pub fn credits(&self) -> &Credits {
@@ -226,7 +271,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         slot.stage = Stage::Request;
         match request {
             Request::Immediate => self.credited.push(&mut self.slots, index),
-            Request::Put | Request::Get => self.unreserved.push(&mut self.slots, index),
+            _ => self.unreserved.push(&mut self.slots, index),
         }
         Ok(())
     }
@@ -234,6 +279,9 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     /// Answers a message that [`Channel::receive`] handed out. Gives back an item that the token
     /// has no use for.
     pub fn answer(&mut self, token: RxToken, answer: Answer<T>, clock: Clock) -> Option<T> {
+        if token.is_lnets() {
+            self.timing.released(clock.now);
+        }
         let Some((index, slot)) = slots::lookup(&mut self.slots, token.slot) else {
             self.broken.note(self.credits.owe());
             return match answer {
@@ -289,29 +337,35 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         loop {
             let index = self.finished.pop(&mut self.slots);
             let (index, slot) = slots::lookup(&mut self.slots, index)?;
-            let Slot {
+            let (item, role, outcome, began) =
+                (slot.item.take(), slot.role, slot.outcome, slot.began);
+            let finished = item.map(|item| Finished {
                 item,
                 role,
                 outcome,
                 began,
-                ..
-            } = core::mem::take(slot);
-            let count = if role.is_ours() {
-                &mut self.ours
+            });
+            // A pull's data is delivered without waiting for its PULL_DONE to complete.
+            if slot.posted > 0 {
+                slot.stage = Stage::Settled;
             } else {
-                &mut self.theirs
-            };
-            self.broken.note(Invariant::Slots.decrement(count));
-            self.free.push_front(&mut self.slots, index);
-            if let Some(item) = item {
-                return Some(Finished {
-                    item,
-                    role,
-                    outcome,
-                    began,
-                });
+                *slot = Slot::default();
+                self.vacate(index, role);
+            }
+            if finished.is_some() {
+                return finished;
             }
         }
+    }
+
+    fn vacate(&mut self, index: Index, role: Role) {
+        let count = if role.is_ours() {
+            &mut self.ours
+        } else {
+            &mut self.theirs
+        };
+        self.broken.note(Invariant::Slots.decrement(count));
+        self.free.push_front(&mut self.slots, index);
     }
 
     /// Takes a free slot, unless the side that `role` belongs to has its share.
@@ -349,6 +403,10 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             Stage::Writing => {
                 slot.stage = Stage::Write;
                 &mut self.bulk
+            }
+            Stage::Fetched => {
+                slot.stage = Stage::Report(slot.len as i32);
+                &mut self.control
             }
             Stage::Filled => {
                 slot.stage = Stage::Revoke;

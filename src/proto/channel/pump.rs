@@ -3,21 +3,24 @@
 //! Choosing what to post next, and accounting for its completion.
 
 use super::slots::{self, Index, Slot, Stage};
-use super::{Channel, Clock, Role};
+use super::{Channel, Clock, Envelope, Role};
 use crate::base::queues::PostError::{self, Full, Invalid};
-use crate::base::time::Span;
+use crate::base::time::{Instant, Span};
 use crate::proto::invariant::Invariant;
-use crate::proto::wire::{Cookie, Ending, Features};
+use crate::proto::wire::{Cookie, Ending, Features, Signal, Trailer};
 use core::ops::DerefMut;
 
 /// A message to send. What it says beyond this comes from the transfer's item.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outgoing {
-    Noop(Features),
+    Noop(Option<Trailer>),
+    Signal(Signal),
     Immediate,
     PutReq(Cookie),
     /// Follows the registration of the sink.
     GetReq(Cookie),
+    /// Follows the registration of the source.
+    PullReq(Cookie),
     /// Follows the registration of the sink.
     PutAck {
         source: Cookie,
@@ -33,7 +36,8 @@ pub enum Outgoing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
     Send,
-    Write,
+    /// Writes, or a pull's reads.
+    Rdma,
     Invalidate,
 }
 
@@ -45,9 +49,21 @@ pub struct Tag {
     pub op: Op,
 }
 
-/// How much of a source is now posted.
+impl Tag {
+    pub(super) const NOOP: Self = Self {
+        slot: None,
+        op: Op::Send,
+    };
+
+    /// Whether it is for a message that carries no transfer.
+    pub fn is_noop(self) -> bool {
+        self.slot.is_none()
+    }
+}
+
+/// How much of a transfer's data is now posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Written {
+pub enum Moved {
     Part,
     All,
 }
@@ -55,19 +71,18 @@ pub enum Written {
 /// An ordered, reliable send queue. What it is too full for is tried again on the next
 /// [`Channel::pump`].
 pub trait Transmit<T> {
-    /// Posts a message that hands back `credits`.
     fn send(
         &mut self,
         tag: Tag,
-        credits: u8,
+        envelope: Envelope<'_>,
         what: Outgoing,
         item: Option<&mut T>,
     ) -> Result<(), PostError>;
 
-    /// Posts some or all of the writes that remain.
-    fn write(&mut self, tag: Tag, item: &mut T) -> Result<Written, PostError>;
+    /// Posts some or all of the writes or reads that remain.
+    fn rdma(&mut self, tag: Tag, item: &mut T) -> Result<Moved, PostError>;
 
-    /// Posts the invalidation of a sink's key, or gives `false` if the key is dead already.
+    /// Posts the invalidation of the item's key, or gives `false` if it has no live one.
     fn invalidate(&mut self, tag: Tag, item: &mut T) -> Result<bool, PostError>;
 }
 
@@ -80,7 +95,7 @@ pub enum Stall {
 
 /// Whether a step posted something, or at least moved a transfer on. `Full` also stands for
 /// having nothing that may leave.
-type Progress = Result<(), PostError>;
+pub(super) type Progress = Result<(), PostError>;
 
 /// Tries `next` if the step before it had nothing to post.
 fn or_try(progress: Progress, next: impl FnOnce() -> Progress) -> Progress {
@@ -137,6 +152,11 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         if tag.op == Op::Send {
             self.broken
                 .note(Invariant::Completions.decrement(&mut self.sends));
+            // A peer that has echoes reports the time itself.
+            let awaits = slot.stage == Stage::Awaiting
+                && slot.role.is_ours()
+                && !self.link.terms.has(Features::ECHO);
+            self.timing.completed(index, awaits, clock.now);
         }
         self.advance(index);
         self.item_of(tag)
@@ -164,25 +184,34 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             slot: Some(index),
             op: Op::Send,
         };
-        wire.send(tag, self.credits.to_return(), what, slot.item.as_mut())?;
-        self.broken
-            .note(self.credits.sent(slot.stage == Stage::Request));
-        slot.stage = next;
+        let envelope = self.link.envelope(self.credits.to_return());
+        wire.send(tag, envelope, what, slot.item.as_mut())?;
+        let is_request = core::mem::replace(&mut slot.stage, next) == Stage::Request;
         slot.posted = slot.posted.saturating_add(1);
+        let waited = is_request.then(|| clock.now.since(slot.began));
+        self.timing.posted(index, waited, clock.now);
         self.sends = self.sends.saturating_add(1);
-        self.last_sent = clock.now;
-        self.keepalive_due = false;
+        self.sent(is_request, clock.now);
         Ok(())
     }
 
+    /// A message of any kind has been posted.
+    pub(super) fn sent(&mut self, credited: bool, now: Instant) {
+        self.broken.note(self.credits.sent(credited));
+        self.link.sent();
+        self.last_sent = now;
+        self.keepalive_due = false;
+    }
+
     fn post_next(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
-        // The peer believes a short GET reply only once it has heard our features.
-        if self.greeting != Features::NONE {
-            return self.post_noop(wire, clock);
+        // Until the peer has that, it knows nothing of the terms.
+        if let Some(greeting) = self.link.greeting() {
+            return self.send_free(wire, Outgoing::Noop(Some(greeting)), clock);
         }
-        let progress = self.post_control(wire, clock);
+        let progress = self.post_echo(wire, clock);
+        let progress = or_try(progress, || self.post_control(wire, clock));
         let progress = or_try(progress, || self.post_request(wire, clock));
-        let progress = or_try(progress, || self.post_write(wire));
+        let progress = or_try(progress, || self.post_rdma(wire));
         or_try(progress, || self.post_noop(wire, clock))
     }
 
@@ -200,6 +229,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                 let kind = match slot.role {
                     Role::PutSource => Ending::PutDone,
                     Role::PutSink => Ending::PutNak,
+                    Role::PullSink => Ending::PullDone,
                     _ => Ending::GetDone,
                 };
                 let what = Outgoing::End {
@@ -207,6 +237,12 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                     cookie: slot.peer_cookie,
                     status,
                 };
+                if kind == Ending::PullDone {
+                    self.send(wire, index, what, Stage::Finished, clock)?;
+                    self.control.pop(&mut self.slots);
+                    self.finished.push(&mut self.slots, index);
+                    return Ok(());
+                }
                 self.send(wire, index, what, Stage::Settled, clock)?;
             }
             _ => {
@@ -217,7 +253,10 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                 slot.posted = wire
                     .invalidate(tag, slot.item.as_mut().ok_or(Invalid)?)?
                     .into();
-                slot.stage = Stage::Settled;
+                slot.stage = match slot.role {
+                    Role::PullSink => Stage::Fetched,
+                    _ => Stage::Settled,
+                };
             }
         }
         self.control.pop(&mut self.slots);
@@ -233,6 +272,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         let (what, next) = match slot.role {
             Role::PutSource => (Outgoing::PutReq(slot.cookie), Stage::Awaiting),
             Role::GetSink => (Outgoing::GetReq(slot.cookie), Stage::Awaiting),
+            Role::PullSource => (Outgoing::PullReq(slot.cookie), Stage::Awaiting),
             _ => (Outgoing::Immediate, Stage::Settled),
         };
         self.send(wire, index, what, next, clock)?;
@@ -240,53 +280,25 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         Ok(())
     }
 
-    fn post_write(&mut self, wire: &mut impl Transmit<T>) -> Progress {
+    fn post_rdma(&mut self, wire: &mut impl Transmit<T>) -> Progress {
         let (index, slot) = slots::lookup(&mut self.slots, self.bulk.head).ok_or(Full)?;
         let tag = Tag {
             slot: Some(index),
-            op: Op::Write,
+            op: Op::Rdma,
         };
-        let written = wire.write(tag, slot.item.as_mut().ok_or(Invalid)?)?;
+        let moved = wire.rdma(tag, slot.item.as_mut().ok_or(Invalid)?)?;
         slot.posted = slot.posted.saturating_add(1);
-        slot.stage = match written {
-            Written::Part => Stage::Writing,
-            Written::All => Stage::Report(slot.len as i32),
+        slot.stage = match moved {
+            Moved::Part => Stage::Writing,
+            // A SEND can pass the reads before it, though not the writes.
+            Moved::All if slot.role == Role::PullSink => Stage::Filled,
+            Moved::All => Stage::Report(slot.len as i32),
         };
+        let reports = matches!(slot.stage, Stage::Report(_));
         self.bulk.pop(&mut self.slots);
-        if written == Written::All {
+        if reports {
             self.control.push(&mut self.slots, index);
         }
-        Ok(())
-    }
-
-    fn post_noop(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
-        // A message that waits only for room in the send queue will carry the credits soon.
-        let carrier = self.control.head.is_some()
-            || (self.credited.head.is_some() && self.credits.may_spend());
-        let greets = self.greeting != Features::NONE;
-        let prompted = greets || self.keepalive_due;
-        if (carrier && !greets) || !self.credits.noop_due(prompted, self.noops) {
-            return Err(Full);
-        }
-        let tag = Tag {
-            slot: None,
-            op: Op::Send,
-        };
-        wire.send(
-            tag,
-            self.credits.to_return(),
-            Outgoing::Noop(self.greeting),
-            None,
-        )?;
-        self.broken
-            .note(self.credits.sent(self.credits.noop_is_credited()));
-        if self.noops == 0 {
-            self.noop_wait = (clock.now, clock.now.after(clock.timeout));
-        }
-        self.noops = self.noops.saturating_add(1);
-        self.greeting = Features::NONE;
-        self.last_sent = clock.now;
-        self.keepalive_due = false;
         Ok(())
     }
 }

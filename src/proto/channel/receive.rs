@@ -5,9 +5,12 @@
 use super::slots::{self, Index, Slot, Stage};
 use super::{Channel, Role, RxToken};
 use crate::base::errno::Errno;
+use crate::base::time::Instant;
 use crate::proto::credits::Breach;
 use crate::proto::outcome::{Failure, Health};
-use crate::proto::wire::{Body, Cookie, Ending, Features, Malformed, Message, Outline, Type};
+use crate::proto::wire::{
+    Body, Cookie, Ending, Features, Malformed, Message, Outline, Signal, Type,
+};
 use core::fmt;
 use core::ops::DerefMut;
 
@@ -20,6 +23,8 @@ pub enum Received<T> {
     Request(RxToken),
     /// Map this source for the PUT_ACK's sink, then [`Channel::answer`] with it.
     Acked(RxToken, T),
+    /// The peer is closing the connection, for this cause.
+    Goodbye(u32),
 }
 
 /// A broken rule. It costs the peer its connection.
@@ -37,8 +42,19 @@ pub enum Violation {
         sink: u32,
     },
     TooManyRequests,
-    /// It has taken more from a shared receive queue than its completion queue holds.
+    /// It has taken far more from a shared receive queue than it was promised.
     Overrun,
+    /// It has used this feature, which the terms lack.
+    NotAgreed(Features),
+    TooLarge {
+        size: u32,
+        limit: u32,
+    },
+    Sequence {
+        expected: u64,
+        number: u64,
+    },
+    Unnumbered,
 }
 
 impl fmt::Display for Violation {
@@ -75,39 +91,58 @@ impl fmt::Display for Violation {
             }
             Self::TooManyRequests => f.write_str("more requests outstanding than the queue depth"),
             Self::Overrun => f.write_str("more messages in flight than the queue depth allows"),
+            Self::NotAgreed(features) => write!(f, "use of {features}, which was not agreed"),
+            Self::TooLarge { size, limit } => {
+                write!(f, "message of {size} bytes, where {limit} were agreed")
+            }
+            Self::Sequence { expected, number } => {
+                write!(f, "message number {number} came, but {expected} was next")
+            }
+            Self::Unnumbered => f.write_str("message without its number"),
         }
     }
 }
 
 impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     /// Takes in one message. After an error the only thing left to do is [`Channel::abort`].
-    pub fn receive(&mut self, message: &Message<'_>) -> Result<Received<T>, Violation> {
-        if message.src != self.agreement.peer || message.dst != self.agreement.local {
-            return Err(Violation::Misaddressed);
-        }
+    pub fn receive(
+        &mut self,
+        message: &Message<'_>,
+        now: Instant,
+    ) -> Result<Received<T>, Violation> {
+        self.link.receive(message)?;
         let kind = message.body.kind();
         let credited = match kind {
-            Type::Immediate | Type::PutReq | Type::GetReq => true,
+            Type::Immediate | Type::PutReq | Type::GetReq | Type::PullReq => true,
             Type::Noop => self.credits.noop_is_credited(),
             _ => false,
         };
         self.credits
             .received(message.credits, credited)
             .map_err(Violation::Credits)?;
+        if message.body.header().is_some() {
+            self.timing.lent(now);
+        }
 
         match message.body {
             Body::ConnReq(_) | Body::ConnAck(..) => Err(Violation::Unexpected(kind)),
-            Body::Noop(features) => {
-                if self.agreement.announce {
-                    self.agreement.features = self.agreement.features.with(features);
-                }
+            Body::Signal(Signal::EchoReq { stamp }) => {
+                self.hear_echo_request(stamp);
+                Ok(Received::Handled)
+            }
+            Body::Signal(Signal::EchoRep { stamp, held_micros }) => self
+                .hear_echo(stamp, held_micros, now)
+                .map(|()| Received::Handled),
+            Body::Signal(Signal::Goodbye(cause)) => Ok(Received::Goodbye(cause)),
+            Body::Noop(_) => {
                 if credited {
                     self.broken.note(self.credits.owe());
                 }
                 Ok(Received::Handled)
             }
             Body::Immediate { payload, .. } => {
-                let len = payload.len().try_into().unwrap_or(u16::MAX);
+                let len = payload.len().saturating_add(message.spill as usize);
+                let len = len.try_into().unwrap_or(u16::MAX);
                 Ok(Received::Request(RxToken {
                     slot: None,
                     outline: Outline::Immediate { len },
@@ -117,8 +152,11 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             Body::GetReq { cookie, .. } => {
                 self.admit(Role::GetSource, cookie, Outline::GetReq(message.order))
             }
+            Body::PullReq { cookie, .. } => {
+                self.admit(Role::PullSink, cookie, Outline::PullReq(message.order))
+            }
             Body::PutAck { source, cookie, .. } => {
-                let (index, slot) = self.awaiting(Role::PutSource, kind, source)?;
+                let (index, slot) = self.awaiting(Role::PutSource, kind, source, now)?;
                 let item = slot.item.take().ok_or(Violation::Cookie(kind, source))?;
                 slot.stage = Stage::Lent;
                 slot.peer_cookie = cookie;
@@ -132,7 +170,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                 kind: ending,
                 cookie,
                 status,
-            } => self.end(ending, kind, cookie, status),
+            } => self.end(ending, kind, cookie, status, now),
         }
     }
 
@@ -156,9 +194,11 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         role: Role,
         kind: Type,
         cookie: Cookie,
+        now: Instant,
     ) -> Result<(Index, &mut Slot<T>), Violation> {
         slots::named(&mut self.slots, cookie)
             .filter(|(_, slot)| slot.role == role && slot.stage == Stage::Awaiting)
+            .inspect(|(index, _)| self.timing.answered(*index, now))
             .ok_or(Violation::Cookie(kind, cookie))
     }
 
@@ -168,26 +208,29 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         kind: Type,
         cookie: Cookie,
         status: i32,
+        now: Instant,
     ) -> Result<Received<T>, Violation> {
         let role = match ending {
             Ending::PutNak => Role::PutSource,
             Ending::PutDone => Role::PutSink,
             Ending::GetDone => Role::GetSink,
+            Ending::PullDone => Role::PullSource,
         };
-        let short_is_safe = self.agreement.features.has(Features::SHORT_GET);
-        let (index, slot) = self.awaiting(role, kind, cookie)?;
+        let short_is_safe = self.link.terms.has(Features::SHORT_GET);
+        let (index, slot) = self.awaiting(role, kind, cookie, now)?;
         let sink = slot.len;
         slot.outcome = match (ending, Errno::check(status)) {
             (_, Err(errno)) => Err(Failure(errno, Health::RemoteError)),
             (Ending::PutNak, Ok(_)) => Ok(0),
             (_, Ok(count)) if count == sink => Ok(count),
+            (Ending::PullDone, Ok(count)) if count < sink => Ok(count),
             (Ending::GetDone, Ok(0)) => Ok(0),
             (Ending::GetDone, Ok(count)) if count < sink && short_is_safe => Ok(count),
             // The C driver reports a short reply's length, but does not write it.
             (Ending::GetDone, Ok(count)) if count < sink => Err(Failure::blameless(Errno::EIO)),
             (_, Ok(count)) => return Err(Violation::Count { kind, count, sink }),
         };
-        slot.stage = if role.is_sink() {
+        slot.stage = if role.is_target() {
             Stage::Filled
         } else {
             Stage::Settled

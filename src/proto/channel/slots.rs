@@ -13,22 +13,24 @@ pub(super) enum Stage {
     Free,
     /// Waits for the holder of its token, who may take as long as it likes.
     Lent,
-    /// Queued to send IMMEDIATE, PUT_REQ or GET_REQ.
+    /// Queued to send IMMEDIATE, PUT_REQ, GET_REQ or PULL_REQ.
     Request,
     /// Queued to send PUT_ACK.
     Offer,
     /// Waits for the peer.
     Awaiting,
-    /// Queued to write.
+    /// Queued to write or read.
     Write,
-    /// Waits for some of its writes to complete before it posts more.
+    /// Waits for some of those to complete before it posts more.
     Writing,
-    /// Queued to send PUT_NAK, PUT_DONE or GET_DONE with this status.
+    /// Queued to send PUT_NAK or a DONE with this status.
     Report(i32),
-    /// A sink that has its answer, and waits for its own SEND to complete.
+    /// Its data has moved, or is being read, and it waits for what it has posted to complete.
     Filled,
     /// Queued to invalidate its key.
     Revoke,
+    /// A pull sink that has its data, and waits for any invalidation to complete.
+    Fetched,
     /// Has posted all it will, and waits for the completions.
     Settled,
     Finished,

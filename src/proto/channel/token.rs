@@ -7,8 +7,6 @@ use crate::base::errno::Errno;
 use crate::proto::wire::{Descriptor, Outline};
 
 /// The right to answer one received message, once its buffer is posted again.
-///
-/// Its methods take the `bytes` of that message.
 #[derive(Debug)]
 #[must_use]
 pub struct RxToken {
@@ -19,11 +17,11 @@ pub struct RxToken {
 
 /// What becomes of a request that LNet has looked at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Delivery<'a> {
+pub enum Delivery {
     /// No data moves, and the peer is given this status.
     Decline(Result<(), Errno>),
-    /// LNet gets these bytes, or an error if it wants more than came.
-    Copy(Result<&'a [u8], Errno>),
+    /// LNet gets this much of the payload, or an error if it wants more than came.
+    Copy(Result<u32, Errno>),
     /// Data moves by RDMA: see [`RxToken::bulk`].
     Bulk,
 }
@@ -34,6 +32,8 @@ pub enum Bulk<'a> {
     Sink,
     /// A source for the peer's sink.
     Source(Descriptor<'a>),
+    /// A sink that reads the peer's source.
+    Pull(Descriptor<'a>),
 }
 
 impl RxToken {
@@ -42,24 +42,33 @@ impl RxToken {
         self.slot.is_some()
     }
 
+    /// Whether it is for LNet to answer: all but a PUT_ACK.
+    pub(super) fn is_lnets(&self) -> bool {
+        !matches!(self.outline, Outline::PutAck(_))
+    }
+
     /// `wanted` is the bytes that LNet will move, or `None` if nothing matched the request.
-    pub fn delivery<'a>(&self, bytes: &'a [u8], wanted: Option<u32>) -> Delivery<'a> {
+    pub fn delivery(&self, wanted: Option<u32>) -> Delivery {
         match (self.outline, wanted) {
             (Outline::GetReq(_), None) => Delivery::Decline(Err(Errno::ENODATA)),
             (_, None | Some(0)) => Delivery::Decline(Ok(())),
-            (Outline::Immediate { .. }, Some(len)) => {
-                let payload = self.outline.payload(bytes).unwrap_or_default();
-                Delivery::Copy(payload.get(..len as usize).ok_or(Errno::EPROTO))
-            }
+            (Outline::Immediate { len }, Some(wanted)) => Delivery::Copy(
+                (wanted <= len.into())
+                    .then_some(wanted)
+                    .ok_or(Errno::EPROTO),
+            ),
             _ => Delivery::Bulk,
         }
     }
 
-    /// What a transfer of up to `len` bytes needs, and the bytes that will move.
+    /// What a transfer of up to `len` bytes needs, and how many will move. `bytes` are the message's.
     pub fn bulk<'a>(&self, bytes: &'a [u8], len: u32) -> Result<(Bulk<'a>, u32), Errno> {
-        match (self.outline, self.outline.sink(bytes)) {
+        match (self.outline, self.outline.descriptor(bytes)) {
             (Outline::PutReq, _) => Ok((Bulk::Sink, len)),
             (Outline::GetReq(_), Some(sink)) => Ok((Bulk::Source(sink), len)),
+            (Outline::PullReq(_), Some(source)) if len <= source.total() => {
+                Ok((Bulk::Pull(source), len))
+            }
             // The sink may want less than was offered, but never more.
             (Outline::PutAck(_), Some(sink)) => match sink.total() {
                 total if total <= len => Ok((Bulk::Source(sink), total)),

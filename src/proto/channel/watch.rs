@@ -126,6 +126,16 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             .min_by_key(|pending| pending.deadline)
     }
 
+    /// Whether any transfer is waiting for the peer or the adapter.
+    pub fn is_busy(&self) -> bool {
+        self.transfers().next().is_some()
+    }
+
+    /// Whether the adapter has yet to confirm a message that carries no transfer.
+    pub fn has_noop_in_flight(&self) -> bool {
+        self.noops > 0
+    }
+
     pub fn census(&self) -> Census {
         let is_active = |pending: &Pending| matches!(pending.wait, Wait::Completion | Wait::Answer);
         let active = self.transfers().filter(is_active).count();
@@ -155,14 +165,16 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         self.keepalive_due = true;
     }
 
-    /// Ends every transfer. The device must have stopped, and a sink's key must be made dead
+    /// Ends every transfer. The device must have stopped, and a target's key must be made dead
     /// before its pages are released.
     pub fn abort(mut self, loss: Loss) -> impl Iterator<Item = Finished<T>> {
         (0..self.slots.len()).filter_map(move |index| {
             let wait = self.wait_of(self.slots.get(index)?);
             let slot = self.slots.get_mut(index)?;
             let answered = match slot.stage {
-                Stage::Filled | Stage::Revoke | Stage::Settled => slot.role.is_sink(),
+                Stage::Revoke | Stage::Fetched => true,
+                Stage::Filled | Stage::Settled => slot.role.is_target(),
+                Stage::Report(_) => slot.role == Role::PullSink,
                 _ => false,
             };
             let outcome = match wait {

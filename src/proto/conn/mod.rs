@@ -14,6 +14,7 @@
 //! agree. `S` is the channel's slots, and `Q` a queue of the caller's messages.
 
 mod cm;
+mod liveness;
 mod session;
 
 use super::channel::{Channel, Clock, Loss, Request, Slot, Wait};
@@ -26,6 +27,7 @@ use crate::base::fifo::Fifo;
 use crate::base::time::{Instant, Span};
 pub use cm::{Action, Call, Ends};
 use core::ops::DerefMut;
+pub use liveness::EchoTimeout;
 pub use session::{Local, Remains, Session, Tx, TOO_LATE};
 
 /// The connection manager times resolution itself, but delivers its verdicts one at a time, behind
@@ -65,10 +67,15 @@ pub struct Closed {
 impl Closed {
     /// Whether nothing is wrong, or another attempt is expected to put it right.
     pub fn is_routine(&self) -> bool {
-        !self.reason.is_error()
+        !self.reason.is_trouble()
             || self
                 .reaction
                 .is_some_and(|reaction| reaction != Reaction::GiveUp)
+    }
+
+    /// Whether the peer only wants to be asked for less.
+    pub fn is_negotiation(&self) -> bool {
+        matches!(self.reaction, Some(Reaction::Lower(_)))
     }
 }
 
@@ -198,7 +205,7 @@ impl<S, Q> Conn<S, Q> {
 impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
     /// The first half of [`Action::Establish`]. `slots` is as [`Channel::new`] wants it.
     pub fn prepare(&mut self, agreement: Agreement, local: Local, slots: S, now: Instant) {
-        self.session = Some(Session::new(self.side(), agreement, local, slots, now));
+        self.session = Some(Session::new(agreement, local, slots, now));
     }
 
     /// Says when to call again, or else what is overdue. A [`Session::pump`] should follow, for

@@ -2,8 +2,10 @@
 
 //! An established connection: when its channel may speak, what waits for it, and how that ends.
 
+use super::liveness::{EchoTimeout, Liveness, Verdict};
 use crate::base::errno::Errno;
 use crate::base::fifo::Fifo;
+use crate::base::queues::Fault;
 use crate::base::time::{Instant, Span};
 use crate::proto::channel::{
     Answer, Channel, Clock, Finished, Limits, Pending, Received, Request, RxToken, Slot, Stall,
@@ -12,9 +14,8 @@ use crate::proto::channel::{
 use crate::proto::handshake::Agreement;
 use crate::proto::invariant::Invariant;
 use crate::proto::outcome::Failure;
-use crate::proto::phase::Side;
 use crate::proto::reason::Reason;
-use crate::proto::wire::{Cookie, Features, Message};
+use crate::proto::wire::{Cookie, Features, Message, Trailer};
 use core::ops::DerefMut;
 
 /// How the answer to a peer's message ends if its connection has closed meanwhile.
@@ -35,7 +36,7 @@ pub trait Tx {
 #[derive(Clone, Copy, Debug)]
 pub struct Local {
     pub limits: Limits,
-    pub features: Features,
+    pub trailer: Trailer,
     pub iwarp: bool,
 }
 
@@ -50,6 +51,7 @@ pub struct Session<S, Q> {
     /// Nothing may be sent until the peer's first message has come.
     mute: bool,
     last_alive: Instant,
+    liveness: Liveness,
 }
 
 impl<S, Q> Session<S, Q> {
@@ -71,6 +73,11 @@ impl<S, Q> Session<S, Q> {
         (self.last_alive, self.mute) = (now, false);
     }
 
+    /// Whether the peer has disconnected, so that [`Session::handle_empty`] ends the connection.
+    pub fn is_draining(&self) -> bool {
+        self.draining
+    }
+
     /// The completion queue is empty, and all that it gave has been handled.
     pub fn handle_empty(&self) -> Result<(), Reason> {
         if self.draining {
@@ -79,10 +86,19 @@ impl<S, Q> Session<S, Q> {
         Ok(())
     }
 
-    /// A work request has failed with this `enum ib_wc_status`.
-    pub fn handle_failure(&self, status: u32) -> Reason {
+    pub fn handle_failure(&self, fault: Fault) -> Reason {
         // On iWARP the peer's disconnect flushes our queues before it is reported.
-        Reason::of_completion(status, self.draining || self.iwarp)
+        Reason::of_fault(fault, self.draining || self.iwarp)
+    }
+
+    /// How long the peer has been found silent, with work outstanding.
+    pub fn silence(&self) -> Span {
+        self.liveness.silence()
+    }
+
+    /// Whether work has begun that needs [`Session::handle_tick`] within [`EchoTimeout::tick`].
+    pub fn take_wakeup(&mut self) -> bool {
+        self.liveness.take_wakeup()
     }
 
     pub(super) fn drain(&mut self) {
@@ -91,37 +107,37 @@ impl<S, Q> Session<S, Q> {
 }
 
 impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
-    pub(super) fn new(
-        side: Side,
-        agreement: Agreement,
-        local: Local,
-        slots: S,
-        now: Instant,
-    ) -> Self {
-        // A CONNREQ has no room for our features, so they follow in a NOOP.
-        let greeting = match side {
-            Side::Dialled if agreement.announce => local.features,
-            _ => Features::NONE,
-        };
+    pub(super) fn new(agreement: Agreement, local: Local, slots: S, now: Instant) -> Self {
+        let channel = Channel::new(agreement, local.limits, slots, local.trailer, now);
         Self {
-            channel: Channel::new(agreement, local.limits, slots, greeting, now),
             backlog: Q::default(),
             iwarp: local.iwarp,
             draining: false,
             // On iWARP the dialler must speak first: data on the heels of the acceptance ends the
             // attempt. Only a dialler that greets can be waited for.
-            mute: local.iwarp && side == Side::Accepted && agreement.announce,
+            mute: local.iwarp && channel.awaits_greeting(),
             last_alive: now,
+            liveness: Liveness::default(),
+            channel,
         }
     }
 
-    pub(super) fn probe(&mut self) {
+    /// Makes a NOOP due, unless something else leaves first.
+    pub fn probe(&mut self) {
         self.channel.probe();
+    }
+
+    /// An acceptor's terms may be yet to come, so it watches from the start.
+    fn watch(&mut self, expects: bool, now: Instant) {
+        if self.channel.terms().has(Features::ECHO) || self.channel.awaits_greeting() {
+            self.liveness.work(expects, now);
+        }
     }
 
     /// Queues a message for [`Session::pump`]. Its deadline runs from now.
     pub fn submit(&mut self, mut tx: Q::Node, now: Instant) {
         tx.set_queued(now);
+        self.watch(true, now);
         self.backlog.push(tx);
     }
 
@@ -149,11 +165,65 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
 
     /// See [`Channel::completed`].
     pub fn handle_sent(&mut self, tag: Tag, clock: Clock) -> Option<&mut Q::Node> {
+        if !tag.is_noop() {
+            self.liveness.progress();
+        }
         self.channel.completed(tag, clock)
     }
 
-    pub fn handle_message(&mut self, message: &Message<'_>) -> Result<Received<Q::Node>, Reason> {
-        self.channel.receive(message).map_err(Reason::Protocol)
+    /// Never gives [`Received::Goodbye`], which is a reason to close.
+    pub fn handle_message(
+        &mut self,
+        message: &Message<'_>,
+        now: Instant,
+    ) -> Result<Received<Q::Node>, Reason> {
+        self.liveness.heard();
+        match self.channel.receive(message, now) {
+            Ok(Received::Goodbye(cause)) => Err(Reason::Goodbye(cause)),
+            received => received.map_err(Reason::Protocol),
+        }
+    }
+
+    /// Tells the peer why the connection is about to close, if it can, and says whether it has.
+    pub fn say_goodbye(
+        &mut self,
+        wire: &mut impl Transmit<Q::Node>,
+        reason: Reason,
+        clock: Clock,
+    ) -> bool {
+        let cause = reason.cause_index() as u32;
+        reason.is_deliberate() && !self.draining && self.channel.say_goodbye(wire, cause, clock)
+    }
+
+    /// Makes an echo due, or finds the peer silent. Says when to call again, if there is work.
+    ///
+    /// `listening` says whether all that the peer has sent would have been seen by now.
+    pub fn handle_tick(
+        &mut self,
+        timeout: EchoTimeout,
+        listening: impl FnOnce() -> bool,
+        now: Instant,
+    ) -> Result<Option<Instant>, Reason> {
+        if self.liveness.next_tick(timeout).is_some_and(|at| at <= now) {
+            let busy = self.channel.is_busy() || !self.backlog.is_empty();
+            let asked = self.channel.last_asked();
+            match self.liveness.tick(timeout, busy, asked, listening, now) {
+                // It turned out to have no echoes.
+                _ if !self.channel.terms().has(Features::ECHO) => {
+                    self.liveness = Liveness::default()
+                }
+                Verdict::Nothing => {}
+                Verdict::Ask => self.channel.ask_echo(),
+                Verdict::Silent(waited) => {
+                    let acknowledged = !self.channel.has_noop_in_flight();
+                    return Err(Reason::Silent {
+                        waited,
+                        acknowledged,
+                    });
+                }
+            }
+        }
+        Ok(self.liveness.next_tick(timeout))
     }
 
     /// Gives back a message that the token has no use for, and how to fail it.
@@ -163,6 +233,9 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         answer: Answer<Q::Node>,
         clock: Clock,
     ) -> Option<(Q::Node, Failure)> {
+        if token.needs_reply() {
+            self.watch(false, clock.now);
+        }
         let unused = self.channel.answer(token, answer, clock)?;
         Some((unused, Failure::blameless(Errno::EPROTO)))
     }

@@ -74,9 +74,14 @@ impl Credits {
         }
     }
 
+    /// Whether so much is owed that it should not wait for traffic.
+    pub fn is_return_due(&self) -> bool {
+        self.owed >= self.mark
+    }
+
     /// Whether a NOOP should leave, given that nothing else can and `noops` are uncompleted.
     pub fn noop_due(&self, prompted: bool, noops: u8) -> bool {
-        (prompted || self.owed >= self.mark)
+        (prompted || self.is_return_due())
             && match self.version {
                 Version::V1 => v1::may_noop(self, noops),
                 Version::V2 => v2::may_noop(noops),

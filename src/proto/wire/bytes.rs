@@ -116,11 +116,11 @@ pub enum Signedness {
     Signed,
 }
 
-/// Sums `head` and then `tail`, reading the checksum field as zero. Never gives zero.
-pub fn checksum(head: &[u8], tail: &[u8], signedness: Signedness) -> u32 {
+/// Sums a whole message, reading the checksum field as zero. Never gives zero.
+pub fn checksum(bytes: impl IntoIterator<Item = u8>, signedness: Signedness) -> u32 {
     let field = CHECKSUM_AT..CHECKSUM_AT + 4;
-    let bytes = head.iter().chain(tail).enumerate();
-    let sum = bytes.fold(0u32, |sum, (at, &byte)| {
+    let bytes = bytes.into_iter().enumerate();
+    let sum = bytes.fold(0u32, |sum, (at, byte)| {
         sum.rotate_left(1).wrapping_add(match signedness {
             _ if field.contains(&at) => 0,
             Signedness::Unsigned => u32::from(byte),
@@ -128,4 +128,15 @@ pub fn checksum(head: &[u8], tail: &[u8], signedness: Signedness) -> u32 {
         })
     });
     sum.max(1)
+}
+
+/// The checksum of `first` and of `spill` bytes from `more`.
+pub(super) fn sum_of<'a, 'b>(
+    first: impl IntoIterator<Item = &'b u8>,
+    more: impl Iterator<Item = &'a [u8]>,
+    spill: u32,
+    signedness: Signedness,
+) -> u32 {
+    let more = more.flatten().take(spill as usize);
+    checksum(first.into_iter().copied().chain(more.copied()), signedness)
 }

@@ -2,6 +2,7 @@
 
 //! Turning a peer's bytes into a message that is well formed, or saying why they are not.
 
+use super::bytes::sum_of;
 use super::*;
 use crate::proto::nid::{Incarnation, Nid};
 use core::fmt;
@@ -24,6 +25,8 @@ pub enum Malformed {
     FragRange,
     /// The LNet header is of a type or length that this message cannot carry.
     Header(Type),
+    /// A value in the trailer is cut short, or has the wrong length for its type.
+    Trailer,
 }
 
 impl fmt::Display for Malformed {
@@ -35,6 +38,7 @@ impl fmt::Display for Malformed {
             Self::Length { claimed, received } => {
                 write!(f, "message claims {claimed} bytes but {received} arrived")
             }
+            Self::Trailer => f.write_str("bad value in the trailer"),
             Self::Checksum => f.write_str("bad checksum"),
             Self::AnySource => f.write_str("wildcard source NID"),
             Self::Type(code) => write!(f, "unknown message type {code:#x}"),
@@ -54,28 +58,43 @@ impl fmt::Display for Malformed {
 impl<'a> Message<'a> {
     /// Decodes what arrived. Bytes past the message's own length are ignored.
     pub fn decode(received: &'a [u8]) -> Result<Self, Malformed> {
+        Self::decode_chain(received, core::iter::empty())
+    }
+
+    /// Decodes what arrived in one buffer and then in `more`, which only a payload may reach into.
+    pub fn decode_chain<'b>(
+        received: &'a [u8],
+        more: impl Iterator<Item = &'b [u8]> + Clone,
+    ) -> Result<Self, Malformed> {
         let short = Malformed::Short(received.len());
         let magic = Reader::new(received, Order::Little).u32().ok_or(short)?;
         let order = Order::of(received, MAGIC).ok_or(Malformed::Magic(magic))?;
 
         let mut reader = Reader::new(received.get(4..).ok_or(short)?, order);
         let version = reader.u16().ok_or(short)?;
-        let version = Version::from_wire(version).ok_or(Malformed::Version(version))?;
+        let numbered = version == NUMBERED;
+        let version = Version::from_wire(version)
+            .or(numbered.then_some(Version::V2))
+            .ok_or(Malformed::Version(version))?;
         let &[code, credits] = reader.array().ok_or(short)?;
         let claimed = reader.u32().ok_or(short)?;
         let sum = reader.u32().ok_or(short)?;
         let src = reader.endpoint().ok_or(short)?;
         let dst = reader.endpoint().ok_or(short)?;
 
-        let too_long = Malformed::Length {
-            claimed,
-            received: received.len(),
-        };
-        let bytes = received.get(..claimed as usize).ok_or(too_long)?;
+        let bytes = received.get(..claimed as usize).unwrap_or(received);
+        let spill = claimed.saturating_sub(bytes.len() as u32);
+        if spill > 0 {
+            let add = |len: usize, part: &[u8]| len.saturating_add(part.len());
+            let received = more.clone().fold(received.len(), add);
+            if claimed as usize > received {
+                return Err(Malformed::Length { claimed, received });
+            }
+        }
         let short = Malformed::Short(bytes.len());
         reader.rest = bytes.get(HEADER_SIZE..).ok_or(short)?;
 
-        let sums_to = |signedness| checksum(bytes, &[], signedness) == sum;
+        let sums_to = |signedness| sum_of(bytes, more.clone(), spill, signedness) == sum;
         if sum != 0 && !sums_to(Signedness::Unsigned) && !sums_to(Signedness::Signed) {
             return Err(Malformed::Checksum);
         }
@@ -83,8 +102,15 @@ impl<'a> Message<'a> {
             return Err(Malformed::AnySource);
         }
         let kind = Type::from_wire(code).ok_or(Malformed::Type(code))?;
+        if spill > 0 && kind != Type::Immediate {
+            let received = bytes.len();
+            return Err(Malformed::Length { claimed, received });
+        }
+        if numbered && matches!(kind, Type::ConnReq | Type::ConnAck) {
+            return Err(Malformed::Version(NUMBERED));
+        }
         let body = reader.body(kind, short)?;
-        if !body.carries_its_header() {
+        if !body.carries_its_header(spill) {
             return Err(Malformed::Header(kind));
         }
         Ok(Self {
@@ -92,21 +118,29 @@ impl<'a> Message<'a> {
             version,
             credits,
             summed: sum != 0,
+            numbered,
             src,
             dst,
             body,
+            spill,
         })
     }
 }
 
 impl Body<'_> {
     /// LNet trusts us on this: with the wrong pairing it would move data the wrong way.
-    fn carries_its_header(&self) -> bool {
+    fn carries_its_header(&self, spill: u32) -> bool {
+        let brings_data = |header: &LnetHeader<'_>| {
+            matches!(header.kind(), Some(LnetType::Put | LnetType::Reply))
+                && header.payload_len() <= MAX_PAYLOAD
+        };
         match self {
-            Self::Immediate { header, payload } => header.payload_len() as usize <= payload.len(),
-            Self::PutReq { header, .. } => {
-                matches!(header.kind(), Some(LnetType::Put | LnetType::Reply))
-                    && header.payload_len() <= MAX_PAYLOAD
+            Self::Immediate { header, payload } => {
+                header.payload_len().saturating_sub(spill) as usize <= payload.len()
+            }
+            Self::PutReq { header, .. } => brings_data(header),
+            Self::PullReq { header, source, .. } => {
+                brings_data(header) && header.payload_len() == source.total()
             }
             Self::GetReq { header, .. } => {
                 header.kind() == Some(LnetType::Get) && header.payload_len() == 0
@@ -130,13 +164,6 @@ impl<'a> Reader<'a> {
             max_frags: self.u16()?,
             max_message: self.u32()?,
         })
-    }
-
-    fn features(&mut self) -> Features {
-        match (self.array(), self.u32()) {
-            (Some(&TRAILER_TAG), Some(bits)) => Features(bits),
-            _ => Features::NONE,
-        }
     }
 
     /// Cookies are opaque, so never swapped.
@@ -184,8 +211,16 @@ impl<'a> Reader<'a> {
     fn body(&mut self, kind: Type, short: Malformed) -> Result<Body<'a>, Malformed> {
         Ok(match kind {
             Type::ConnReq => Body::ConnReq(self.params().ok_or(short)?),
-            Type::ConnAck => Body::ConnAck(self.params().ok_or(short)?, self.features()),
-            Type::Noop => Body::Noop(self.features()),
+            Type::ConnAck => Body::ConnAck(self.params().ok_or(short)?, Trailer::decode(self)?),
+            Type::Noop => Body::Noop(Trailer::decode(self)?),
+            Type::EchoReq => Body::Signal(Signal::EchoReq {
+                stamp: self.u64().ok_or(short)?,
+            }),
+            Type::EchoRep => Body::Signal(Signal::EchoRep {
+                stamp: self.u64().ok_or(short)?,
+                held_micros: self.u32().ok_or(short)?,
+            }),
+            Type::Goodbye => Body::Signal(Signal::Goodbye(self.u32().ok_or(short)?)),
             Type::Immediate => Body::Immediate {
                 header: LnetHeader(self.array().ok_or(short)?),
                 payload: self.rest,
@@ -204,6 +239,12 @@ impl<'a> Reader<'a> {
                 cookie: self.cookie().ok_or(short)?,
                 sink: self.descriptor(short)?,
             },
+            Type::PullReq => Body::PullReq {
+                header: LnetHeader(self.array().ok_or(short)?),
+                cookie: self.cookie().ok_or(short)?,
+                source: self.descriptor(short)?,
+            },
+            Type::PullDone => self.end(Ending::PullDone).ok_or(short)?,
             Type::PutNak => self.end(Ending::PutNak).ok_or(short)?,
             Type::PutDone => self.end(Ending::PutDone).ok_or(short)?,
             Type::GetDone => self.end(Ending::GetDone).ok_or(short)?,

@@ -2,7 +2,7 @@
 
 //! Turning a message into bytes.
 
-use super::bytes::Writer;
+use super::bytes::{sum_of, Writer};
 use super::*;
 
 impl Message<'_> {
@@ -10,6 +10,15 @@ impl Message<'_> {
     ///
     /// The length field and the checksum cover the payload, which the caller sends next.
     pub fn encode(&self, out: &mut [u8]) -> Option<usize> {
+        self.encode_chain(out, core::iter::empty())
+    }
+
+    /// Likewise, for a payload whose [`Message::spill`] is in `more`.
+    pub fn encode_chain<'b>(
+        &self,
+        out: &mut [u8],
+        more: impl Iterator<Item = &'b [u8]>,
+    ) -> Option<usize> {
         let mut writer = Writer::new(out, HEADER_SIZE, self.order);
         writer.body(&self.body)?;
         let head = writer.at;
@@ -17,16 +26,22 @@ impl Message<'_> {
 
         writer.at = 0;
         writer.u32(MAGIC)?;
-        writer.u16(self.version as u16)?;
+        writer.u16(if self.numbered {
+            NUMBERED
+        } else {
+            self.version as u16
+        })?;
         writer.slice(&[self.body.kind() as u8, self.credits])?;
-        writer.u32(head.checked_add(payload.len())?.try_into().ok()?)?;
+        let len = u32::try_from(head.checked_add(payload.len())?).ok()?;
+        writer.u32(len.checked_add(self.spill)?)?;
         writer.u32(0)?;
         for end in [self.src, self.dst] {
             writer.u64(end.nid.0)?;
             writer.u64(end.stamp.0)?;
         }
         if self.summed {
-            let sum = checksum(out.get(..head)?, payload, Signedness::Unsigned);
+            let first = out.get(..head)?.iter().chain(payload);
+            let sum = sum_of(first, more, self.spill, Signedness::Unsigned);
             Writer::new(out, CHECKSUM_AT, self.order).u32(sum)?;
         }
         Some(head)
@@ -40,12 +55,8 @@ impl Writer<'_> {
         self.u32(params.max_message)
     }
 
-    fn features(&mut self, features: Features) -> Option<()> {
-        if features != Features::NONE {
-            self.slice(&TRAILER_TAG)?;
-            self.u32(features.0)?;
-        }
-        Some(())
+    fn trailer(&mut self, trailer: Option<Trailer>) -> Option<()> {
+        trailer.map_or(Some(()), |trailer| trailer.encode(self))
     }
 
     fn cookie(&mut self, cookie: Cookie) -> Option<()> {
@@ -64,11 +75,17 @@ impl Writer<'_> {
     fn body(&mut self, body: &Body<'_>) -> Option<()> {
         match body {
             Body::ConnReq(params) => self.params(params),
-            Body::ConnAck(params, features) => {
+            Body::ConnAck(params, trailer) => {
                 self.params(params)?;
-                self.features(*features)
+                self.trailer(*trailer)
             }
-            Body::Noop(features) => self.features(*features),
+            Body::Noop(trailer) => self.trailer(*trailer),
+            Body::Signal(Signal::EchoReq { stamp }) => self.u64(*stamp),
+            Body::Signal(Signal::EchoRep { stamp, held_micros }) => {
+                self.u64(*stamp)?;
+                self.u32(*held_micros)
+            }
+            Body::Signal(Signal::Goodbye(cause)) => self.u32(*cause),
             Body::Immediate { header, .. } => self.slice(header.0),
             Body::PutReq { header, cookie } => {
                 self.slice(header.0)?;
@@ -86,11 +103,16 @@ impl Writer<'_> {
             Body::GetReq {
                 header,
                 cookie,
-                sink,
+                sink: memory,
+            }
+            | Body::PullReq {
+                header,
+                cookie,
+                source: memory,
             } => {
                 self.slice(header.0)?;
                 self.cookie(*cookie)?;
-                self.descriptor(sink)
+                self.descriptor(memory)
             }
             Body::End { cookie, status, .. } => {
                 self.cookie(*cookie)?;

@@ -7,6 +7,7 @@ mod decode;
 mod encode;
 mod outline;
 mod reject;
+mod trailer;
 
 use super::nid::Endpoint;
 use crate::base::frags::{Frag, RemoteKey};
@@ -15,26 +16,30 @@ pub use bytes::{checksum, Order, Signedness};
 pub use decode::Malformed;
 pub use outline::Outline;
 pub use reject::{Reject, Why};
+pub use trailer::{Features, Trailer};
 
 const MAGIC: u32 = 0x0be9_1b91;
 /// Starts every protocol's messages when their sender knows no better one.
 const LNET_MAGIC: u32 = 0x4572_6963;
-/// Marks a trailer as ours; nothing is enabled without it.
-const TRAILER_TAG: [u8; 8] = *b"o2ib-rs1";
+/// In the version field: version 2, with the message's number added to the receiver's incarnation.
+const NUMBERED: u16 = 0x5312;
 
 const HEADER_SIZE: usize = 48;
+const TYPE_AT: usize = 6;
 const CHECKSUM_AT: usize = 12;
 const FRAG_SIZE: usize = 12;
 
-/// The size of every receive buffer.
+/// The largest message that every peer can receive.
 pub const MAX_MESSAGE: usize = 4096;
+/// The largest that we ever agree to: 32 KiB of data, and room for an RPC's header.
+pub const MAX_EAGER: usize = 9 * MAX_MESSAGE;
 pub const LNET_HEADER_SIZE: usize = 72;
-/// The most payload that fits in a message.
-pub const MAX_IMMEDIATE: usize = MAX_MESSAGE - HEADER_SIZE - LNET_HEADER_SIZE;
+/// Where an IMMEDIATE's payload begins.
+pub const PAYLOAD_AT: usize = HEADER_SIZE + LNET_HEADER_SIZE;
 /// The most that one transfer moves.
 pub const MAX_PAYLOAD: u32 = 1 << 20;
 pub const MAX_FRAGS: u16 = 257;
-/// The longest message we send, less any payload: a GET_REQ of one fragment.
+/// The longest message we send, less any payload: a GET_REQ or PULL_REQ of one fragment.
 pub const MAX_HEAD: usize = 148;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,13 +69,19 @@ pub enum Type {
     PutDone = 0xd5,
     GetReq = 0xd6,
     GetDone = 0xd7,
+    PullReq = 0xe0,
+    PullDone = 0xe1,
+    EchoReq = 0xe2,
+    EchoRep = 0xe3,
+    Goodbye = 0xe4,
 }
 
 impl Type {
     fn from_wire(code: u8) -> Option<Self> {
         use Type::*;
         [
-            Immediate, Noop, PutReq, PutNak, PutAck, PutDone, GetReq, GetDone, ConnReq, ConnAck,
+            Immediate, Noop, PutReq, PutNak, PutAck, PutDone, GetReq, GetDone, PullReq, PullDone,
+            EchoReq, EchoRep, Goodbye, ConnReq, ConnAck,
         ]
         .into_iter()
         .find(|kind| *kind as u8 == code)
@@ -88,16 +99,43 @@ impl Type {
             Self::PutDone => "PUT_DONE",
             Self::GetReq => "GET_REQ",
             Self::GetDone => "GET_DONE",
+            Self::PullReq => "PULL_REQ",
+            Self::PullDone => "PULL_DONE",
+            Self::EchoReq => "ECHO_REQ",
+            Self::EchoRep => "ECHO_REP",
+            Self::Goodbye => "GOODBYE",
+        }
+    }
+
+    /// What must be agreed before it is sent.
+    pub fn needs(self) -> Features {
+        match self {
+            Self::PullReq | Self::PullDone => Features::PULL,
+            Self::EchoReq | Self::EchoRep => Features::ECHO,
+            Self::Goodbye => Features::GOODBYE,
+            _ => Features::NONE,
         }
     }
 }
 
-/// The three messages that end a transfer with a status.
+/// The messages that end a transfer with a status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     PutNak,
     PutDone,
     GetDone,
+    PullDone,
+}
+
+/// The messages that are about the connection itself. For flow control they are NOOPs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    /// The stamp means something only to its sender.
+    EchoReq { stamp: u64 },
+    /// With how long the sender's LNet has lately been holding the receiver's messages.
+    EchoRep { stamp: u64, held_micros: u32 },
+    /// With the sender's cause, as a place in [`super::reason::CAUSES`].
+    Goodbye(u32),
 }
 
 /// Names a transfer to the side that chose it. The other side only echoes it.
@@ -110,26 +148,6 @@ pub struct Params {
     pub depth: u16,
     pub max_frags: u16,
     pub max_message: u32,
-}
-
-/// Abilities beyond the C driver's, announced in a tagged trailer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Features(pub u32);
-
-impl Features {
-    pub const NONE: Self = Self(0);
-    /// A reply shorter than a GET_REQ's sink is written in full.
-    pub const SHORT_GET: Self = Self(1);
-    /// A DONE may invalidate the sink's key.
-    pub const REMOTE_INVALIDATE: Self = Self(2);
-
-    pub const fn with(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-
-    pub fn has(self, other: Self) -> bool {
-        self.0 & other.0 == other.0
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -178,7 +196,7 @@ impl LnetHeader<'_> {
     }
 }
 
-/// Where a sink wants its data.
+/// Where a sink wants its data, or where a source has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Descriptor<'a> {
     pub key: RemoteKey,
@@ -213,8 +231,10 @@ impl<'a> Descriptor<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Body<'a> {
     ConnReq(Params),
-    ConnAck(Params, Features),
-    Noop(Features),
+    ConnAck(Params, Option<Trailer>),
+    Noop(Option<Trailer>),
+    Signal(Signal),
+    /// [`Message::spill`] counts the rest of the payload.
     Immediate {
         header: LnetHeader<'a>,
         payload: &'a [u8],
@@ -233,6 +253,11 @@ pub enum Body<'a> {
         cookie: Cookie,
         sink: Descriptor<'a>,
     },
+    PullReq {
+        header: LnetHeader<'a>,
+        cookie: Cookie,
+        source: Descriptor<'a>,
+    },
     /// `status` is a byte count or a negative error number.
     End {
         kind: Ending,
@@ -241,7 +266,7 @@ pub enum Body<'a> {
     },
 }
 
-impl Body<'_> {
+impl<'a> Body<'a> {
     pub fn kind(&self) -> Type {
         match self {
             Self::ConnReq(_) => Type::ConnReq,
@@ -251,18 +276,27 @@ impl Body<'_> {
             Self::PutReq { .. } => Type::PutReq,
             Self::PutAck { .. } => Type::PutAck,
             Self::GetReq { .. } => Type::GetReq,
-            Self::End {
-                kind: Ending::PutNak,
-                ..
-            } => Type::PutNak,
-            Self::End {
-                kind: Ending::PutDone,
-                ..
-            } => Type::PutDone,
-            Self::End {
-                kind: Ending::GetDone,
-                ..
-            } => Type::GetDone,
+            Self::PullReq { .. } => Type::PullReq,
+            Self::Signal(Signal::EchoReq { .. }) => Type::EchoReq,
+            Self::Signal(Signal::EchoRep { .. }) => Type::EchoRep,
+            Self::Signal(Signal::Goodbye(_)) => Type::Goodbye,
+            Self::End { kind, .. } => match kind {
+                Ending::PutNak => Type::PutNak,
+                Ending::PutDone => Type::PutDone,
+                Ending::GetDone => Type::GetDone,
+                Ending::PullDone => Type::PullDone,
+            },
+        }
+    }
+
+    /// The LNet header of a request.
+    pub fn header(&self) -> Option<LnetHeader<'a>> {
+        match *self {
+            Self::Immediate { header, .. }
+            | Self::PutReq { header, .. }
+            | Self::GetReq { header, .. }
+            | Self::PullReq { header, .. } => Some(header),
+            _ => None,
         }
     }
 
@@ -283,7 +317,16 @@ pub struct Message<'a> {
     pub credits: u8,
     /// Whether it carries a checksum.
     pub summed: bool,
+    /// Whether its number is added to the incarnation in `dst`. Only version 2 can be.
+    pub numbered: bool,
     pub src: Endpoint,
     pub dst: Endpoint,
     pub body: Body<'a>,
+    /// The bytes of an IMMEDIATE that lie in further buffers, after [`Body::payload`].
+    pub spill: u32,
+}
+
+/// Whether these bytes, if they are a message at all, ask for an echo.
+pub fn is_echo_request(bytes: &[u8]) -> bool {
+    bytes.get(TYPE_AT) == Some(&(Type::EchoReq as u8))
 }

@@ -5,33 +5,28 @@
 use super::*;
 
 const COOKIE_SIZE: usize = 8;
-const PAYLOAD_AT: usize = HEADER_SIZE + LNET_HEADER_SIZE;
-const GET_SINK_AT: usize = PAYLOAD_AT + COOKIE_SIZE;
+const REQUEST_MEMORY_AT: usize = PAYLOAD_AT + COOKIE_SIZE;
 const PUT_SINK_AT: usize = HEADER_SIZE + 2 * COOKIE_SIZE;
 
 /// What decoding found out about a message that needs an answer. It borrows nothing, and reading
 /// through it neither sums nor checks the message again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outline {
-    Immediate { len: u16 },
+    /// Its payload of `len` bytes begins at [`PAYLOAD_AT`].
+    Immediate {
+        len: u16,
+    },
     PutReq,
     GetReq(Order),
     PutAck(Order),
+    PullReq(Order),
 }
 
 impl Outline {
-    /// An IMMEDIATE's payload, within the `bytes` that it was decoded from.
-    pub fn payload(self, bytes: &[u8]) -> Option<&[u8]> {
-        let Self::Immediate { len } = self else {
-            return None;
-        };
-        bytes.get(PAYLOAD_AT..)?.get(..len.into())
-    }
-
-    /// A GET_REQ's or PUT_ACK's sink, within the `bytes` that it was decoded from.
-    pub fn sink(self, bytes: &[u8]) -> Option<Descriptor<'_>> {
+    /// The peer's memory that the message describes, within the `bytes` that it was decoded from.
+    pub fn descriptor(self, bytes: &[u8]) -> Option<Descriptor<'_>> {
         let (at, order) = match self {
-            Self::GetReq(order) => (GET_SINK_AT, order),
+            Self::GetReq(order) | Self::PullReq(order) => (REQUEST_MEMORY_AT, order),
             Self::PutAck(order) => (PUT_SINK_AT, order),
             Self::Immediate { .. } | Self::PutReq => return None,
         };

@@ -143,12 +143,14 @@ fn a_short_get_reply_is_believed_only_from_a_peer_that_announced_it() {
     let lost = Err(Failure(Errno::EIO, Health::Ok));
     for (announce, count, outcome) in [(false, 100, lost), (false, 0, Ok(0)), (true, 100, Ok(100))]
     {
-        let agreed = Agreement {
-            announce,
-            ..agreement(Version::V2, 8)
+        let trailers = if announce {
+            Trailers::Asked
+        } else {
+            Trailers::None
         };
-        let mut rig = Rig::with(agreed, Features::NONE);
-        rig.hear(0, Body::Noop(Features::SHORT_GET)).unwrap();
+        let mut rig = Rig::with(with_trailers(trailers), FULL);
+        rig.hear(0, Body::Noop(Some(Features::SHORT_GET.into())))
+            .unwrap();
         let cookie = rig.begin(Role::GetSink);
         rig.hear(0, ending(Ending::GetDone, cookie, count)).unwrap();
         assert_eq!(rig.drain(), Some(outcome));
@@ -158,13 +160,13 @@ fn a_short_get_reply_is_believed_only_from_a_peer_that_announced_it() {
 /// Otherwise a busy side may never be believed, and its short replies fail.
 #[test]
 fn the_greeting_goes_first_and_once() {
-    let mut rig = Rig::with(agreement(Version::V2, 8), Features::SHORT_GET);
+    let mut rig = Rig::with(with_trailers(Trailers::Heard(FULL)), Features::SHORT_GET);
     rig.submit(Request::Immediate);
     rig.serve(Request::Get, Answer::Accept((), 100));
     let posted = rig.pump();
     assert_eq!(
         posted[0],
-        Posted::Send(Outgoing::Noop(Features::SHORT_GET), 1)
+        Posted::Send(Outgoing::Noop(Some(Features::SHORT_GET.into())), 1)
     );
     assert_eq!(posted.len(), 4);
     rig.complete();
@@ -187,7 +189,7 @@ fn answers_and_noops_pass_requests_that_lack_credits() {
     assert_eq!(rig.pump(), [noop(4)]);
 
     rig.clock.now = seconds(3);
-    rig.hear(2, Body::Noop(Features::NONE)).unwrap();
+    rig.hear(2, Body::Noop(None)).unwrap();
     let stall = rig.channel.pump(&mut rig.device, rig.clock);
     assert_eq!(stall, Ok(Some(Stall::Ended(Span::secs(3)))));
     assert_eq!(rig.channel.starved(seconds(9)), Span::secs(3));
@@ -199,7 +201,7 @@ fn a_bulk_request_needs_a_reserved_credit_and_an_immediate_overtakes_it() {
     (0..9).for_each(|_| rig.submit(Request::Get));
     assert_eq!(rig.pump().len(), 8);
     rig.complete();
-    rig.hear(8, Body::Noop(Features::NONE)).unwrap();
+    rig.hear(8, Body::Noop(None)).unwrap();
     rig.submit(Request::Immediate);
     assert_eq!(rig.pump(), [Posted::Send(Outgoing::Immediate, 0)]);
     assert_eq!(
@@ -228,7 +230,7 @@ fn concurrent_sends_and_requests_are_limited() {
 fn a_noop_is_not_answered_and_only_version_1_owes_for_it() {
     for (version, owed) in [(Version::V2, 0), (Version::V1, 1)] {
         let mut rig = Rig::with(agreement(version, 8), Features::NONE);
-        rig.hear(0, Body::Noop(Features::NONE)).unwrap();
+        rig.hear(0, Body::Noop(None)).unwrap();
         assert_eq!((rig.pump(), rig.credits()), (vec![], (8, 8, owed)));
     }
 }

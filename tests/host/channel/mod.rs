@@ -3,17 +3,19 @@
 //! One channel, with the test playing its peer, LNet and the device.
 
 mod deadlines;
+mod extensions;
 mod flows;
 mod invariants;
+mod timing;
 mod tokens;
 mod violations;
 
-use crate::support::{agreement, lnet_header, seconds, storage, A, B};
+use crate::support::{agreement, lnet_header, seconds, storage, with_trailers, A, B, FULL};
 use ko2iblnd::base::frags::{Frag, RemoteKey};
 use ko2iblnd::base::queues::PostError;
 use ko2iblnd::base::time::Span;
 use ko2iblnd::proto::channel::*;
-use ko2iblnd::proto::handshake::Agreement;
+use ko2iblnd::proto::handshake::{Agreement, Trailers};
 use ko2iblnd::proto::outcome::Outcome;
 use ko2iblnd::proto::wire::*;
 use std::collections::VecDeque;
@@ -38,6 +40,8 @@ enum Posted {
 #[derive(Default)]
 struct Device {
     posted: Vec<Posted>,
+    /// The number that each message showed.
+    numbers: Vec<Option<u64>>,
     uncompleted: VecDeque<Tag>,
     refusal: Option<PostError>,
     /// How many writes will leave some of their source unposted.
@@ -60,20 +64,24 @@ impl Transmit<()> for Device {
     fn send(
         &mut self,
         tag: Tag,
-        credits: u8,
+        envelope: Envelope<'_>,
         what: Outgoing,
         _: Option<&mut ()>,
     ) -> Result<(), PostError> {
-        self.post(tag, Posted::Send(what, credits))
+        self.post(tag, Posted::Send(what, envelope.credits))?;
+        let message = envelope.message(false, Body::Noop(None));
+        let number = message.dst.stamp.0 - B.stamp.0;
+        self.numbers.push(message.numbered.then_some(number));
+        Ok(())
     }
 
-    fn write(&mut self, tag: Tag, _: &mut ()) -> Result<Written, PostError> {
+    fn rdma(&mut self, tag: Tag, _: &mut ()) -> Result<Moved, PostError> {
         self.post(tag, Posted::Write)?;
         let Some(left) = self.partial_writes.checked_sub(1) else {
-            return Ok(Written::All);
+            return Ok(Moved::All);
         };
         self.partial_writes = left;
-        Ok(Written::Part)
+        Ok(Moved::Part)
     }
 
     fn invalidate(&mut self, tag: Tag, _: &mut ()) -> Result<bool, PostError> {
@@ -124,7 +132,7 @@ fn report(kind: Ending, status: i32, credits: u8) -> Posted {
 }
 
 fn noop(credits: u8) -> Posted {
-    Posted::Send(Outgoing::Noop(Features::NONE), credits)
+    Posted::Send(Outgoing::Noop(None), credits)
 }
 
 impl Rig {
@@ -133,14 +141,22 @@ impl Rig {
         Self::with(agreement(Version::V2, 8), Features::NONE)
     }
 
-    fn with(agreement: Agreement, greeting: Features) -> Self {
+    fn with(agreement: Agreement, ours: impl Into<Trailer>) -> Self {
         let slots = storage(LIMITS.slots(agreement.depth));
         let (now, timeout) = (seconds(0), Span::secs(50));
         Self {
-            channel: Channel::new(agreement, LIMITS, slots, greeting, now),
+            channel: Channel::new(agreement, LIMITS, slots, ours.into(), now),
             device: Device::default(),
             clock: Clock { now, timeout },
         }
+    }
+
+    /// A dialler that has agreed on these `features`, and whose greeting has completed.
+    fn agreed(features: Features) -> Self {
+        let theirs = Trailer { features, ..FULL };
+        let mut rig = Self::with(with_trailers(Trailers::Heard(theirs)), FULL);
+        rig.drain();
+        rig
     }
 
     fn submit(&mut self, request: Request) {
@@ -172,7 +188,7 @@ impl Rig {
     fn hear(&mut self, credits: u8, body: Body<'_>) -> Result<Received<()>, Violation> {
         let mut message = self.channel.agreement().message(credits, false, body);
         (message.src, message.dst) = (B, A);
-        self.channel.receive(&message)
+        self.channel.receive(&message, self.clock.now)
     }
 
     fn hear_request(&mut self, request: Request) -> Result<RxToken, Violation> {
@@ -181,6 +197,11 @@ impl Rig {
         let body = match request {
             Request::Immediate => Body::Immediate { header, payload },
             Request::Put => Body::PutReq { header, cookie },
+            Request::Pull => Body::PullReq {
+                header,
+                cookie,
+                source: sink,
+            },
             Request::Get => Body::GetReq {
                 header,
                 cookie,
@@ -212,10 +233,12 @@ impl Rig {
         match role {
             Role::PutSource => self.submit(Request::Put),
             Role::GetSink => self.submit(Request::Get),
+            Role::PullSource => self.submit(Request::Pull),
             _ => self.serve(Request::Put, Answer::Accept((), LEN)),
         }
         match (role, &self.pump()[..]) {
             (Role::PutSource, &[Posted::Send(Outgoing::PutReq(cookie), _)])
+            | (Role::PullSource, &[Posted::Send(Outgoing::PullReq(cookie), _)])
             | (Role::GetSink, &[Posted::Send(Outgoing::GetReq(cookie), _)])
             | (
                 Role::PutSink,

@@ -13,7 +13,10 @@ fn arrive(rig: &mut Rig, order: Order, body: Body<'_>) -> (RxToken, Vec<u8>) {
     let mut message = rig.channel.agreement().message(0, true, body);
     (message.src, message.dst, message.order) = (B, A, order);
     let bytes = encoded(&message);
-    match rig.channel.receive(&Message::decode(&bytes).unwrap()) {
+    match rig
+        .channel
+        .receive(&Message::decode(&bytes).unwrap(), rig.clock.now)
+    {
         Ok(Received::Request(token) | Received::Acked(token, ())) => (token, bytes),
         other => panic!("{other:?}"),
     }
@@ -31,16 +34,15 @@ fn lnet_gets_the_start_of_a_payload_and_never_what_lies_behind_it() {
     let put = lnet_header(1, 5);
     let (header, payload) = (LnetHeader(&put), b"hello");
     let body = Body::Immediate { header, payload };
-    let (token, mut bytes) = arrive(&mut Rig::new(), Order::Little, body);
-    bytes.extend(b"an earlier message");
+    let (token, _) = arrive(&mut Rig::new(), Order::Little, body);
     for (wanted, delivery) in [
         (None, Delivery::Decline(Ok(()))),
         (Some(0), Delivery::Decline(Ok(()))),
-        (Some(4), Delivery::Copy(Ok(b"hell"))),
-        (Some(5), Delivery::Copy(Ok(b"hello"))),
+        (Some(4), Delivery::Copy(Ok(4))),
+        (Some(5), Delivery::Copy(Ok(5))),
         (Some(6), Delivery::Copy(Err(Errno::EPROTO))),
     ] {
-        assert_eq!(token.delivery(&bytes, wanted), delivery);
+        assert_eq!(token.delivery(wanted), delivery);
     }
 }
 
@@ -48,7 +50,7 @@ fn lnet_gets_the_start_of_a_payload_and_never_what_lies_behind_it() {
 fn an_unmatched_get_is_an_error_and_an_unmatched_put_is_not() {
     for (request, status) in [(Request::Get, Err(Errno::ENODATA)), (Request::Put, Ok(()))] {
         let token = Rig::new().hear_request(request).unwrap();
-        let deliveries = [None, Some(0), Some(1)].map(|wanted| token.delivery(&[], wanted));
+        let deliveries = [None, Some(0), Some(1)].map(|wanted| token.delivery(wanted));
         let expected = [
             Delivery::Decline(status),
             Delivery::Decline(Ok(())),

@@ -12,7 +12,7 @@ fn both_nids_and_both_incarnations_must_match() {
     let receive = |bytes: &[u8]| {
         Rig::new()
             .channel
-            .receive(&Message::decode(bytes).unwrap())
+            .receive(&Message::decode(bytes).unwrap(), seconds(0))
             .err()
     };
     assert_eq!(receive(&honest), None);
@@ -31,14 +31,14 @@ fn a_handshake_message_has_no_place_on_a_connection() {
         let bytes = patched(&reply, 6, &[code]);
         let heard = Rig::new()
             .channel
-            .receive(&Message::decode(&bytes).unwrap());
+            .receive(&Message::decode(&bytes).unwrap(), seconds(0));
         assert_eq!(heard.err(), Some(Violation::Unexpected(kind)));
     }
 }
 
 #[test]
 fn credits_that_were_never_spent_are_refused() {
-    let heard = Rig::new().hear(1, Body::Noop(Features::NONE));
+    let heard = Rig::new().hear(1, Body::Noop(None));
     assert!(matches!(
         heard,
         Err(Violation::Credits(Breach::Overpaid { .. }))

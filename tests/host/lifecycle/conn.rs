@@ -19,13 +19,13 @@ const PHASES: [Phase; 6] = [
 
 /// A send queue that takes everything and completes nothing.
 #[derive(Default)]
-struct Wire(Vec<Outgoing>, Vec<Tag>);
+pub(super) struct Wire(pub(super) Vec<Outgoing>, pub(super) Vec<Tag>);
 
 impl Transmit<Box<Letter>> for Wire {
     fn send(
         &mut self,
         tag: Tag,
-        _: u8,
+        _: Envelope<'_>,
         what: Outgoing,
         _: Option<&mut Box<Letter>>,
     ) -> Result<(), PostError> {
@@ -34,7 +34,7 @@ impl Transmit<Box<Letter>> for Wire {
         Ok(())
     }
 
-    fn write(&mut self, _: Tag, _: &mut Box<Letter>) -> Result<Written, PostError> {
+    fn rdma(&mut self, _: Tag, _: &mut Box<Letter>) -> Result<Moved, PostError> {
         panic!("a letter has nothing to write")
     }
 
@@ -217,7 +217,7 @@ fn an_idle_connection_is_looked_at_before_any_new_message_can_be_overdue() {
         rig.check(seconds(10), Some(Span::secs(10))),
         Ok(seconds(20))
     );
-    assert_eq!(rig.pump(0), [Outgoing::Noop(Features::NONE)]);
+    assert_eq!(rig.pump(0), [Outgoing::Noop(None)]);
 }
 
 #[test]
@@ -296,13 +296,19 @@ fn a_disconnect_takes_effect_once_the_completion_queue_is_empty() {
     let mut rig = Rig::in_phase(Phase::Established);
     let session = rig.conns[0].open().unwrap();
     assert_eq!(
-        (session.handle_empty(), session.handle_failure(FLUSHED)),
+        (
+            session.handle_empty(),
+            session.handle_failure(Fault::FLUSHED)
+        ),
         (Ok(()), Reason::Completion(FLUSHED))
     );
     rig.hear(0, Event::Disconnected);
     let session = rig.conns[0].open().unwrap();
     assert_eq!(
-        (session.handle_empty(), session.handle_failure(FLUSHED)),
+        (
+            session.handle_empty(),
+            session.handle_failure(Fault::FLUSHED)
+        ),
         (Err(Reason::PeerClosed), Reason::PeerClosed)
     );
 
@@ -315,7 +321,7 @@ fn a_disconnect_takes_effect_once_the_completion_queue_is_empty() {
         },
     );
     assert_eq!(
-        rig.conns[0].open().unwrap().handle_failure(FLUSHED),
+        rig.conns[0].open().unwrap().handle_failure(Fault::FLUSHED),
         Reason::PeerClosed
     );
 }
@@ -336,22 +342,22 @@ fn a_peer_that_has_our_answer_sees_a_disconnect_and_not_a_reject() {
 
 #[test]
 fn only_a_dialler_greets_and_only_a_peer_that_reads_trailers() {
-    for announce in [false, true] {
-        let (agreement, mut rig) = (
-            Agreement {
-                announce,
-                ..terms()
-            },
-            Rig::in_phase(Phase::Connecting),
-        );
-        rig.establish(0, agreement, LOCAL);
-        let greeting = announce.then_some(Outgoing::Noop(Features::SHORT_GET));
+    let released = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
+    for (theirs, greeting) in [
+        (None, None),
+        (Some(Features::NONE), Some(released)),
+        (Some(released), Some(released)),
+        (Some(Features::ALL), Some(Features::ALL)),
+    ] {
+        let trailers = theirs.map_or(Trailers::None, |it| Trailers::Heard(it.into()));
+        let mut rig = Rig::in_phase(Phase::Connecting);
+        rig.establish(0, with_trailers(trailers), LOCAL);
+        let greeting = greeting.map(|features| Outgoing::Noop(Some(Trailer { features, ..FULL })));
         assert_eq!(rig.pump(0), greeting.as_slice());
-
-        let mut rig = Rig::new();
-        rig.accept(agreement, LOCAL);
-        assert_eq!(rig.pump(0), []);
     }
+    let mut rig = Rig::new();
+    rig.accept(with_trailers(Trailers::Asked), LOCAL);
+    assert_eq!(rig.pump(0), []);
 }
 
 #[test]
@@ -359,10 +365,11 @@ fn an_iwarp_acceptor_waits_for_a_dialler_that_will_greet() {
     for (iwarp, announce, at_once) in [(true, true, 0), (true, false, 1), (false, true, 1)] {
         let mut rig = Rig::new();
         rig.accept(
-            Agreement {
-                announce,
-                ..terms()
-            },
+            with_trailers(if announce {
+                Trailers::Asked
+            } else {
+                Trailers::None
+            }),
             Local { iwarp, ..LOCAL },
         );
         assert_eq!(rig.pump(1).len(), at_once);
@@ -410,7 +417,7 @@ fn a_connection_that_its_peer_does_not_know_is_a_bug() {
 fn a_changed_neighbour_entry_makes_a_connection_prove_itself() {
     let mut rig = Rig::in_phase(Phase::Established);
     rig.hear(0, Event::Unreachable);
-    assert_eq!(rig.pump(0), [Outgoing::Noop(Features::NONE)]);
+    assert_eq!(rig.pump(0), [Outgoing::Noop(None)]);
 }
 
 #[test]
@@ -418,10 +425,7 @@ fn an_iwarp_dialler_that_never_greets_is_timed_out() {
     for greets in [false, true] {
         let mut rig = Rig::new();
         rig.accept(
-            Agreement {
-                announce: true,
-                ..terms()
-            },
+            with_trailers(Trailers::Asked),
             Local {
                 iwarp: true,
                 ..LOCAL

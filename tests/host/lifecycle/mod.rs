@@ -3,21 +3,25 @@
 //! The connection and peer machines of node A, one rule at a time. The test plays the rest.
 
 mod conn;
+mod liveness;
 mod peer;
 
-use crate::support::{agreement, encoded, seconds, storage, List, Number, A, B};
+use crate::support::{
+    agreement, encoded, seconds, storage, with_trailers, List, Number, A, B, FULL,
+};
 use ko2iblnd::base::cm::{CmEvent, Event, Rejection};
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::base::fifo::Fifo;
+use ko2iblnd::base::queues::Fault;
 use ko2iblnd::base::time::{Instant, Span};
 use ko2iblnd::proto::channel::*;
 use ko2iblnd::proto::conn::{Action, Closed, Conn, Ends, Local, Origin, Tx};
-use ko2iblnd::proto::handshake::{Agreement, Offer};
+use ko2iblnd::proto::handshake::{Agreement, Offer, Trailers};
 use ko2iblnd::proto::outcome::{Failure, Health};
 use ko2iblnd::proto::peer::{Peer, Promotion};
 use ko2iblnd::proto::phase::Phase;
 use ko2iblnd::proto::reason::Reason;
-use ko2iblnd::proto::wire::{Features, Version};
+use ko2iblnd::proto::wire::{Features, Trailer, Version};
 
 const TIMEOUT: Span = Span::secs(50);
 const ENDS: Ends = Ends {
@@ -31,7 +35,7 @@ const LOCAL: Local = Local {
         sends: 8,
         requests: 2,
     },
-    features: Features::SHORT_GET,
+    trailer: FULL,
     iwarp: false,
 };
 
@@ -76,7 +80,7 @@ fn connack() -> Vec<u8> {
         peer: A,
         ..terms()
     };
-    encoded(&theirs.accept(Features::NONE, false))
+    encoded(&theirs.accept(&Features::NONE.into(), false))
 }
 
 /// A peer and its connections, numbered from 0.

@@ -11,15 +11,15 @@ use ko2iblnd::base::cm::{CmEvent, Event, Rejection};
 use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::time::Span;
 use ko2iblnd::proto::admit::{Policy, Standing};
-use ko2iblnd::proto::channel::Role;
-use ko2iblnd::proto::conn::{Action, Conn, Ends, Farewell, Local, Origin};
-use ko2iblnd::proto::handshake::{Agreement, Offer};
+use ko2iblnd::proto::conn::{Action, Conn, EchoTimeout, Ends, Farewell, Local, Origin};
+use ko2iblnd::proto::handshake::{Agreement, Offer, Trailers};
 use ko2iblnd::proto::peer::Promotion;
 use ko2iblnd::proto::phase::{Phase, Side};
 use ko2iblnd::proto::reason::Reason;
 use ko2iblnd::proto::sizing;
-use ko2iblnd::proto::wire::{Message, Reject, Version, Why};
+use ko2iblnd::proto::wire::{Reject, Version, Why};
 
+pub const ECHO_TIMEOUT: EchoTimeout = EchoTimeout(Some(Span::secs(10)));
 const POLICY: Policy = Policy {
     require_privileged_port: true,
     max_connections: 1,
@@ -64,7 +64,20 @@ impl World {
         let urgent = end.channel().and_then(|channel| channel.most_urgent());
         let in_time = urgent.map_or(true, |urgent| urgent.deadline >= clock.now);
         assert!(in_time, "a deadline was hidden until too late");
-        match end.conn().handle_timeout(clock, keepalive) {
+        let listening = end.qp.arrivals.is_empty();
+        let next = end
+            .conn()
+            .handle_timeout(clock, keepalive)
+            .and_then(|next| {
+                let tick = end
+                    .open()
+                    .map(|it| it.handle_tick(ECHO_TIMEOUT, || listening, clock.now));
+                Ok(tick
+                    .transpose()?
+                    .flatten()
+                    .map_or(next, |tick| tick.min(next)))
+            });
+        match next {
             Ok(next) => {
                 assert!(next > clock.now, "a timer would fire for ever");
                 // A keepalive is a single event here, so its period is kept from the timer.
@@ -73,6 +86,12 @@ impl World {
                         .wake_by(&mut end.timer, next, Task::ConnTimer(at));
                 }
                 self.pump(at);
+            }
+            Err(reason @ Reason::Silent { .. }) => {
+                let gone = self.links[at.link].cut || !self.links[at.peer()].is_established();
+                assert!(gone, "a peer that is only slow is taken for dead");
+                self.saw(Seen::Silence);
+                self.close(at, reason);
             }
             Err(reason) => {
                 self.saw(if reason.is_timeout() {
@@ -134,10 +153,8 @@ impl World {
 
     fn connect(&mut self, at: At, offer: Offer) {
         let (node, peer) = (&self.nodes[at.side], self.nodes[1 - at.side].host.local.nid);
-        let mut request = offer.request(node.host.local, peer, node.settings.summed);
-        if node.settings.dialect == Dialect::Plain {
-            request.credits = 0;
-        }
+        let features = node.settings.trailer().features;
+        let request = offer.request(node.host.local, peer, features, node.settings.summed);
         let frame = Box::new(Frame::new(request, node.settings.order));
         self.agenda
             .soon(at.side, Lane::Cm, Task::Request(at.peer(), frame));
@@ -153,10 +170,7 @@ impl World {
             return self.signal(at.peer(), Event::Rejected, &[]);
         }
         let settings = node.settings;
-        let mut request = Message::decode(frame.bytes()).expect("an honest request");
-        if settings.dialect == Dialect::Plain {
-            request.credits = 0;
-        }
+        let request = frame.message();
         if settings.dialect == Dialect::Version1 && request.version != Version::V1 {
             return self.signal(at.peer(), Event::Rejected, &ONLY_VERSION_1.encode());
         }
@@ -167,8 +181,7 @@ impl World {
             connections: 0,
             handshakes: 0,
         };
-        let request = Frame::new(request, request.order);
-        match POLICY.admit(request.bytes(), 1023, &mut [((), standing)].into_iter()) {
+        match POLICY.admit(frame.bytes(), 1023, &mut [((), standing)].into_iter()) {
             Err(refused) => {
                 self.signal(at.peer(), Event::Rejected, &refused.reject().encode());
                 // A restart now makes what the dialler has just learnt stale.
@@ -177,12 +190,13 @@ impl World {
                 }
             }
             Ok(admitted) => {
-                link.extended = admitted.agreement.announce;
+                link.extended = admitted.agreement.trailers == Trailers::Asked
+                    && matches!(settings.dialect, Dialect::Extended(_));
                 assert!(self.with_peer(at.side, |peer, now| peer.touch(now)));
                 self.begin(at, Origin::Accepted(admitted.agreement));
                 let reply = admitted
                     .agreement
-                    .accept(settings.features(), settings.summed);
+                    .accept(&settings.trailer(), settings.summed);
                 let reply = Frame::new(reply, settings.order);
                 self.signal(at.peer(), Event::Established, reply.bytes());
             }
@@ -194,7 +208,7 @@ impl World {
         let limits = sizing::limits(depth, &settings.tunables);
         let local = Local {
             limits,
-            features: settings.features(),
+            trailer: settings.trailer(),
             iwarp: self.iwarp,
         };
         let end = &mut self.links[at];
@@ -259,6 +273,9 @@ impl World {
         if self.links[at].conn.is_none() || self.links[at].is_closing() {
             return;
         }
+        if self.links[at].is_established() {
+            self.say_goodbye(at, reason);
+        }
         let closed = self.with_both(at, |peer, conn, now, random| {
             peer.close(at.number(), conn, reason, now, random)
         });
@@ -299,7 +316,7 @@ impl World {
         assert_eq!(remains.unreported(), None);
         for done in remains.abort() {
             let letter = self.ledger.letter(done.item.id);
-            if matches!(done.role, Role::PutSink | Role::GetSink) {
+            if done.role.is_target() {
                 letter.key_is_live = false;
             }
             if done.outcome != letter.expected(done.role, extended) {

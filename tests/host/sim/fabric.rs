@@ -9,10 +9,11 @@ use super::{Seen, World};
 use ko2iblnd::base::frags::{Frag, RemoteKey};
 use ko2iblnd::base::queues::{PostError, Queues};
 use ko2iblnd::base::time::Span;
-use ko2iblnd::proto::channel::{Op, Outgoing, Tag, Transmit, Written};
+use ko2iblnd::proto::channel::{Envelope, Moved, Op, Outgoing, Tag, Transmit};
 use ko2iblnd::proto::handshake::Agreement;
 use ko2iblnd::proto::wire::{
-    Body, Descriptor, Ending, Features, LnetHeader, Message, Order, Type, Version,
+    Body, Descriptor, Ending, Features, LnetHeader, Message, Order, Signal, Type, Version,
+    MAX_EAGER, MAX_MESSAGE,
 };
 use std::collections::VecDeque;
 use std::fmt;
@@ -21,6 +22,10 @@ use std::fmt;
 const SINK_BASE: u64 = 0xffff_8880_0000_0000;
 /// What one write carries: sixteen pages.
 const WRITE_SIZE: u32 = 64 << 10;
+
+/// Every payload. A frame holds only its first bytes.
+static PAYLOAD: [u8; MAX_EAGER] = [0xa5; MAX_EAGER];
+const IN_FRAME: u32 = 40;
 
 /// An encoded message.
 pub struct Frame {
@@ -31,7 +36,10 @@ pub struct Frame {
 impl Frame {
     pub fn new(message: Message<'_>, order: Order) -> Self {
         let mut bytes = [0; 160];
-        let head = Message { order, ..message }.encode(&mut bytes).unwrap();
+        let more = [&PAYLOAD[..]].into_iter();
+        let head = Message { order, ..message }
+            .encode_chain(&mut bytes, more)
+            .unwrap();
         let payload = message.body.payload();
         let len = head + payload.len();
         bytes[head..len].copy_from_slice(payload);
@@ -41,11 +49,15 @@ impl Frame {
     pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
+
+    pub fn message(&self) -> Message<'_> {
+        Message::decode_chain(self.bytes(), [&PAYLOAD[..]].into_iter()).expect("an honest message")
+    }
 }
 
 impl fmt::Debug for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Message::decode(self.bytes()).fmt(f)
+        self.message().fmt(f)
     }
 }
 
@@ -60,7 +72,8 @@ pub struct Packet {
 
 enum Work {
     Send(Packet),
-    Write(RemoteKey, Frag),
+    /// A write or a read.
+    Rdma(RemoteKey, Frag),
     Invalidate,
 }
 
@@ -128,6 +141,7 @@ pub struct Poster<'a> {
     pub ledger: &'a mut Ledger,
     pub agreement: Agreement,
     pub settings: &'a Settings,
+    pub iwarp: bool,
     pub posted: u32,
     pub seen: Option<Seen>,
 }
@@ -164,9 +178,15 @@ impl Poster<'_> {
     /// Builds a message's body, registering any sink that it describes.
     fn body<'h>(&mut self, what: Outgoing, id: LetterId, header: LnetHeader<'h>) -> Body<'h> {
         match what {
-            Outgoing::Noop(features) => Body::Noop(features),
+            Outgoing::Noop(trailer) => Body::Noop(trailer),
+            Outgoing::Signal(signal) => Body::Signal(signal),
+            Outgoing::PullReq(cookie) => Body::PullReq {
+                header,
+                cookie,
+                source: self.register(id, header.payload_len()),
+            },
             Outgoing::Immediate => {
-                let payload = &[0xa5; 40][..header.payload_len() as usize];
+                let payload = &PAYLOAD[..header.payload_len().min(IN_FRAME) as usize];
                 Body::Immediate { header, payload }
             }
             Outgoing::PutReq(cookie) => Body::PutReq { header, cookie },
@@ -203,11 +223,14 @@ impl Transmit<Item> for Poster<'_> {
     fn send(
         &mut self,
         tag: Tag,
-        credits: u8,
+        envelope: Envelope<'_>,
         what: Outgoing,
         item: Option<&mut Item>,
     ) -> Result<(), PostError> {
-        let registers = matches!(what, Outgoing::GetReq(_) | Outgoing::PutAck { .. });
+        let registers = matches!(
+            what,
+            Outgoing::GetReq(_) | Outgoing::PutAck { .. } | Outgoing::PullReq(_)
+        );
         let slots = 1 + u32::from(registers);
         self.take_slots(slots)?;
         assert!(self.qp.free_messages > 0, "no send buffer for {what:?}");
@@ -217,17 +240,20 @@ impl Transmit<Item> for Poster<'_> {
         let header = id.map_or([0; 72], |id| self.ledger.header(id));
         let body = self.body(what, id.unwrap_or(LetterId::MAX), LnetHeader(&header));
         let kind = body.kind();
-        let asks = matches!(kind, Type::PutReq | Type::GetReq);
+        let asks = matches!(kind, Type::PutReq | Type::GetReq | Type::PullReq);
         let is_request = asks || kind == Type::Immediate;
-        let is_free = kind == Type::Noop && self.agreement.version == Version::V2;
+        let is_free = tag.is_noop() && self.agreement.version == Version::V2;
         self.books.spent += u16::from(is_request || (kind == Type::Noop && !is_free));
         self.books.asked += u16::from(asks);
         self.books.unposted -= u16::from(asks);
-        self.peer_books.returning += u16::from(credits);
+        self.peer_books.returning += u16::from(envelope.credits);
 
         let is_done = matches!(what, Outgoing::End { kind, .. } if kind != Ending::PutNak);
-        let invalidates = is_done && self.agreement.features.has(Features::REMOTE_INVALIDATE);
-        let message = self.agreement.message(credits, self.settings.summed, body);
+        let invalidates = is_done && envelope.terms().has(Features::REMOTE_INVALIDATE);
+        let mut message = envelope.message(self.settings.summed, body);
+        if kind == Type::Immediate {
+            message.spill = LnetHeader(&header).payload_len().saturating_sub(IN_FRAME);
+        }
         let packet = Packet {
             frame: Frame::new(message, self.settings.order),
             is_free,
@@ -239,24 +265,32 @@ impl Transmit<Item> for Poster<'_> {
         Ok(())
     }
 
-    fn write(&mut self, tag: Tag, item: &mut Item) -> Result<Written, PostError> {
+    fn rdma(&mut self, tag: Tag, item: &mut Item) -> Result<Moved, PostError> {
         let (key, rest) = item.target.as_mut().expect("a mapped source");
         assert!(rest.len > 0, "asked to write more than there is");
         let slots = rest.len.div_ceil(WRITE_SIZE).min(self.qp.free_slots.max(1));
         self.take_slots(slots)?;
         let len = rest.len.min(slots * WRITE_SIZE);
-        let work = Work::Write(*key, Frag { len, ..*rest });
+        let work = Work::Rdma(*key, Frag { len, ..*rest });
         self.post(tag, slots, Some(item.id), work);
         rest.addr += u64::from(len);
         rest.len -= len;
         if rest.len == 0 {
-            return Ok(Written::All);
+            return Ok(Moved::All);
         }
         self.seen = Some(Seen::PartialWrite);
-        Ok(Written::Part)
+        Ok(Moved::Part)
     }
 
     fn invalidate(&mut self, tag: Tag, item: &mut Item) -> Result<bool, PostError> {
+        // Only on iWARP has a sink that reads a key of its own.
+        if item.pulls {
+            if self.iwarp {
+                self.take_slots(1)?;
+                self.post(tag, 1, None, Work::Invalidate);
+            }
+            return Ok(self.iwarp);
+        }
         if !item.invalidated {
             self.take_slots(1)?;
             self.post(tag, 1, Some(item.id), Work::Invalidate);
@@ -295,16 +329,23 @@ impl World {
                 }
                 self.arrive(at.peer(), packet);
             }
-            (Work::Write(key, range), id) => {
-                assert_eq!(Some(key.0), id, "a write to another message's sink");
+            (Work::Rdma(key, range), id) => {
+                assert_eq!(Some(key.0), id, "the key of another message");
                 let letter = self.ledger.letter(key.0);
-                assert!(letter.key_is_live, "a write with a dead key");
+                assert!(letter.key_is_live, "a write or a read with a dead key");
                 assert_eq!(range.addr, SINK_BASE + u64::from(letter.written));
                 letter.written += range.len;
                 letter.readers -= 1;
             }
-            (Work::Invalidate, id) => self.ledger.letter(id.unwrap()).key_is_live = false,
+            (Work::Invalidate, Some(id)) => self.ledger.letter(id).key_is_live = false,
+            (Work::Invalidate, None) => {}
         }
+    }
+
+    /// Gives the device its last moments before a disconnect, which may not be enough.
+    pub(super) fn flush(&mut self, at: At) {
+        let requests = self.links[at].qp.send_queue.len();
+        (0..requests.min(self.agenda.rng.usize(..8))).for_each(|_| self.run_device(at));
     }
 
     /// Takes the peer's buffer for the oldest work request, if that is a SEND.
@@ -334,10 +375,30 @@ impl World {
             assert!(!again, "message {id} was delivered twice");
         }
         if let Some(key) = packet.invalidates {
-            let offered = self.nodes[at.side].settings.features();
+            let offered = self.nodes[at.side].settings.trailer().features;
             assert!(offered.has(Features::REMOTE_INVALIDATE), "never offered");
             self.ledger.letter(key.0).key_is_live = false;
             self.saw(Seen::RemoteInvalidation);
+        }
+        let message = packet.frame.message();
+        let size = packet.frame.len + message.spill as usize;
+        let room = self.nodes[at.side].settings.trailer().max_receive as usize;
+        assert!(
+            size <= room.max(MAX_MESSAGE),
+            "a message overflows its buffer"
+        );
+        for (happened, seen) in [
+            (size > MAX_MESSAGE, Seen::Eager),
+            (message.numbered, Seen::Numbered),
+            (message.body.kind() == Type::PullDone, Seen::Pull),
+            (
+                matches!(message.body, Body::Signal(Signal::EchoRep { .. })),
+                Seen::Echo,
+            ),
+        ] {
+            if happened {
+                self.saw(seen);
+            }
         }
         self.links[at].qp.arrivals.push_back(packet);
         if self.links[at].is_established() {

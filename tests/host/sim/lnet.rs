@@ -12,7 +12,7 @@ use ko2iblnd::proto::conn::Tx;
 use ko2iblnd::proto::outcome::{Failure, Health, Outcome};
 use ko2iblnd::proto::wire::{LnetHeader, LnetType};
 
-/// Also the key of the message's sink, of which it has at most one.
+/// Also the key of the message's target, of which it has at most one.
 pub type LetterId = u32;
 
 /// What the receiver does with a message.
@@ -46,10 +46,12 @@ pub struct Letter {
 #[derive(Debug)]
 pub struct Part {
     pub id: LetterId,
-    /// For a source, the part of the sink that it has yet to write.
+    /// The part of the peer's memory that it has yet to write or read.
     pub target: Option<(RemoteKey, Frag)>,
     /// For a sink, whether a receive has reported its key invalidated.
     pub invalidated: bool,
+    /// It is a sink that reads.
+    pub pulls: bool,
     pub request: (Request, u32),
     queued: Instant,
 }
@@ -76,6 +78,7 @@ impl Part {
             id,
             target: None,
             invalidated: false,
+            pulls: false,
             request: (Request::Immediate, 0),
             queued: Instant::PAST,
         })
@@ -130,6 +133,7 @@ impl Ledger {
             (Put, 20),
             (Get, 20),
             (Put, 3977),
+            (Put, 32 << 10),
             (Put, 1 << 20),
             (Get, 8192),
             (Get, 1 << 20),
@@ -204,10 +208,13 @@ impl Ledger {
         let letter = self.letter(item.id);
         let was_open = std::mem::take(&mut letter.open[usize::from(!role.is_ours())]);
         assert!(was_open, "finished twice: {letter:?}");
-        if matches!(role, Role::PutSink | Role::GetSink) {
-            assert!(!letter.key_is_live, "a finished sink's key is live");
+        if role.is_target() {
+            assert!(!letter.key_is_live, "a finished target's key is live");
         } else {
-            assert_eq!(letter.readers, 0, "a finished source is still being read");
+            assert_eq!(
+                letter.readers, 0,
+                "the device still uses a finished transfer"
+            );
         }
         if let Ok(len) = outcome {
             assert!(letter.arrived, "success without delivery: {letter:?}");

@@ -11,9 +11,11 @@
 //! | Rule | Checked in |
 //! |---|---|
 //! | Credits are conserved, and no invariant is broken, after every step | `transfer` |
-//! | Every message finds a buffer; a write finds a live key | `fabric` |
+//! | Every message finds a buffer; a write or a read finds a live key | `fabric` |
 //! | No honest message is refused; a connection ends only if a fault touched it | `cm` |
 //! | Deadlines are kept; a node uses one life of its peer; a disconnect loses no message | `cm` |
+//! | Only a peer that has gone is found silent | `cm` |
+//! | A goodbye brings its sender's cause | `transfer` |
 //! | Only a peer without a connection is reported down, or forgotten | `peer` |
 //! | Each message ends once, with the right result, out of the device's reach | `lnet` |
 //! | Everything ends, and traffic resumes after the faults | here |
@@ -28,6 +30,7 @@ mod peer;
 mod transfer;
 
 use agenda::{Agenda, Task};
+use ko2iblnd::base::queues::Fault;
 use ko2iblnd::base::time::Span;
 use lnet::Ledger;
 use node::{At, Link, Node};
@@ -60,6 +63,12 @@ enum Seen {
     Retired,
     Restart,
     Aborted,
+    Eager,
+    Pull,
+    Numbered,
+    Echo,
+    Silence,
+    Goodbye,
     /// Allowed but not required: a third NOOP made a message wait for a buffer.
     NoopOverrun,
 }
@@ -131,7 +140,7 @@ impl World {
             Task::RetriesExceeded(at) => {
                 if let Some(reason) = self.links[at]
                     .open()
-                    .map(|session| session.handle_failure(12))
+                    .map(|session| session.handle_failure(Fault::Completion(12)))
                 {
                     self.close(at, reason);
                 }

@@ -5,12 +5,12 @@
 use super::cm::Signal;
 use super::fabric::QueuePair;
 use super::lnet::{Item, Part};
-use crate::support::{List, Number, MODULE, RXE, UNSET};
+use crate::support::{List, Number, FULL, MODULE, RXE, UNSET};
 use fastrand::Rng;
 use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::time::Instant;
 use ko2iblnd::proto::channel::{Census, Channel, Slot};
-use ko2iblnd::proto::conn::{Conn, Session};
+use ko2iblnd::proto::conn::{self, Conn};
 use ko2iblnd::proto::handshake::{Agreement, Host};
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
 use ko2iblnd::proto::peer::Peer;
@@ -18,11 +18,12 @@ use ko2iblnd::proto::phase::Phase;
 use ko2iblnd::proto::route::DirectGet;
 use ko2iblnd::proto::sizing;
 use ko2iblnd::proto::tunables::Tunables;
-use ko2iblnd::proto::wire::{Features, Order};
+use ko2iblnd::proto::wire::{Features, Order, Trailer};
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 type Slots = Vec<Slot<Item>>;
+pub type Session = conn::Session<Slots, List<Part>>;
 
 /// How much of the protocol a node admits to.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,7 +31,7 @@ pub enum Dialect {
     Version1,
     /// Version 2 without trailers, like the C driver.
     Plain,
-    Extended(Features),
+    Extended(Trailer),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,14 +60,23 @@ impl Settings {
             conns_per_peer: pick(rng, &[1, 1, 1, 2, 3]),
             ..MODULE
         };
-        let all = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
+        let size = |rng: &mut Rng| pick(rng, &[0, 4096, 20480, 36864, 36864]);
+        let mask = Features(rng.u32(..512)).with(Features::SHORT_GET);
+        let some = Trailer {
+            features: mask.within(Features::ALL),
+            max_receive: size(rng),
+            max_send: size(rng),
+            ..FULL
+        };
+        let released = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
         Self {
             tunables: UNSET.settle(&module).unwrap(),
             dialect: match rng.u8(..8) {
                 0 => Dialect::Version1,
                 1 => Dialect::Plain,
-                2 | 3 => Dialect::Extended(Features::SHORT_GET),
-                _ => Dialect::Extended(all),
+                2 => Dialect::Extended(released.into()),
+                3 | 4 => Dialect::Extended(some),
+                _ => Dialect::Extended(FULL),
             },
             order: pick(rng, &[Order::Little, Order::Little, Order::Big]),
             summed: rng.u8(..16) == 0,
@@ -76,10 +86,10 @@ impl Settings {
         }
     }
 
-    pub fn features(&self) -> Features {
+    pub fn trailer(&self) -> Trailer {
         match self.dialect {
-            Dialect::Extended(features) => features,
-            _ => Features::NONE,
+            Dialect::Extended(trailer) => trailer,
+            _ => Trailer::default(),
         }
     }
 }
@@ -186,11 +196,11 @@ impl End {
         self.conn.as_mut().expect("a connection")
     }
 
-    pub fn open(&mut self) -> Option<&mut Session<Slots, List<Part>>> {
+    pub fn open(&mut self) -> Option<&mut Session> {
         self.conn().open()
     }
 
-    pub fn session(&self) -> Option<&Session<Slots, List<Part>>> {
+    pub fn session(&self) -> Option<&Session> {
         self.conn.as_ref()?.session()
     }
 
@@ -224,9 +234,21 @@ pub struct Link {
     pub stall_next: bool,
     /// Both nodes read trailers.
     pub extended: bool,
+    /// The cause that each end has put in a goodbye.
+    pub goodbyes: [Option<u32>; 2],
 }
 
 impl Link {
+    /// The end on this `side`, and its peer.
+    pub fn both(&mut self, side: usize) -> (&mut End, &mut End) {
+        let [zero, one] = &mut self.ends;
+        if side == 0 {
+            (zero, one)
+        } else {
+            (one, zero)
+        }
+    }
+
     pub fn assert_at_rest(&self) {
         for end in self.ends.iter().filter(|end| end.conn.is_some()) {
             let Some(channel) = end.channel() else {

@@ -3,9 +3,10 @@
 //! An established connection's surroundings: LNet on one side of it, and the device on the other.
 
 use super::agenda::{Lane, Task, TIMEOUT};
+use super::cm::ECHO_TIMEOUT;
 use super::fabric::{Frame, Poster};
 use super::lnet::{Fate, Item, Ledger};
-use super::node::At;
+use super::node::{At, Session};
 use super::{Seen, World};
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::base::fifo::Fifo;
@@ -14,8 +15,9 @@ use ko2iblnd::base::time::Span;
 use ko2iblnd::proto::channel::{Answer, Bulk, Delivery, Received, Request, Role, RxToken, Stall};
 use ko2iblnd::proto::outcome::Failure;
 use ko2iblnd::proto::phase::Side;
+use ko2iblnd::proto::reason::Reason;
 use ko2iblnd::proto::route;
-use ko2iblnd::proto::wire::{Body, LnetHeader, LnetType, Message, Type};
+use ko2iblnd::proto::wire::{Body, LnetHeader, LnetType, Type};
 
 impl World {
     pub(super) fn send(&mut self, side: usize, count: u32) {
@@ -37,7 +39,7 @@ impl World {
         };
         let direct_get = self.nodes[at.side].settings.direct_get;
         let request = send
-            .route(end.agreement().features, direct_get)
+            .route(end.channel().unwrap().terms(), direct_get)
             .expect("a route");
         item.request = match request {
             Request::Get => (request, letter.len),
@@ -55,38 +57,50 @@ impl World {
         while self.links[at].is_established() && self.pump_once(at) {}
     }
 
-    fn pump_once(&mut self, at: At) -> bool {
-        let link = &mut self.links[at.link];
-        let [zero, one] = &mut link.ends;
-        let (end, peer) = if at.side == 0 {
-            (zero, one)
-        } else {
-            (one, zero)
-        };
-        let (agreement, conn) = (end.agreement(), end.conn.as_mut().unwrap());
-        let must_listen =
-            self.iwarp && link.extended && conn.side() == Side::Accepted && !end.has_polled;
-        let session = conn.open().unwrap();
+    fn post<R>(&mut self, at: At, work: impl FnOnce(&mut Session, &mut Poster<'_>) -> R) -> R {
+        let (end, peer) = self.links[at.link].both(at.side);
         let mut poster = Poster {
+            agreement: end.agreement(),
             qp: &mut end.qp,
             books: &mut end.books,
             peer_books: &mut peer.books,
             ledger: &mut self.ledger,
-            agreement,
             settings: &self.nodes[at.side].settings,
+            iwarp: self.iwarp,
             posted: 0,
             seen: None,
         };
-        let stall = session
-            .pump(&mut poster, self.agenda.clock())
-            .expect("no broken invariant");
-        let (posted, mut seen) = (poster.posted, poster.seen);
+        work(end.conn.as_mut().unwrap().open().unwrap(), &mut poster)
+    }
+
+    pub(super) fn say_goodbye(&mut self, at: At, reason: Reason) {
+        let clock = self.agenda.clock();
+        if self.post(at, |session, poster| {
+            session.say_goodbye(poster, reason, clock)
+        }) {
+            self.links[at.link].goodbyes[at.side] = Some(reason.cause_index() as u32);
+            self.flush(at);
+        }
+    }
+
+    fn pump_once(&mut self, at: At) -> bool {
+        let link = &self.links[at.link];
+        let (extended, end) = (link.extended, &link.ends[at.side]);
+        let side = end.conn.as_ref().unwrap().side();
+        let must_listen = self.iwarp && extended && side == Side::Accepted && !end.has_polled;
+        let clock = self.agenda.clock();
+        let (stall, posted, mut seen) = self.post(at, |session, poster| {
+            let stall = session.pump(poster, clock).expect("no broken invariant");
+            (stall, poster.posted, poster.seen)
+        });
         assert!(!must_listen || posted == 0, "an iWARP acceptor spoke first");
 
+        let (end, peer) = self.links[at.link].both(at.side);
+        let session = end.conn.as_mut().unwrap().open().unwrap();
         let mut made_room = false;
         while let Some(done) = session.pop_finished() {
             let letter = self.ledger.letter(done.item.id);
-            let expected = letter.expected(done.role, link.extended);
+            let expected = letter.expected(done.role, extended);
             assert_eq!(done.outcome, expected, "{:?} of {letter:?}", done.role);
             match (done.role, done.outcome) {
                 (Role::PutSink, _) => peer.books.spent -= 1,
@@ -95,6 +109,11 @@ impl World {
             }
             self.ledger.finish(done.item, done.role, done.outcome);
             made_room = true;
+        }
+        if session.take_wakeup() {
+            let tick = self.agenda.now.after(ECHO_TIMEOUT.tick());
+            self.agenda
+                .wake_by(&mut end.timer, tick, Task::ConnTimer(at));
         }
         let backlog = !session.backlog().is_empty();
         self.ring(at, posted);
@@ -165,15 +184,27 @@ impl World {
         session.handle_activity(self.agenda.now);
         end.has_polled = true;
         let packet = end.qp.arrivals.pop_front().unwrap();
-        let message = Message::decode(packet.frame.bytes()).expect("an honest message");
+        let message = packet.frame.message();
         end.books.returning -= u16::from(message.credits);
         if let (Some(_), Body::End { cookie, .. }) = (packet.invalidates, message.body) {
             session.item_mut(cookie).unwrap().invalidated = true;
         }
         let (kind, uncompleted) = (message.body.kind(), end.qp.uncompleted());
-        match session.handle_message(&message).expect("an honest message") {
+        let received = match session.handle_message(&message, self.agenda.now) {
+            Err(reason @ Reason::Goodbye(cause)) => {
+                assert_eq!(Some(cause), self.links[at.link].goodbyes[1 - at.side]);
+                self.saw(Seen::Goodbye);
+                return self.close(at, reason);
+            }
+            received => received.expect("an honest message"),
+        };
+        match received {
+            Received::Goodbye(_) => panic!("a goodbye is a reason to close"),
             Received::Handled => {
-                end.books.asked -= u16::from(matches!(kind, Type::PutNak | Type::GetDone));
+                end.books.asked -= u16::from(matches!(
+                    kind,
+                    Type::PutNak | Type::GetDone | Type::PullDone
+                ));
                 self.links[at.peer()].books.spent -=
                     u16::from(kind == Type::Noop && !packet.is_free);
                 self.repost(at, packet.is_free);
@@ -202,35 +233,29 @@ impl World {
         if !self.links[at].is_established() {
             return;
         }
-        let body = Message::decode(frame.bytes()).unwrap().body;
-        let (Body::Immediate { header, .. }
-        | Body::PutReq { header, .. }
-        | Body::GetReq { header, .. }) = body
-        else {
-            panic!("{body:?} is no request");
-        };
+        let body = frame.message().body;
+        let header = body.header().expect("a request");
         let (id, kind) = (Ledger::id_in(header), body.kind());
         let letter = self.ledger.letter(id);
         let wanted = letter.wanted();
         let replies = kind == Type::Immediate && letter.kind == LnetType::Get;
         let delivery = match letter.fate {
-            _ if kind == Type::Immediate => {
-                token.delivery(frame.bytes(), Some(header.payload_len()))
-            }
+            _ if kind == Type::Immediate => token.delivery(Some(header.payload_len())),
             // As when its sink cannot be registered.
-            Fate::Refused if kind == Type::PutReq => Delivery::Decline(Err(Errno::ENODATA)),
-            Fate::Refused => token.delivery(frame.bytes(), None),
-            _ => token.delivery(frame.bytes(), Some(wanted)),
+            Fate::Refused if kind != Type::GetReq => Delivery::Decline(Err(Errno::ENODATA)),
+            Fate::Refused => token.delivery(None),
+            _ => token.delivery(Some(wanted)),
         };
         let answer = match delivery {
             Delivery::Decline(status) => Answer::Decline(status),
             Delivery::Copy(payload) => {
-                assert_eq!(payload, Ok(body.payload()));
+                assert_eq!(payload, Ok(header.payload_len()));
                 Answer::Decline(Ok(()))
             }
             Delivery::Bulk => {
                 let mut item = self.ledger.open(id);
                 item.target = target(&token, frame, wanted);
+                item.pulls = kind == Type::PullReq;
                 Answer::Accept(item, wanted)
             }
         };
@@ -285,9 +310,11 @@ impl World {
     }
 }
 
-/// Where a source of up to `len` bytes must write, or `None` if the token wants a sink.
+/// Where a transfer of up to `len` bytes must write or read, or `None` if the token wants a sink.
 fn target(token: &RxToken, frame: &Frame, len: u32) -> Option<(RemoteKey, Frag)> {
-    let (Bulk::Source(sink), len) = token.bulk(frame.bytes(), len).expect("an honest sink") else {
+    let (Bulk::Source(sink) | Bulk::Pull(sink), len) =
+        token.bulk(frame.bytes(), len).expect("an honest sink")
+    else {
         return None;
     };
     let [frag] = sink.frags().collect::<Vec<_>>()[..] else {

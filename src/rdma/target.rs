@@ -1,10 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The receiving end of a bulk transfer: pages that a peer may write while their key is live.
+//! The end of a bulk transfer that the peer reaches: pages that it may write, or else read, while
+//! their key is live.
+//!
+//! iWARP places the answer to a read by a remote key, so there a sink that reads is a target too.
 
 use super::mapping::Mapping;
 use super::region::Registration;
-use super::{Pd, Region};
+use super::requests::Requests;
+use super::{Access, Direction, Pd, Region, Remote};
 use crate::base::errno::Errno;
 use crate::base::frags::{Frag, RemoteKey};
 use crate::bindings as c;
@@ -36,28 +40,36 @@ struct Exposed<O: PageOwner> {
 ///
 /// # Invariants
 ///
-/// Unless `key` is `Live`, no peer can reach the pages. `parts` is `None` only once the sink has
+/// Unless `key` is `Live`, no peer can reach the pages. `parts` is `None` only once the target has
 /// been taken apart or leaked, and its region is `None` once it is unfit for use.
-pub(crate) struct Sink<O: PageOwner> {
+pub(crate) struct Target<O: PageOwner> {
     parts: Option<(Option<Region>, Exposed<O>, O)>,
     pub(super) key: Key,
     pub(super) registration: Registration,
+    /// They touch only what is under the key.
+    pub(super) reads: Requests,
     len: u32,
 }
 
-// SAFETY: The request points only to the region, which moves with it.
-unsafe impl<O: PageOwner> Send for Sink<O> {}
+// SAFETY: The requests point only to the region and to each other, which move with it.
+unsafe impl<O: PageOwner> Send for Target<O> {}
 
 impl<O: PageOwner> Exposed<O> {
     /// # Safety
     ///
     /// `owner` outlives the result, which outlives any life of the key.
-    unsafe fn new(region: &mut Region, owner: &O) -> Result<(Self, Registration)> {
+    unsafe fn new(
+        region: &mut Region,
+        owner: &O,
+        access: Access,
+        seamless: bool,
+    ) -> Result<(Self, Registration)> {
         let (pd, pages) = (region.pd.clone(), owner.pages());
-        if region.takes_gaps() || pages.is_seamless() {
+        let is_sink = access != Access::RemoteRead;
+        if region.takes_gaps() || seamless {
             // SAFETY: By our contract.
-            let mut mapping = unsafe { Mapping::of_pages(&pd, pages, true) }?;
-            match region.map(&mut mapping, true) {
+            let mut mapping = unsafe { Mapping::of_pages(&pd, pages, is_sink) }?;
+            match region.map(&mut mapping, access) {
                 Ok(_) if owner.sabotaged() => return Err(Errno::EINVAL),
                 Ok(request) => {
                     return Ok((
@@ -73,27 +85,34 @@ impl<O: PageOwner> Exposed<O> {
                 Err(errno) => return Err(errno),
             }
         }
-        if pages.is_gpu() {
+        if pages.is_gpu() || !is_sink {
             return Err(Errno::EMSGSIZE);
         }
         let len = pages.len() as usize;
         let bounce = Slice::try_new(len.div_ceil(PAGE_SIZE), || Block::new(NumaNode::ANY))?;
         // SAFETY: The mapping is dropped before the blocks, both here and in the result.
         let mut mapping = unsafe { Mapping::of_blocks(&pd, &bounce) }?;
-        let request = region.map(&mut mapping, true)?;
+        let request = region.map(&mut mapping, access)?;
         Ok((Self { mapping, bounce }, request))
     }
 }
 
-impl<O: PageOwner> Sink<O> {
-    /// Prepares all of the owner's pages for registration. May sleep.
+impl<O: PageOwner> Target<O> {
+    /// Prepares all of the owner's pages for registration. Unless they are `seamless` they are bounced,
+    /// which only a sink can be. May sleep.
     pub(crate) fn new(
         mut region: Region,
         owner: O,
+        access: Access,
+        seamless: bool,
     ) -> core::result::Result<KBox<Self>, (Region, O, Errno)> {
         let made = alloc::box_for()
             // SAFETY: The tuple drops its fields in order, after `fence`.
-            .and_then(|room| Ok((room, unsafe { Exposed::new(&mut region, &owner) }?)));
+            .and_then(|room| {
+                Ok((room, unsafe {
+                    Exposed::new(&mut region, &owner, access, seamless)
+                }?))
+            });
         let (room, (exposed, registration)) = match made {
             Ok(made) => made,
             Err(errno) => return Err((region, owner, errno)),
@@ -105,13 +124,27 @@ impl<O: PageOwner> Sink<O> {
                 parts: Some((Some(region), exposed, owner)),
                 key: Key::Unposted,
                 registration,
+                reads: Requests::NONE,
                 len,
             },
         ))
     }
 
-    /// Where a peer must write.
-    pub(crate) fn target(&self) -> (RemoteKey, Frag) {
+    /// Has a sink fill itself from `remote`. May sleep.
+    pub(crate) fn read_from(
+        &mut self,
+        remote: Remote<impl Iterator<Item = Frag> + Clone>,
+    ) -> Result {
+        if self.key != Key::Unposted {
+            return Err(Errno::EINVAL);
+        }
+        let (whole, lkey) = ([self.describe().1], self.registration.local_key);
+        self.reads = Requests::new(Direction::Read, &whole, lkey, remote, self.len)?;
+        Ok(())
+    }
+
+    /// Where a peer finds the pages.
+    pub(crate) fn describe(&self) -> (RemoteKey, Frag) {
         let range = Frag {
             addr: self.registration.address,
             len: self.len,
@@ -163,7 +196,7 @@ impl<O: PageOwner> Sink<O> {
         if let (Key::Live, Some((slot, ..))) = (self.key, &mut self.parts) {
             // After an error the region's state is unknown, so it is destroyed, not invalidated.
             let dead = |region: &mut Region| {
-                // SAFETY: A queue owns a sink for as long as it holds a request for it.
+                // SAFETY: A queue owns a target for as long as it holds a request for it.
                 let destroyed = unsafe { region.destroy() };
                 destroyed || region.pd.pairs.is_drained()
             };
@@ -188,16 +221,24 @@ impl<O: PageOwner> Sink<O> {
         region.as_ref().map(|region| &region.pd)
     }
 
-    /// Passes `link` the requests that bring the key to life, valid while the sink stays put.
-    pub(super) fn register(&mut self, link: impl FnMut(*mut c::ib_send_wr)) {
-        if let Some((Some(region), ..)) = &mut self.parts {
+    /// The requests that have yet to bring the key to life.
+    pub(super) fn preamble(&self) -> u32 {
+        match self.key {
+            Key::Unposted => self.registration.requests(),
+            Key::Live | Key::Dead => 0,
+        }
+    }
+
+    /// Passes those to `link`, valid while this stays put.
+    pub(super) fn take_preamble(&mut self, link: impl FnMut(*mut c::ib_send_wr)) {
+        if let (Key::Unposted, Some((Some(region), ..))) = (self.key, &mut self.parts) {
             self.key = Key::Live;
             self.registration.take_requests(region, link);
         }
     }
 }
 
-impl<O: PageOwner> Drop for Sink<O> {
+impl<O: PageOwner> Drop for Target<O> {
     fn drop(&mut self) {
         if !self.fence() {
             self.leak();

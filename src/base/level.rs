@@ -1,0 +1,45 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! How many buffers a shared receive queue should have waiting, given how low it has lately run.
+
+/// What is wanted beyond a floor that the caller knows.
+#[derive(Clone, Copy, Debug)]
+pub struct Level {
+    extra: u32,
+    /// The most that were missing from the queue at once, since the last [`Level::relax`].
+    demand: u32,
+    ceiling: u32,
+}
+
+impl Level {
+    pub fn new(ceiling: u32) -> Self {
+        Self {
+            extra: 0,
+            demand: 0,
+            ceiling,
+        }
+    }
+
+    pub fn get(&self, floor: u32) -> u32 {
+        floor.saturating_add(self.extra).min(self.ceiling)
+    }
+
+    /// Notes that only so many are `waiting`, and says whether the queue has run low.
+    pub fn observe(&mut self, floor: u32, waiting: u32) -> bool {
+        let level = self.get(floor);
+        self.demand = self.demand.max(level.saturating_sub(waiting));
+        waiting < level / 2
+    }
+
+    /// The queue has run low with all of its buffers in use, so it doubles.
+    pub fn raise(&mut self, floor: u32) {
+        self.extra = self.extra.saturating_add(self.get(floor)).min(self.ceiling);
+    }
+
+    /// Halves what is beyond the floor, unless a quarter of the level was in use since the last call.
+    pub fn relax(&mut self, floor: u32) {
+        if core::mem::take(&mut self.demand) < self.get(floor) / 4 {
+            self.extra /= 2;
+        }
+    }
+}

@@ -1,0 +1,312 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The completion queues and the shared receive queue of a net's connections on one CPU partition,
+//! and a scheduler's turn with such a completion queue.
+
+use super::conn::Conn;
+use super::poller::{Jobs, Work};
+use super::rx::RxContext;
+use super::NetCpt;
+use crate::base::errno::Errno;
+use crate::base::queues::Queues;
+use crate::base::time::Instant;
+use crate::driver::dev::Pools;
+use crate::driver::report::stats::Count;
+use crate::driver::settings;
+use crate::os::{self, alloc, pin_data, pin_init};
+use crate::os::{Arc, Fifo, Gate, Node, Pass, Queue, Result, RunQueue, Turn};
+use crate::proto::sizing;
+use crate::rdma::{Cq, Notify, Seat, Srq, BATCH};
+
+/// The completion queues that a partition spreads its first connections over, if it has the CPUs and
+/// the adapter has the vectors.
+const SPREAD: u32 = 4;
+/// One less than a power of two, to which adapters round their rings. On iWARP it grows with the
+/// connections.
+const SHARED_CAPACITY: u32 = 2047;
+const IWARP_SHARED_CAPACITY: u32 = 8191;
+/// Full batches after which a completion queue waits its turn behind the connections.
+const BURST: usize = 8;
+
+/// Brings a completion queue to the schedulers.
+#[pin_data]
+struct Bell {
+    #[pin]
+    turn: Turn<Work>,
+    run_queue: Arc<RunQueue<Work>>,
+}
+
+impl Notify for Bell {
+    /// It goes ahead of the connections, since sorting is quick and finds the echoes.
+    fn completion(&self) {
+        if let Some(item) = self.turn.claim() {
+            self.run_queue.push_front(item);
+        }
+    }
+}
+
+/// What a scheduler needs of a completion queue.
+pub(crate) struct Polling {
+    cq: Arc<Cq<Conn>>,
+    bell: Arc<Bell>,
+    net_cpt: Arc<NetCpt>,
+    /// When it last gave anything, if `busy_poll` is set.
+    last_busy: Instant,
+    /// Last, so that no scheduler is left to destroy a queue on a stuck adapter.
+    _pass: Pass,
+}
+
+impl Polling {
+    /// Sorts a batch, and says how many that was. The first connection is left to this scheduler,
+    /// unless it will be busy here.
+    fn dispatch(&self, jobs: &mut Jobs) -> usize {
+        let (run_queue, mut first) = (&self.bell.run_queue, None);
+        let count = self.cq.dispatch(|conn, urgent| match conn.claim() {
+            Some(item) if first.is_none() => first = Some(item),
+            Some(item) => run_queue.push(item),
+            None if urgent => jobs.show_life(conn),
+            None => {}
+        });
+        match first {
+            Some(item) if count < BATCH => run_queue.push_back_quietly(item),
+            Some(item) => run_queue.push(item),
+            None => {}
+        }
+        self.net_cpt.counters.add(Count::Completions, count as u64);
+        count
+    }
+
+    /// Whether to go on polling an empty queue, instead of arming it.
+    fn spins(&mut self, count: usize) -> bool {
+        let limit = settings::busy_poll();
+        if limit.0 == 0 {
+            return false;
+        }
+        let now = os::now();
+        if count > 0 {
+            self.last_busy = now;
+        }
+        now.since(self.last_busy) < limit && !os::need_resched()
+    }
+
+    /// Takes one turn, and says whether to come back without being called. Otherwise the queue is
+    /// armed before any connection is served, so that a slow one holds up no other. Sleeps.
+    fn poll(&mut self, jobs: &mut Jobs) -> bool {
+        (0..BURST).all(|_| {
+            let count = self.dispatch(jobs);
+            // If there is no memory now, the next batch tries again.
+            let _ = self.cq.srq().map(|srq| srq.follow_load());
+            jobs.run_signs_of_life();
+            count == BATCH || self.spins(count) || self.cq.arm()
+        })
+    }
+
+    pub(super) fn serve(mut item: Node<Work>, jobs: &mut Jobs) {
+        let Work::Queue(this) = &mut *item else {
+            return;
+        };
+        let (again, bell) = (this.poll(jobs), this.bell.clone());
+        if again {
+            bell.run_queue.push(item);
+        } else if let Some(item) = bell.turn.rest(item) {
+            bell.run_queue.push(item);
+        }
+    }
+}
+
+/// A completion queue that connections use. Dropping it sleeps.
+pub(super) struct SharedCq {
+    cq: Arc<Cq<Conn>>,
+    bell: Arc<Bell>,
+    pollers: Arc<Gate>,
+    users: u32,
+}
+
+impl Drop for SharedCq {
+    fn drop(&mut self) {
+        self.bell.turn.retire();
+        self.pollers.drain();
+    }
+}
+
+/// What a new connection needs.
+pub(super) struct Wanted<'a> {
+    pub(super) pools: &'a Pools,
+    pub(super) sizes: Queues,
+    /// The net's own queue depth, and the largest message to receive.
+    pub(super) depth: u16,
+    pub(super) max_message: u32,
+}
+
+type SharedRq = Option<Arc<Srq<RxContext>>>;
+
+fn is_same(one: Option<&Arc<Srq<RxContext>>>, other: Option<&Arc<Srq<RxContext>>>) -> bool {
+    match (one, other) {
+        (Some(one), Some(other)) => Arc::ptr_eq(one, other),
+        (one, other) => one.is_none() && other.is_none(),
+    }
+}
+
+/// The shared receive queue for a new connection, if it is to have one.
+fn choose_srq(cqs: &Queue<SharedCq>, wanted: &Wanted<'_>) -> Result<SharedRq> {
+    let (pd, attrs) = (&wanted.pools.pd, &wanted.pools.pd.device().attrs);
+    if !settings::use_srq(attrs.iwarp) || attrs.max_srq_wr == 0 {
+        return Ok(None);
+    }
+    let chain = sizing::pages(wanted.max_message, attrs.max_srq_sge);
+    let ours = cqs.iter().filter(|shared| Arc::ptr_eq(shared.cq.pd(), pd));
+    let mut srqs = ours.filter_map(|shared| shared.cq.srq());
+    if let Some(srq) = srqs.find(|srq| srq.chain() == chain && !srq.is_worn()) {
+        return Ok(Some(srq.clone()));
+    }
+    let capacity = if attrs.iwarp {
+        IWARP_SHARED_CAPACITY
+    } else {
+        SHARED_CAPACITY
+    };
+    let capacity = capacity.min(attrs.limits.max_cqe.saturating_sub(wanted.sizes.send));
+    match Srq::new(pd, capacity, chain, wanted.pools.node) {
+        Err(Errno::EOPNOTSUPP) => Ok(None),
+        made => made.map(Some),
+    }
+}
+
+fn fill(cqs: &Queue<SharedCq>, srq: &Arc<Srq<RxContext>>, depth: u16, iwarp: bool) -> Result {
+    let drawing = cqs
+        .iter()
+        .filter(|shared| is_same(shared.cq.srq(), Some(srq)));
+    let users = drawing.fold(0, |sum: u32, shared| sum.saturating_add(shared.users));
+    srq.fill(sizing::shared_receives(depth, users, iwarp))
+}
+
+impl NetCpt {
+    fn new_cq(
+        this: &Arc<Self>,
+        pools: &Pools,
+        srq: SharedRq,
+        entries: u32,
+        index: u32,
+    ) -> Result<SharedCq> {
+        let bell = alloc::shared(pin_init!(Bell {
+            turn <- Turn::new(),
+            run_queue: this.queue.clone(),
+        }))?;
+        let cpu = this.cpt.cpu(index.into());
+        let cq = Cq::new(&pools.pd, srq, entries, cpu, bell.clone())?;
+        let pollers = Gate::new()?;
+        let polling = Polling {
+            cq: cq.clone(),
+            bell: bell.clone(),
+            net_cpt: this.clone(),
+            last_busy: Instant::PAST,
+            _pass: Gate::enter(&pollers).ok_or(Errno::EINVAL)?,
+        };
+        bell.turn.begin(Node::with(|| Work::Queue(polling))?);
+        // If that fails, its first user hears of it.
+        cq.arm();
+        Ok(SharedCq {
+            cq,
+            bell,
+            pollers,
+            users: 0,
+        })
+    }
+
+    /// Finds room for a queue pair, in the least used completion queue or in a new one. Sleeps.
+    pub(super) fn lease(this: &Arc<Self>, wanted: &Wanted<'_>) -> Result<(Seat<Conn>, Lease)> {
+        let (pd, attrs) = (&wanted.pools.pd, &wanted.pools.pd.device().attrs);
+        let mut cqs = this.cqs.lock();
+        let srq = choose_srq(&cqs, wanted)?;
+        let own = wanted.sizes.own_completions(srq.is_some());
+        let suits = |shared: &&SharedCq| {
+            Arc::ptr_eq(shared.cq.pd(), pd) && is_same(shared.cq.srq(), srq.as_ref())
+        };
+        let (count, entries) =
+            cqs.iter()
+                .filter(suits)
+                .fold((0u32, 0u32), |(count, entries), shared| {
+                    (
+                        count.saturating_add(1),
+                        entries.saturating_add(shared.cq.entries()),
+                    )
+                });
+        let spread = count >= SPREAD.min(this.cpt.cpus()).min(attrs.vectors);
+        let seats = cqs.iter().filter(suits).filter(|_| spread);
+        let best = seats
+            .filter_map(|shared| Some((shared, Cq::reserve(&shared.cq, own)?)))
+            .min_by_key(|(shared, _)| shared.users)
+            .map(|(shared, seat)| (shared.cq.clone(), seat));
+        let found = best.and_then(|(cq, seat)| {
+            Some((cqs.remove(|shared| Arc::ptr_eq(&shared.cq, &cq))?, seat))
+        });
+        let (mut shared, seat) = match found {
+            Some(found) => found,
+            None => {
+                let needed = own.saturating_add(srq.as_ref().map_or(0, |srq| srq.capacity()));
+                let entries = sizing::completions(needed, entries, &attrs.limits);
+                let shared = Self::new_cq(this, wanted.pools, srq.clone(), entries, count)?;
+                let seat = Cq::reserve(&shared.cq, own).ok_or(Errno::EIO)?;
+                (Node::with(|| shared)?, seat)
+            }
+        };
+        shared.users = shared.users.saturating_add(1);
+        let lease = Lease {
+            cq: shared.cq.clone(),
+            net_cpt: this.clone(),
+        };
+        cqs.push(shared);
+        let filled = srq.map_or(Ok(()), |srq| fill(&cqs, &srq, wanted.depth, attrs.iwarp));
+        drop(cqs);
+        filled.map(|()| (seat, lease))
+    }
+
+    /// Makes good what the shared receive queues lack, after letting them shrink if they may `relax`.
+    /// What fails is left to the next call. Sleeps.
+    pub(super) fn maintain(&self, depth: u16, relax: bool) {
+        let cqs = self.cqs.lock();
+        for (cq, srq) in srqs(&cqs) {
+            if relax {
+                srq.relax();
+            }
+            let _ = fill(&cqs, srq, depth, cq.pd().device().attrs.iwarp);
+        }
+    }
+
+    /// Its completion queues, and the messages that its shared receive queues are ready for. Sleeps.
+    pub(crate) fn census(&self) -> (usize, usize) {
+        let cqs = self.cqs.lock();
+        let waiting = srqs(&cqs).map(|(_, srq)| srq.waiting() as usize);
+        (cqs.len(), waiting.fold(0, usize::saturating_add))
+    }
+}
+
+/// Each shared receive queue once, with one of its completion queues.
+fn srqs(cqs: &Queue<SharedCq>) -> impl Iterator<Item = (&Cq<Conn>, &Arc<Srq<RxContext>>)> {
+    cqs.iter().enumerate().filter_map(|(index, shared)| {
+        let srq = shared.cq.srq()?;
+        let first = cqs
+            .iter()
+            .position(|other| is_same(other.cq.srq(), Some(srq)));
+        (first == Some(index)).then_some((&*shared.cq, srq))
+    })
+}
+
+/// One connection's use of a completion queue, which goes with the last. Dropping it sleeps.
+pub(super) struct Lease {
+    cq: Arc<Cq<Conn>>,
+    net_cpt: Arc<NetCpt>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut cqs = self.net_cpt.cqs.lock();
+        let Some(mut shared) = cqs.remove(|shared| Arc::ptr_eq(&shared.cq, &self.cq)) else {
+            return;
+        };
+        shared.users = shared.users.saturating_sub(1);
+        if shared.users > 0 {
+            return cqs.push(shared);
+        }
+        drop(cqs);
+    }
+}

@@ -1,0 +1,56 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What two nodes that have exchanged trailers may use between them.
+
+use super::wire::{Features, Trailer, MAX_EAGER, MAX_MESSAGE};
+
+/// All that a peer without [`Features::VALUES`] knows of.
+const BASIC: Features = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
+
+/// Each side comes to the same terms, but for the directions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    pub features: Features,
+    /// The largest message that the peer may send, and that we may.
+    pub max_inbound: u32,
+    pub max_outbound: u32,
+}
+
+impl Terms {
+    /// Those of the C driver.
+    pub const PLAIN: Self = Self {
+        features: Features::NONE,
+        max_inbound: MAX_MESSAGE as u32,
+        max_outbound: MAX_MESSAGE as u32,
+    };
+
+    pub fn settle(ours: &Trailer, theirs: &Trailer) -> Self {
+        let features = ours.features.within(theirs.features).within(Features::ALL);
+        let largest = if features.has(Features::EAGER.with(Features::VALUES)) {
+            MAX_EAGER
+        } else {
+            MAX_MESSAGE
+        };
+        let size = |from: &Trailer, to: &Trailer| {
+            let size = from.max_send.min(to.max_receive);
+            size.min(largest as u32).max(MAX_MESSAGE as u32)
+        };
+        Self {
+            features,
+            max_inbound: size(theirs, ours),
+            max_outbound: size(ours, theirs),
+        }
+    }
+
+    pub fn has(&self, features: Features) -> bool {
+        self.features.has(features)
+    }
+}
+
+/// The dialler's trailer, which tells the acceptor of nothing that it has not shown it knows.
+pub fn greeting(ours: &Trailer, theirs: &Trailer) -> Trailer {
+    Trailer {
+        features: ours.features.within(theirs.features.with(BASIC)),
+        ..*ours
+    }
+}

@@ -1,0 +1,112 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A queue pair's owner, and the events that the adapter raises for it.
+
+use super::{CmId, Handler};
+use crate::base::passes::Passes;
+use crate::bindings::{self as c, ffi::c_void};
+use crate::os::{alloc, pin_data, pin_init, Arc, PageOwner, Result, WaitQueue};
+use core::ptr::NonNull;
+use core::sync::atomic::{AtomicBool, Ordering};
+
+/// Whoever a queue pair works for. Its methods are called in any context.
+pub(crate) trait Owner: Handler {
+    /// Names an operation in its completion.
+    type Tag: Send;
+    type Pages: PageOwner;
+    /// Travels with each receive buffer.
+    type RxContext: Default + Send;
+
+    /// There is something to [`super::Qp::poll`]. This must not call the queue pair.
+    fn completion(&self);
+
+    /// The queue pair is of no more use, because of this `enum ib_event_type`.
+    fn broken(&self, event: u32);
+
+    /// Whether [`super::Cq::dispatch`] should point out a message that begins so.
+    fn is_urgent(bytes: &[u8]) -> bool;
+}
+
+/// What the callback is given. It outlives the owner if the adapter will not destroy a queue pair.
+///
+/// # Invariants
+///
+/// Both pointers are valid while a pass from `calls` is held.
+#[pin_data]
+pub(super) struct Hook<H: Owner> {
+    owner: NonNull<H>,
+    id: NonNull<CmId<H>>,
+    calls: Passes,
+    /// The queue pair has failed, and will take no more from its shared receive queue.
+    quiet: AtomicBool,
+    /// Woken when it goes quiet, and when the last call has ended.
+    #[pin]
+    pub(super) changed: WaitQueue,
+}
+
+// SAFETY: The pointers stand for shared references to `Sync` types.
+unsafe impl<H: Owner> Send for Hook<H> {}
+// SAFETY: Likewise.
+unsafe impl<H: Owner> Sync for Hook<H> {}
+
+impl<H: Owner> Hook<H> {
+    /// May sleep.
+    ///
+    /// # Safety
+    ///
+    /// If [`event`] is ever given the result, both arguments live until [`Hook::close`] has returned.
+    pub(super) unsafe fn new(owner: &H, id: &CmId<H>) -> Result<Arc<Self>> {
+        alloc::shared(pin_init!(Self {
+            owner: NonNull::from(owner),
+            id: NonNull::from(id),
+            calls: Passes::default(),
+            quiet: AtomicBool::new(false),
+            changed <- WaitQueue::new(),
+        }))
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        self.quiet.load(Ordering::SeqCst)
+    }
+
+    fn call(&self, work: impl FnOnce(&H, &CmId<H>)) {
+        if self.calls.enter() {
+            // SAFETY: By the invariant.
+            let (owner, id) = unsafe { (self.owner.as_ref(), self.id.as_ref()) };
+            work(owner, id);
+            if self.calls.leave() {
+                self.changed.wake();
+            }
+        }
+    }
+
+    /// Waits for running calls, and ignores later ones.
+    pub(super) fn close(&self) {
+        self.calls.close();
+        let drained = || self.calls.is_drained();
+        while !drained() {
+            self.changed.wait(None, drained);
+        }
+    }
+}
+
+/// # Safety
+///
+/// `event` is valid, and `context` points to a live [`Hook`].
+pub(super) unsafe extern "C" fn event<H: Owner>(event: *mut c::ib_event, context: *mut c_void) {
+    // SAFETY: By the contract.
+    let (hook, event) = unsafe { (&*context.cast::<Hook<H>>(), (*event).event) };
+    hook.call(|owner, id| match event {
+        c::IB_EVENT_COMM_EST => _ = id.notify_established(),
+        c::IB_EVENT_QP_LAST_WQE_REACHED => {
+            hook.quiet.store(true, Ordering::SeqCst);
+            hook.changed.wake();
+            // With no request of its own to flush, nothing else says so.
+            owner.completion();
+        }
+        c::IB_EVENT_QP_FATAL | c::IB_EVENT_QP_REQ_ERR | c::IB_EVENT_QP_ACCESS_ERR => {
+            owner.broken(event)
+        }
+        _ => {}
+    });
+}

@@ -1,0 +1,183 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The end of a bulk transfer that moves the data: a source that writes, or a sink that reads.
+//!
+//! No peer can reach its pages. They are gathered under the domain's local key, so holes between
+//! them cost nothing. Where that would take many requests, and so fill the send queue, they get a
+//! local key of their own under which they are one range.
+
+use super::mapping::Mapping;
+use super::region::{Access, Registration};
+use super::requests::Requests;
+use super::{Direction, Pd, Region, Remote};
+use crate::base::errno::Errno;
+use crate::base::frags::{self, Frag};
+use crate::bindings as c;
+use crate::os::alloc::{self, Slice};
+use crate::os::{Arc, KBox, PageOwner, Result};
+
+/// What registered pages take of the send queue: an invalidation, a registration and a write or read.
+const REGISTERED_REQUESTS: usize = 3;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Key {
+    Unposted,
+    Posted,
+    Live,
+}
+
+/// # Invariants
+///
+/// `requests` touch only what is within `mapping`.
+struct Plan<O: PageOwner> {
+    requests: Requests,
+    registration: Option<Registration>,
+    /// The registration's region, or one that it turned out not to need.
+    region: Option<Region>,
+    mapping: Mapping<O>,
+}
+
+/// An owner's pages, and the requests that carry data between them and a peer. Dropping it may sleep.
+pub(crate) struct Initiator<O: PageOwner> {
+    /// Dropped before the pages that it maps.
+    plan: Plan<O>,
+    key: Key,
+    owner: O,
+}
+
+// SAFETY: The pointers in the work requests point into the plan, which moves with them.
+unsafe impl<O: PageOwner> Send for Initiator<O> {}
+
+impl<O: PageOwner> Plan<O> {
+    /// # Safety
+    ///
+    /// `owner` outlives the plan.
+    unsafe fn new(
+        pd: &Arc<Pd>,
+        owner: &O,
+        len: u32,
+        direction: Direction,
+        remote: Remote<impl Iterator<Item = Frag> + Clone>,
+        spare: impl FnOnce() -> Option<Region>,
+    ) -> Result<Self> {
+        let pages = owner.pages().first(len).ok_or(Errno::EMSGSIZE)?;
+        // SAFETY: By our contract. A queue owns the initiator while the device uses it.
+        let mut mapping = unsafe { Mapping::of_pages(pd, pages, direction == Direction::Read) }?;
+        let count = frags::join(mapping.segments()).count();
+        // A registration costs a software adapter more than it saves.
+        let scattered = count > REGISTERED_REQUESTS.saturating_mul(remote.width as usize)
+            && !pd.device().attrs.is_software()
+            && pages.is_seamless();
+        let mut region = scattered.then(spare).flatten();
+        let registration = region
+            .as_mut()
+            .and_then(|region| region.map(&mut mapping, Access::Local).ok());
+        let (runs, lkey) = match &registration {
+            Some(registration) => {
+                let whole = Frag {
+                    addr: registration.address,
+                    len,
+                };
+                (Slice::try_new(1, || Ok(whole))?, registration.key())
+            }
+            None => {
+                let mut joined = frags::join(mapping.segments());
+                let runs = Slice::try_new(count, move || joined.next().ok_or(Errno::EINVAL))?;
+                (runs, pd.local_key())
+            }
+        };
+        let requests = Requests::new(direction, &runs, lkey, remote, len)?;
+        Ok(Self {
+            requests,
+            registration,
+            region,
+            mapping,
+        })
+    }
+}
+
+impl<O: PageOwner> Initiator<O> {
+    /// Maps the first `len` of the owner's bytes to be written to `remote`, or read from it.
+    /// `spare` may offer a region. May sleep.
+    pub(crate) fn new(
+        pd: &Arc<Pd>,
+        owner: O,
+        len: u32,
+        direction: Direction,
+        remote: Remote<impl Iterator<Item = Frag> + Clone>,
+        spare: impl FnOnce() -> Option<Region>,
+    ) -> core::result::Result<KBox<Self>, (O, Errno)> {
+        let parts = alloc::box_for().and_then(|room| {
+            // SAFETY: The plan is dropped first, both here and in the result.
+            let plan = unsafe { Plan::new(pd, &owner, len, direction, remote, spare) }?;
+            Ok((room, plan))
+        });
+        match parts {
+            Ok((room, plan)) => Ok(KBox::write(
+                room,
+                Self {
+                    plan,
+                    key: Key::Unposted,
+                    owner,
+                },
+            )),
+            Err(errno) => Err((owner, errno)),
+        }
+    }
+
+    /// Unmaps the pages, and gives back its region if that can be used again. May sleep.
+    pub(crate) fn release(this: KBox<Self>) -> (O, Option<Region>) {
+        let Self {
+            mut plan,
+            owner,
+            key,
+            ..
+        } = KBox::into_inner(this);
+        let region = plan.region.take().filter(|_| key != Key::Posted);
+        drop(plan);
+        (owner, region)
+    }
+
+    /// Leaves the pages to the adapter for good.
+    pub(super) fn leak(this: KBox<Self>) {
+        let Self { plan, owner, .. } = KBox::into_inner(this);
+        plan.region.into_iter().for_each(Region::leak);
+        plan.mapping.leak();
+        core::mem::forget(owner);
+    }
+
+    /// The requests that must precede its next writes or reads.
+    pub(super) fn preamble(&self) -> u32 {
+        let unposted = self
+            .plan
+            .registration
+            .as_ref()
+            .filter(|_| self.key == Key::Unposted);
+        unposted.map_or(0, Registration::requests)
+    }
+
+    /// Passes those to `link`, ready to post while this stays put.
+    pub(super) fn take_preamble(&mut self, link: impl FnMut(*mut c::ib_send_wr)) {
+        if let (Key::Unposted, Some(registration), Some(region)) =
+            (self.key, &mut self.plan.registration, &mut self.plan.region)
+        {
+            self.key = Key::Posted;
+            registration.take_requests(region, link);
+        }
+    }
+
+    /// All that a queue has taken from it has completed.
+    pub(super) fn completed(&mut self) {
+        if self.key == Key::Posted {
+            self.key = Key::Live;
+        }
+    }
+
+    pub(super) fn pd(&self) -> &Arc<Pd> {
+        &self.plan.mapping.pd
+    }
+
+    pub(super) fn requests(&mut self) -> &mut Requests {
+        &mut self.plan.requests
+    }
+}

@@ -1,0 +1,122 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The RDMA writes or reads that move one transfer's data.
+
+use super::Plain;
+use crate::base::errno::Errno;
+use crate::base::frags::{self, Frag, RemoteKey};
+use crate::bindings as c;
+use crate::os::alloc::Slice;
+use crate::os::Result;
+use core::mem::ManuallyDrop;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Write,
+    Read,
+}
+
+/// A peer's memory, and the most local ranges that one request to it may have.
+pub(crate) struct Remote<F> {
+    pub(crate) key: RemoteKey,
+    pub(crate) frags: F,
+    pub(crate) width: u32,
+}
+
+/// # Invariants
+///
+/// Each of `list` has `num_sge` entries of `gather`, from the index in its `wr_id` until it is
+/// posted, and those lie within the runs that it was made for.
+pub(super) struct Requests {
+    list: Slice<c::ib_rdma_wr>,
+    gather: Slice<c::ib_sge>,
+    /// Those that have been given to a queue.
+    posted: usize,
+    pub(super) direction: Direction,
+}
+
+impl Requests {
+    pub(super) const NONE: Self = Self {
+        list: Slice::empty(),
+        gather: Slice::empty(),
+        posted: 0,
+        direction: Direction::Read,
+    };
+
+    /// Pairs `runs`, which are under `lkey`, with the peer's memory. That must move `len` bytes.
+    pub(super) fn new(
+        direction: Direction,
+        runs: &[Frag],
+        lkey: u32,
+        remote: Remote<impl Iterator<Item = Frag> + Clone>,
+        len: u32,
+    ) -> Result<Self> {
+        let Remote { key, frags, width } = remote;
+        let opcode = match direction {
+            Direction::Write => c::IB_WR_RDMA_WRITE,
+            Direction::Read => c::IB_WR_RDMA_READ,
+        };
+        let pieces = || {
+            frags::split(
+                runs.iter().map(|run| run.len),
+                frags.clone(),
+                width as usize,
+            )
+        };
+        let starts = pieces().filter(|piece| piece.starts.is_some()).count();
+        let mut list = Slice::try_new(starts, || Ok(c::ib_rdma_wr::zero()))?;
+        let mut gather = Slice::try_new(pieces().count(), || Ok(c::ib_sge::zero()))?;
+
+        let (mut unused, mut current) = (list.iter_mut(), None);
+        let mut total = 0u32;
+        for (index, (entry, piece)) in gather.iter_mut().zip(pieces()).enumerate() {
+            let part = piece.source;
+            let run = runs
+                .get(part.index)
+                .filter(|run| part.skip.saturating_add(part.len) <= run.len)
+                .ok_or(Errno::EINVAL)?;
+            *entry = c::ib_sge {
+                addr: run.addr.wrapping_add(part.skip.into()),
+                length: part.len,
+                lkey,
+            };
+            if let Some(address) = piece.starts {
+                let request = unused.next().ok_or(Errno::EINVAL)?;
+                request.wr.opcode = opcode;
+                request.wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(index as u64);
+                request.remote_addr = address;
+                request.rkey = key.0;
+                current = Some(request);
+            }
+            let request = &mut current.as_mut().ok_or(Errno::EINVAL)?.wr;
+            request.num_sge = request.num_sge.saturating_add(1);
+            total = total.saturating_add(part.len);
+        }
+        if total != len {
+            return Err(Errno::EMSGSIZE);
+        }
+        Ok(Self {
+            list,
+            gather,
+            posted: 0,
+            direction,
+        })
+    }
+
+    /// Those that no queue has had yet.
+    pub(super) fn remaining(&self) -> usize {
+        self.list.len().saturating_sub(self.posted)
+    }
+
+    /// Passes the next `count` to `link`, ready to post while this lives.
+    pub(super) fn take(&mut self, count: usize, mut link: impl FnMut(*mut c::ib_send_wr)) {
+        let gather = self.gather.as_mut_ptr();
+        for request in self.list.iter_mut().skip(self.posted).take(count) {
+            request.wr.sg_list =
+                // SAFETY: It has not been posted, so by the invariant this is an index.
+                gather.wrapping_add(unsafe { *request.wr.__bindgen_anon_1.wr_id } as usize);
+            link(core::ptr::from_mut(request).cast());
+        }
+        self.posted = self.posted.saturating_add(count);
+    }
+}

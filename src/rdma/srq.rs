@@ -1,0 +1,197 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A receive queue that many queue pairs draw on, kept as full as its load asks for.
+
+use super::buffer::MAX_CHAIN;
+use super::quarantine::Object;
+use super::recv::RecvQueue;
+use super::{Buffer, FromDevice, Pd, Plain};
+use crate::base::level::Level;
+use crate::bindings as c;
+use crate::os::alloc::{self, NumaNode};
+use crate::os::{check_ptr, fault, new_spinlock, pin_data, pin_init, Arc, Result, SpinLock};
+use core::ptr::NonNull;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// # Invariants
+///
+/// We own the queue, which is in the domain.
+struct RawSrq(NonNull<c::ib_srq>, Arc<Pd>);
+
+// SAFETY: Verbs may be called from any thread.
+unsafe impl Send for RawSrq {}
+// SAFETY: Adapters lock their shared receive queues.
+unsafe impl Sync for RawSrq {}
+
+impl Drop for RawSrq {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant.
+        unsafe { self.1.destroy(Object::Srq(self.0)) };
+    }
+}
+
+struct State<N> {
+    queue: RecvQueue<N>,
+    level: Level,
+    floor: u32,
+}
+
+impl<N> State<N> {
+    fn wanted(&self) -> u32 {
+        self.level.get(self.floor)
+    }
+
+    fn waiting(&self) -> u32 {
+        self.queue.posted.waiting()
+    }
+}
+
+/// Dropping it sleeps.
+#[pin_data]
+pub(crate) struct Srq<N> {
+    /// Every queue pair that draws on it holds a reference until it has stopped, or is lost.
+    raw: RawSrq,
+    #[pin]
+    state: SpinLock<State<N>>,
+    ran_low: AtomicBool,
+    node: NumaNode,
+    capacity: u32,
+    /// The buffers in each request.
+    chain: u32,
+}
+
+impl<N: Default + Send> Srq<N> {
+    /// Makes an empty one, as large as the adapter allows up to `capacity`. May sleep.
+    pub(crate) fn new(
+        pd: &Arc<Pd>,
+        capacity: u32,
+        chain: u32,
+        node: NumaNode,
+    ) -> Result<Arc<Self>> {
+        let capacity = capacity.min(pd.device().attrs.max_srq_wr);
+        let chain = chain.clamp(1, MAX_CHAIN as u32);
+        let state = State {
+            queue: RecvQueue::new(capacity)?,
+            // The rest is for those that are stranded.
+            level: Level::new(capacity.saturating_sub(capacity / 4)),
+            floor: 0,
+        };
+        let mut attr = c::ib_srq_init_attr::zero();
+        attr.attr.max_wr = capacity;
+        attr.attr.max_sge = chain;
+        fault::point()?;
+        let raw = RawSrq(
+            // SAFETY: The domain is live.
+            check_ptr(unsafe { c::o2ib_ib_create_srq(pd.raw(), &mut attr) })?,
+            pd.clone(),
+        );
+        pd.device().resources.shared_receive_queues.add(1);
+        alloc::shared(pin_init!(Self {
+            raw,
+            state <- new_spinlock!(state, "ko2iblnd::srq"),
+            ran_low: AtomicBool::new(false),
+            node,
+            capacity,
+            chain,
+        }))
+    }
+
+    pub(super) fn raw(&self) -> *mut c::ib_srq {
+        self.raw.0.as_ptr()
+    }
+
+    pub(super) fn pd(&self) -> &Arc<Pd> {
+        &self.raw.1
+    }
+
+    pub(crate) fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    pub(crate) fn chain(&self) -> u32 {
+        self.chain
+    }
+
+    /// The buffers that are ready for a message.
+    pub(crate) fn waiting(&self) -> u32 {
+        self.state.lock().waiting()
+    }
+
+    /// Whether so many buffers have gone down with queue pairs that it should get no new user.
+    /// Only destroying it gets them back.
+    pub(crate) fn is_worn(&self) -> bool {
+        self.state.lock().queue.posted.stranded() >= self.capacity / 4
+    }
+
+    /// Posts `buffer`, unless enough are waiting. Does not sleep.
+    fn post(&self, buffer: Buffer<FromDevice<N>>) -> Result {
+        let mut state = self.state.lock();
+        if state.waiting() >= state.wanted() {
+            return Ok(());
+        }
+        // SAFETY: The queue is live, and `state` keeps the buffer until its completion or ours.
+        state.queue.post(self.pd(), buffer, |request, bad| unsafe {
+            c::o2ib_ib_post_srq_recv(self.raw(), request, bad)
+        })
+    }
+
+    /// Takes back a buffer of this queue. One that is not posted is made good later. Does not sleep.
+    pub(crate) fn recycle(&self, buffer: Buffer<FromDevice<N>>) {
+        // A short one has been replaced already.
+        if buffer.count() == self.chain as usize {
+            let _ = self.post(buffer);
+        }
+    }
+
+    fn add(&self, spare: Option<Buffer<FromDevice<N>>>) -> Result {
+        let count = self.chain as usize;
+        self.post(Buffer::chain(&self.pd().dma, self.node, count, spare)?)
+    }
+
+    /// Posts another in the place of one that will be away for long, made in part of what that
+    /// does not need. May sleep.
+    pub(crate) fn replace(&self, away: &mut Buffer<FromDevice<N>>) -> Result {
+        self.add(away.trim())
+    }
+
+    /// Makes all that are missing, and from now on keeps at least `floor`. May sleep.
+    pub(crate) fn fill(&self, floor: u32) -> Result {
+        let mut state = self.state.lock();
+        state.floor = floor;
+        let missing = state.waiting()..state.wanted();
+        drop(state);
+        missing.into_iter().try_for_each(|_| self.add(None))
+    }
+
+    /// Deepens a queue that has run low. Those that are away will make up the rest. May sleep.
+    pub(crate) fn follow_load(&self) -> Result {
+        if !self.ran_low.load(Relaxed) || !self.ran_low.swap(false, Relaxed) {
+            return Ok(());
+        }
+        let mut state = self.state.lock();
+        let floor = state.floor;
+        state.level.raise(floor);
+        let missing = state.waiting()..state.wanted().saturating_sub(state.wanted() / 4);
+        drop(state);
+        let added = missing.into_iter().try_for_each(|_| self.add(None));
+        self.ran_low.store(false, Relaxed);
+        added
+    }
+
+    /// Wants fewer if few have been in use since the last call. They go as messages take them.
+    pub(crate) fn relax(&self) {
+        let mut state = self.state.lock();
+        let floor = state.floor;
+        state.level.relax(floor);
+    }
+
+    pub(super) fn take(&self, id: u64, len: usize) -> Option<Buffer<FromDevice<N>>> {
+        let mut state = self.state.lock();
+        let buffer = state.queue.take(self.pd(), id, len);
+        let (floor, waiting) = (state.floor, state.waiting());
+        if state.level.observe(floor, waiting) {
+            self.ran_low.store(true, Relaxed);
+        }
+        buffer
+    }
+}

@@ -1,0 +1,165 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! When a silent peer is given up, and when it never is.
+
+use super::conn::Wire;
+use super::*;
+use ko2iblnd::base::timer_wheel::TICK;
+use ko2iblnd::proto::conn::EchoTimeout;
+use ko2iblnd::proto::wire::{Body, Signal};
+
+/// How the two ends behave.
+#[derive(Clone, Copy)]
+struct Scene {
+    timeout: Option<Span>,
+    acknowledges: bool,
+    answers: bool,
+    listening: bool,
+    /// How late each timer fires.
+    late: Span,
+}
+
+const FROZEN: Scene = Scene {
+    timeout: Some(Span::secs(10)),
+    acknowledges: true,
+    answers: false,
+    listening: true,
+    late: TICK,
+};
+
+/// Sends `count` messages at time zero, and runs for as long as the watch does, up to 1,000 ticks.
+/// Gives the time, the echoes asked for, and any reason to close.
+fn run(scene: Scene, count: usize) -> (Instant, usize, Option<Reason>) {
+    let features = Features::ECHO;
+    let mut rig = Rig::in_phase(Phase::Connecting);
+    rig.establish(0, with_trailers(Trailers::Heard(features.into())), LOCAL);
+    let session = rig.conns[0].open().unwrap();
+    (0..count).for_each(|_| session.submit(Box::default(), rig.now));
+    assert_eq!(session.take_wakeup(), count > 0);
+    let mut asked = 0;
+    for _ in 0..1000 {
+        let next =
+            match session.handle_tick(EchoTimeout(scene.timeout), || scene.listening, rig.now) {
+                Ok(Some(next)) => next,
+                ended => return (rig.now, asked, ended.err()),
+            };
+        let (mut wire, now) = (Wire::default(), rig.now);
+        let clock = Clock {
+            now,
+            timeout: TIMEOUT,
+        };
+        session.pump(&mut wire, clock).unwrap();
+        for tag in wire.1.into_iter().filter(|_| scene.acknowledges) {
+            session.handle_sent(tag, clock);
+        }
+        while session.pop_finished().is_some() {}
+        for what in wire.0 {
+            let Outgoing::Signal(Signal::EchoReq { stamp }) = what else {
+                continue;
+            };
+            asked += 1;
+            let reply = Body::Signal(Signal::EchoRep {
+                stamp,
+                held_micros: 0,
+            });
+            let mut reply = terms().message(0, false, reply);
+            (reply.src, reply.dst) = (B, A);
+            if scene.answers {
+                session.handle_message(&reply, now).unwrap();
+            }
+        }
+        rig.now = next.after(scene.late);
+    }
+    (rig.now, asked, None)
+}
+
+#[test]
+fn a_dead_or_frozen_peer_is_noticed_in_time_and_they_are_told_apart() {
+    for (limit, acknowledges) in [(10, true), (10, false), (1, true), (1, false)] {
+        for late in [Span(0), TICK] {
+            let timeout = Some(Span::secs(limit));
+            let (when, _, reason) = run(
+                Scene {
+                    timeout,
+                    acknowledges,
+                    late,
+                    ..FROZEN
+                },
+                1,
+            );
+            let cause = if acknowledges {
+                "peer_frozen"
+            } else {
+                "echo_timeout"
+            };
+            assert_eq!(reason.map(Reason::cause), Some(cause));
+            assert!(
+                (seconds(limit).0 / 2..=seconds(limit).0).contains(&when.0),
+                "{when:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_peer_that_answers_echoes_is_kept_however_long_it_withholds_credits() {
+    let (when, asked, reason) = run(
+        Scene {
+            answers: true,
+            ..FROZEN
+        },
+        20,
+    );
+    assert!(when > seconds(1000) && asked > 400 && reason.is_none());
+}
+
+#[test]
+fn an_idle_connection_is_silent_and_needs_no_timer() {
+    assert_eq!(run(FROZEN, 0), (seconds(0), 0, None));
+    let (when, asked, reason) = run(
+        Scene {
+            answers: true,
+            ..FROZEN
+        },
+        1,
+    );
+    assert!(when < seconds(3) && (asked, reason) == (1, None));
+}
+
+#[test]
+fn a_node_that_is_deaf_or_stalled_itself_does_not_blame_its_peer() {
+    assert_eq!(
+        run(
+            Scene {
+                listening: false,
+                ..FROZEN
+            },
+            1
+        )
+        .2,
+        None
+    );
+    let (_, asked, _) = run(
+        Scene {
+            late: Span::secs(60),
+            ..FROZEN
+        },
+        1,
+    );
+    assert!(asked >= 7, "the peer had only {asked} chances");
+}
+
+#[test]
+fn without_a_timeout_silence_closes_nothing() {
+    assert_eq!(
+        run(
+            Scene {
+                timeout: None,
+                ..FROZEN
+            },
+            1
+        )
+        .2,
+        None
+    );
+}
