@@ -101,6 +101,11 @@ impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
         self.done == self.posted
     }
 
+    /// The identifier of the latest operation that the adapter was given.
+    pub fn last_posted(&self) -> Option<u64> {
+        self.posted.checked_sub(1)
+    }
+
     /// The oldest operation, if it has completed.
     pub fn retire(&mut self) -> Option<T> {
         if self.retired >= self.done {

@@ -24,7 +24,8 @@ impl Acceptor for Address {
         if refusal == Refusal::WrongDevice {
             this.monitor.shared.monitor.wake();
         }
-        request.id.reject(&refused.reject().encode());
+        let reject = refused.reject();
+        request.id.reject(&reject.encode());
         if let Some(net) = refused.net.or_else(|| this.nets().next()) {
             let by_address = Nid::new(net.local.nid.net(), *request.source().ip());
             net.record(CloseRecord {
@@ -34,8 +35,8 @@ impl Acceptor for Address {
                 stage: Phase::Accepting,
                 reason: Reason::Refused(refusal),
                 after: Span::default(),
-                routine: refusal.is_routine(),
-                negotiation: refusal.is_negotiation(),
+                routine: reject.why.is_routine(),
+                negotiation: reject.why.is_negotiation(),
             });
         }
     }

@@ -160,7 +160,12 @@ impl<T> RunQueue<T> {
         self.sleepers.wake();
     }
 
-    /// Likewise, ahead of the others.
+    /// For one of its threads that will not look for work after all.
+    pub(crate) fn hand_over(&self) {
+        self.sleepers.wake();
+    }
+
+    /// As [`Self::push`], but ahead of the others.
     pub(crate) fn push_front(&self, item: Node<T>) {
         self.waiting.with(|waiting| waiting.push_front(item));
         self.sleepers.wake();

@@ -172,19 +172,6 @@ impl Refusal {
             detail: Some(detail),
         }
     }
-
-    /// Whether the peer is expected to try again and succeed, so that nobody need be told.
-    pub fn is_routine(self) -> bool {
-        matches!(self, Self::Stale | Self::Early(_)) || self.is_negotiation()
-    }
-
-    /// Whether it only tells the peer to ask for less.
-    pub fn is_negotiation(self) -> bool {
-        match self {
-            Self::Depth { theirs, ours } | Self::Frags { theirs, ours } => theirs > ours,
-            _ => false,
-        }
-    }
 }
 
 impl Host {

@@ -86,8 +86,9 @@ impl Send<'_> {
             LnetType::Get => {
                 let trusted =
                     terms.has(Features::SHORT_GET) || direct_get.covers(self.header.get_portal());
-                let direct =
-                    trusted && describable && !self.fits(terms.max_inbound) && !self.routed;
+                // Even if the reply could be eager: only a GET_REQ hears that nothing matched.
+                let large = describable && !self.fits(Terms::PLAIN.max_inbound);
+                let direct = trusted && large && !self.routed;
                 Some(if direct {
                     Request::Get
                 } else {

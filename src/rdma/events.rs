@@ -39,6 +39,8 @@ pub(super) struct Hook<H: Owner> {
     calls: Passes,
     /// The queue pair has failed, and will take no more from its shared receive queue.
     quiet: AtomicBool,
+    /// bnxt_re tells the queue pairs, not the queue, that their shared receive queue has failed.
+    pub(super) srq_failed: AtomicBool,
     /// Woken when it goes quiet, and when the last call has ended.
     #[pin]
     pub(super) changed: WaitQueue,
@@ -61,6 +63,7 @@ impl<H: Owner> Hook<H> {
             id: NonNull::from(id),
             calls: Passes::default(),
             quiet: AtomicBool::new(false),
+            srq_failed: AtomicBool::new(false),
             changed <- WaitQueue::new(),
         }))
     }
@@ -105,6 +108,10 @@ pub(super) unsafe extern "C" fn event<H: Owner>(event: *mut c::ib_event, context
             owner.completion();
         }
         c::IB_EVENT_QP_FATAL | c::IB_EVENT_QP_REQ_ERR | c::IB_EVENT_QP_ACCESS_ERR => {
+            owner.broken(event)
+        }
+        c::IB_EVENT_SRQ_ERR => {
+            hook.srq_failed.store(true, Ordering::SeqCst);
             owner.broken(event)
         }
         _ => {}

@@ -20,6 +20,8 @@ pub(super) struct Mail<N> {
     count: u32,
     /// The latest operation to have completed.
     pub(super) sent: Option<u64>,
+    /// The latest to have completed or failed. It is never taken.
+    pub(super) ended: Option<u64>,
     /// It comes after all the rest.
     pub(super) fault: Option<Fault>,
 }
@@ -56,6 +58,7 @@ impl<H: Owner> Mailbox<H> {
             arrivals: Arrivals::EMPTY,
             count: 0,
             sent: None,
+            ended: None,
             fault: None,
         };
         alloc::shared(pin_init!(Self {
@@ -74,6 +77,7 @@ impl<H: Owner> Mailbox<H> {
         }
         if id & RECEIVE == 0 {
             mail.sent = send::operation(id).filter(|_| !failed).or(mail.sent);
+            mail.ended = send::operation(id).or(mail.ended);
             return false;
         }
         // A write with immediate data uses up a buffer without filling it.

@@ -18,9 +18,11 @@ use crate::bindings as c;
 use crate::os::alloc::NumaNode;
 use crate::os::{self, check, fault, Arc, Result};
 use core::ptr::{self, NonNull};
+use core::sync::atomic::Ordering::SeqCst;
 
-/// How long a dying queue pair gets to hand back what it took from a shared receive queue.
+/// How long a dying queue pair gets to report its last requests, and how often it is looked at.
 const QUIET_TIMEOUT: Span = Span::millis(100);
+const QUIET_POLL: Span = Span::millis(1);
 
 pub(crate) enum Completion<H: Owner> {
     Sent(H::Tag, TxData<H::Pages>),
@@ -260,20 +262,37 @@ impl<H: Owner> Qp<H> {
             || unsafe { c::ib_modify_qp(self.raw.as_ptr(), &mut attr, c::IB_QP_STATE as i32) } == 0
     }
 
-    /// Brings its last completions to [`Qp::poll`], since destruction would discard them. One that
-    /// draws on a shared receive queue is first stopped, and waited for a little. May sleep.
-    pub(crate) fn quiesce(&mut self) {
-        let stopped = self.srq().is_some() && self.life == Life::Attached && self.stop();
-        // iWARP has no event to wait for, and a failed adapter sends none.
-        let device = self.pd().device();
-        if stopped && !device.attrs.iwarp && !device.has_failed() {
-            let (hook, deadline) = (&self.hook, os::now().after(QUIET_TIMEOUT));
-            let quiet = || hook.is_quiet();
-            while !quiet() && os::now() < deadline {
-                hook.changed.wait(Some(deadline.since(os::now())), quiet);
-            }
-        }
+    /// Whether the adapter has reported every request that was posted to the queue pair itself.
+    fn is_drained(&self) -> bool {
         self.seat.cq.flush();
+        let mail = self.mailbox.mail.lock();
+        let receiving = mail.private.as_ref().map(|queue| queue.posted.waiting());
+        self.sends.ends_with(mail.ended) && receiving.unwrap_or(0) == 0
+    }
+
+    /// Stops it, and waits a little for its last completions, which [`Qp::poll`] then has. Says
+    /// `false` if more are due. May sleep.
+    ///
+    /// qedr and irdma follow a completion's pointer to its queue pair even once that is destroyed.
+    pub(crate) fn quiesce(&mut self) -> bool {
+        if let Some(srq) = self.srq().filter(|_| self.hook.srq_failed.load(SeqCst)) {
+            srq.fail();
+        }
+        let stopped = self.life == Life::Attached && self.stop();
+        let device = self.pd().device();
+        if !stopped || device.has_failed() {
+            self.seat.cq.flush();
+            return true;
+        }
+        // iWARP has no event to say that it has done with a shared receive queue.
+        let is_quiet = || self.srq().is_none() || device.attrs.iwarp || self.hook.is_quiet();
+        let deadline = os::now().after(QUIET_TIMEOUT);
+        while !(is_quiet() && self.is_drained()) && os::now() < deadline {
+            let was_quiet = is_quiet();
+            let news = || is_quiet() != was_quiet;
+            self.hook.changed.wait(Some(QUIET_POLL), news);
+        }
+        self.is_drained() || self.sends.is_broken()
     }
 
     /// Destroys the queue pair, or failing that stops it. If the adapter does neither, this says
@@ -284,9 +303,10 @@ impl<H: Owner> Qp<H> {
         }
         if self.life == Life::Attached {
             // `rdma_destroy_qp` would do the same, but hide whether the adapter agreed.
-            // SAFETY: The core uses the pointer only in handlers, and in calls that need `Locked`.
-            self.id
-                .locked(|id| unsafe { (*id.raw()).qp = ptr::null_mut() });
+            self.id.locked(|id| {
+                // SAFETY: The core uses the pointer only in handlers, and in calls that need `Locked`.
+                unsafe { (*id.raw()).qp = ptr::null_mut() }
+            });
         }
         // SAFETY: By the invariant: one that is running has not been destroyed.
         let destroyed = unsafe { c::o2ib_ib_destroy_qp(self.raw.as_ptr()) == 0 };
@@ -330,6 +350,7 @@ impl<H: Owner> Qp<H> {
 
 impl<H: Owner> Drop for Qp<H> {
     fn drop(&mut self) {
+        self.quiesce();
         self.halt();
         self.give_up();
         self.seat.vacate(&self.mailbox);

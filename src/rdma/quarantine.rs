@@ -21,7 +21,10 @@ pub(super) enum Object {
         raw: NonNull<c::ib_cq>,
         _context: Arc<dyn Send + Sync>,
     },
-    Srq(NonNull<c::ib_srq>),
+    Srq {
+        raw: NonNull<c::ib_srq>,
+        _context: Arc<dyn Send + Sync>,
+    },
     Region(NonNull<c::ib_mr>),
 }
 
@@ -30,7 +33,7 @@ impl Object {
         match self {
             Self::Qp { .. } => &resources.queue_pairs,
             Self::Cq { .. } => &resources.completion_queues,
-            Self::Srq(_) => &resources.shared_receive_queues,
+            Self::Srq { .. } => &resources.shared_receive_queues,
             Self::Region(_) => &resources.regions,
         }
     }
@@ -65,7 +68,7 @@ impl Unwanted {
             match object {
                 Object::Qp { raw, .. } => c::o2ib_ib_destroy_qp(raw.as_ptr()),
                 Object::Cq { raw, .. } => c::o2ib_ib_destroy_cq(raw.as_ptr()),
-                Object::Srq(raw) => c::o2ib_ib_destroy_srq(raw.as_ptr()),
+                Object::Srq { raw, .. } => c::o2ib_ib_destroy_srq(raw.as_ptr()),
                 Object::Region(raw) => c::o2ib_ib_dereg_mr(raw.as_ptr()),
             }
         };

@@ -389,6 +389,16 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         self.ring.is_done()
     }
 
+    /// Whether nothing more will complete, well or badly, if `latest` was the last to.
+    pub(super) fn ends_with(&self, latest: Option<u64>) -> bool {
+        latest >= self.ring.last_posted()
+    }
+
+    /// Whether a post has failed, after which nobody knows what the adapter has.
+    pub(super) fn is_broken(&self) -> bool {
+        self.broken
+    }
+
     /// The oldest operation, if it has completed.
     pub(super) fn retire(&mut self) -> Option<(T, TxData<O>)> {
         let Operation {

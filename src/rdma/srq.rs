@@ -7,16 +7,29 @@ use super::quarantine::Object;
 use super::recv::RecvQueue;
 use super::{Buffer, FromDevice, Pd, Plain};
 use crate::base::level::Level;
-use crate::bindings as c;
+use crate::bindings::{self as c, ffi::c_void};
 use crate::os::alloc::{self, NumaNode};
 use crate::os::{check_ptr, fault, new_spinlock, pin_data, pin_init, Arc, Result, SpinLock};
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// # Safety
+///
+/// `event` is valid, and `context` points to a live flag.
+unsafe extern "C" fn event(event: *mut c::ib_event, context: *mut c_void) {
+    // SAFETY: By the contract.
+    let (failed, event) = unsafe { (&*context.cast::<AtomicBool>(), (*event).event) };
+    failed.fetch_or(event == c::IB_EVENT_SRQ_ERR, Relaxed);
+}
 
 /// # Invariants
 ///
-/// We own the queue, which is in the domain.
-struct RawSrq(NonNull<c::ib_srq>, Arc<Pd>);
+/// We own `raw`, which is in `pd`, and whose context is `failed`.
+struct RawSrq {
+    raw: NonNull<c::ib_srq>,
+    failed: Arc<AtomicBool>,
+    pd: Arc<Pd>,
+}
 
 // SAFETY: Verbs may be called from any thread.
 unsafe impl Send for RawSrq {}
@@ -25,8 +38,12 @@ unsafe impl Sync for RawSrq {}
 
 impl Drop for RawSrq {
     fn drop(&mut self) {
-        // SAFETY: By the invariant.
-        unsafe { self.1.destroy(Object::Srq(self.0)) };
+        let object = Object::Srq {
+            raw: self.raw,
+            _context: self.failed.clone(),
+        };
+        // SAFETY: By the invariant. Its destruction waits for the callback.
+        unsafe { self.pd.destroy(object) };
     }
 }
 
@@ -79,13 +96,15 @@ impl<N: Default + Send> Srq<N> {
         let mut attr = c::ib_srq_init_attr::zero();
         attr.attr.max_wr = capacity;
         attr.attr.max_sge = chain;
+        let failed = alloc::arc(AtomicBool::new(false))?;
+        attr.event_handler = Some(event);
+        attr.srq_context = ptr::from_ref::<AtomicBool>(&failed).cast_mut().cast();
         fault::point()?;
-        let raw = RawSrq(
-            // SAFETY: The domain is live.
-            check_ptr(unsafe { c::o2ib_ib_create_srq(pd.raw(), &mut attr) })?,
-            pd.clone(),
-        );
+        // SAFETY: The domain is live, and the flag outlives the queue.
+        let raw = check_ptr(unsafe { c::o2ib_ib_create_srq(pd.raw(), &mut attr) })?;
         pd.device().resources.shared_receive_queues.add(1);
+        let pd = pd.clone();
+        let raw = RawSrq { raw, failed, pd };
         alloc::shared(pin_init!(Self {
             raw,
             state <- new_spinlock!(state, "ko2iblnd::srq"),
@@ -97,11 +116,11 @@ impl<N: Default + Send> Srq<N> {
     }
 
     pub(super) fn raw(&self) -> *mut c::ib_srq {
-        self.raw.0.as_ptr()
+        self.raw.raw.as_ptr()
     }
 
     pub(super) fn pd(&self) -> &Arc<Pd> {
-        &self.raw.1
+        &self.raw.pd
     }
 
     pub(crate) fn capacity(&self) -> u32 {
@@ -117,10 +136,16 @@ impl<N: Default + Send> Srq<N> {
         self.state.lock().waiting()
     }
 
-    /// Whether so many buffers have gone down with queue pairs that it should get no new user.
-    /// Only destroying it gets them back.
+    /// Takes note of a failure that the adapter has reported to one of its queue pairs.
+    pub(super) fn fail(&self) {
+        self.raw.failed.store(true, Relaxed);
+    }
+
+    /// Whether it should get no new user: it has failed, or many buffers have gone down with queue
+    /// pairs, which only its destruction gives back.
     pub(crate) fn is_worn(&self) -> bool {
-        self.state.lock().queue.posted.stranded() >= self.capacity / 4
+        self.raw.failed.load(Relaxed)
+            || self.state.lock().queue.posted.stranded() >= self.capacity / 4
     }
 
     /// Posts `buffer`, unless enough are waiting. Does not sleep.
@@ -163,9 +188,13 @@ impl<N: Default + Send> Srq<N> {
         missing.into_iter().try_for_each(|_| self.add(None))
     }
 
+    pub(crate) fn has_run_low(&self) -> bool {
+        self.ran_low.load(Relaxed)
+    }
+
     /// Deepens a queue that has run low. Those that are away will make up the rest. May sleep.
     pub(crate) fn follow_load(&self) -> Result {
-        if !self.ran_low.load(Relaxed) || !self.ran_low.swap(false, Relaxed) {
+        if !self.ran_low.swap(false, Relaxed) {
             return Ok(());
         }
         let mut state = self.state.lock();

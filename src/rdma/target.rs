@@ -106,13 +106,11 @@ impl<O: PageOwner> Target<O> {
         access: Access,
         seamless: bool,
     ) -> core::result::Result<KBox<Self>, (Region, O, Errno)> {
-        let made = alloc::box_for()
-            // SAFETY: The tuple drops its fields in order, after `fence`.
-            .and_then(|room| {
-                Ok((room, unsafe {
-                    Exposed::new(&mut region, &owner, access, seamless)
-                }?))
-            });
+        let made = alloc::box_for().and_then(|room| {
+            // SAFETY: The target drops its fields in order, after `fence`.
+            let exposed = unsafe { Exposed::new(&mut region, &owner, access, seamless) }?;
+            Ok((room, exposed))
+        });
         let (room, (exposed, registration)) = match made {
             Ok(made) => made,
             Err(errno) => return Err((region, owner, errno)),

@@ -176,12 +176,11 @@ fn version_1_is_accepted_up_to_depth_8_and_cannot_negotiate() {
 #[test]
 fn only_refusals_that_the_peer_recovers_from_are_routine() {
     let depth = |theirs| Refusal::Depth { theirs, ours: 8 };
+    let is_routine = |it: &Refusal| it.reject(None).why.is_routine();
     assert!([depth(32), Refusal::Stale, Refusal::Early(A.nid)]
         .iter()
-        .all(|it| it.is_routine()));
-    assert!(![depth(0), Refusal::WrongDevice]
-        .iter()
-        .any(|it| it.is_routine()));
+        .all(is_routine));
+    assert!(![depth(0), Refusal::WrongDevice].iter().any(is_routine));
 }
 
 #[test]

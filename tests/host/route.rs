@@ -58,8 +58,8 @@ fn each_direction_has_its_own_eager_size_and_gpu_memory_is_neither_eager_nor_pul
     for (kind, len, gpu, expected) in [
         (PUT, 36744, false, Immediate),
         (REPLY, 36745, false, Pull),
-        (GET, 20360, false, Immediate),
-        (GET, 20361, false, Get),
+        (GET, 3976, false, Immediate),
+        (GET, 3977, false, Get),
         (PUT, 8192, true, Put),
         (GET, 8192, true, Get),
     ] {

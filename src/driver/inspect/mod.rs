@@ -23,7 +23,8 @@ use core::fmt;
 
 type Show = fn(&Monitor, &mut dyn fmt::Write) -> fmt::Result;
 
-const FILES: [(&str, Show); 9] = [
+const FILES: [(&str, Show); 10] = [
+    ("version", yaml::version),
     ("adapters", yaml::adapters),
     ("interfaces", yaml::interfaces),
     ("peers", yaml::peers),

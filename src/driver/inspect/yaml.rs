@@ -10,6 +10,7 @@ use crate::driver::monitor::Monitor;
 use crate::driver::net::{Conn, Flow, Link, Net, Peer};
 use crate::driver::report::history::Entry;
 use crate::driver::report::stats::{Count, Tally, COUNTS};
+use crate::driver::settings;
 use crate::os::{self, Arc, Timers};
 use crate::proto::channel::Role;
 use crate::proto::reason::Reason;
@@ -57,7 +58,9 @@ fn show_link(item: &mut Record<'_>, link: Option<&Link>) -> Result {
     item.micros("latency_fabric_seconds", latency.fabric)?;
     item.micros("latency_fabric_min_seconds", least)?;
     item.micros("latency_fabric_max_seconds", most)?;
-    item.micros("latency_peer_seconds", latency.peer)
+    item.micros("latency_peer_seconds", latency.peer)?;
+    let age = latency.measured.map(|then| os::now().since(then));
+    item.maybe("latency_age_seconds", age)
 }
 
 /// A net's peers or connections, each with the net.
@@ -124,6 +127,7 @@ pub(super) fn interfaces(monitor: &Monitor, out: &mut dyn Write) -> Result {
         }
         item.field("queue_depth", net.max_depth(adapter.as_deref()))?;
         drop(adapter);
+        item.field("timeout", settings::timeout_seconds())?;
         item.field("port_mtu", net.dev.port_mtu.load(Relaxed))?;
         let censuses = net.cpts.iter().map(|net_cpt| net_cpt.census());
         let (cqs, receives) = censuses.fold((0usize, 0usize), |sum, (cqs, receives)| {
@@ -314,6 +318,12 @@ pub(super) fn latency(monitor: &Monitor, out: &mut dyn Write) -> Result {
         }
         Ok(())
     })
+}
+
+pub(super) fn version(_: &Monitor, out: &mut dyn Write) -> Result {
+    let (version, commit) = super::build();
+    writeln!(out, "version: {}", Quoted(version))?;
+    writeln!(out, "commit: {}", Quoted(commit))
 }
 
 pub(super) fn resources(monitor: &Monitor, out: &mut dyn Write) -> Result {

@@ -52,6 +52,7 @@ pub(crate) struct Polling {
     net_cpt: Arc<NetCpt>,
     /// When it last gave anything, if `busy_poll` is set.
     last_busy: Instant,
+    pollers: Arc<Gate>,
     /// Last, so that no scheduler is left to destroy a queue on a stuck adapter.
     _pass: Pass,
 }
@@ -94,8 +95,6 @@ impl Polling {
     fn poll(&mut self, jobs: &mut Jobs) -> bool {
         (0..BURST).all(|_| {
             let count = self.dispatch(jobs);
-            // If there is no memory now, the next batch tries again.
-            let _ = self.cq.srq().map(|srq| srq.follow_load());
             jobs.run_signs_of_life();
             count == BATCH || self.spins(count) || self.cq.arm()
         })
@@ -106,10 +105,18 @@ impl Polling {
             return;
         };
         let (again, bell) = (this.poll(jobs), this.bell.clone());
+        let low = this.cq.srq().filter(|srq| srq.has_run_low());
+        let low = low.and_then(|srq| Some((srq.clone(), Gate::enter(&this.pollers)?)));
         if again {
             bell.run_queue.push(item);
         } else if let Some(item) = bell.turn.rest(item) {
             bell.run_queue.push(item);
+        }
+        // Memory may be slow to come, so the others go on meanwhile. What fails is tried again.
+        if let Some((srq, pass)) = low {
+            bell.run_queue.hand_over();
+            let _ = srq.follow_load();
+            drop((srq, pass));
         }
     }
 }
@@ -199,6 +206,7 @@ impl NetCpt {
             bell: bell.clone(),
             net_cpt: this.clone(),
             last_busy: Instant::PAST,
+            pollers: pollers.clone(),
             _pass: Gate::enter(&pollers).ok_or(Errno::EINVAL)?,
         };
         bell.turn.begin(Node::with(|| Work::Queue(polling))?);

@@ -233,7 +233,9 @@ impl Conn {
         remains: &mut Option<Remains>,
         refusals: u8,
     ) -> bool {
-        Self::drain(transport, remains);
+        if !Self::drain(transport, remains) && refusals == 0 {
+            return false;
+        }
         let (qp, pd) = (&mut transport.qp, &transport.pools.pd);
         let (local, peer) = (self.net.local.nid, self.peer.nid);
         if !qp.halt() {
@@ -269,10 +271,11 @@ impl Conn {
         false
     }
 
-    /// What did complete is reported so, and shared buffers go back to their queue.
-    fn drain(transport: &mut Transport, remains: &mut Option<Remains>) {
+    /// What did complete is reported so, and shared buffers go back to their queue. Says whether
+    /// that was all.
+    fn drain(transport: &mut Transport, remains: &mut Option<Remains>) -> bool {
         let qp = &mut transport.qp;
-        qp.quiesce();
+        let drained = qp.quiesce();
         while qp.poll() {
             while let Some(completion) = qp.next() {
                 match (completion, &mut *remains, qp.srq()) {
@@ -286,6 +289,7 @@ impl Conn {
                 }
             }
         }
+        drained
     }
 
     /// Finishes the messages, and only then destroys the rest, which can be slow.

@@ -32,6 +32,11 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         self.signals.asked
     }
 
+    /// Whether the latest ECHO_REQ may still be taking up one of the peer's buffers.
+    pub fn awaits_echo(&self) -> bool {
+        self.signals.asked > self.signals.answered
+    }
+
     /// Posts a GOODBYE, if the terms have one and there is room at once, and says whether it did.
     /// Nothing may be posted afterwards.
     pub fn say_goodbye(&mut self, wire: &mut impl Transmit<T>, cause: u32, clock: Clock) -> bool {

@@ -23,6 +23,8 @@ pub struct Latency {
     pub peer: Option<Span>,
     /// From an ECHO_REQ to its answer.
     pub round_trip: Option<Span>,
+    /// When the fabric's part was last measured.
+    pub measured: Option<Instant>,
 }
 
 impl Latency {
@@ -34,6 +36,7 @@ impl Latency {
             fabric_range: self.fabric_range.max(other.fabric_range),
             peer: self.peer.max(other.peer),
             round_trip: self.round_trip.max(other.round_trip),
+            measured: self.measured.max(other.measured),
         }
     }
 }
@@ -102,7 +105,7 @@ impl Timing {
             return;
         };
         let took = now.since(posted);
-        self.send = None;
+        (self.send, self.latency.measured) = (None, Some(now));
         blend(&mut self.latency.fabric, took, 3);
         if now >= self.period_end {
             self.earlier_range = self.latency.fabric_range.take();

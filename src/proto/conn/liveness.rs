@@ -56,7 +56,16 @@ pub(super) struct Liveness {
     alive: bool,
     /// Nothing has come since our last request. A frozen node's adapter still acknowledges that.
     expecting: bool,
+    /// A message has come since the last echo was asked for.
+    heard: bool,
     silence: Span,
+}
+
+/// The latest echo that we have asked for.
+#[derive(Clone, Copy)]
+pub(super) struct Echo {
+    pub(super) asked: Instant,
+    pub(super) unanswered: bool,
 }
 
 impl Liveness {
@@ -75,6 +84,7 @@ impl Liveness {
 
     pub(super) fn heard(&mut self) {
         (self.alive, self.expecting, self.silence) = (true, false, Span(0));
+        self.heard = true;
     }
 
     pub(super) fn take_wakeup(&mut self) -> bool {
@@ -89,12 +99,12 @@ impl Liveness {
         self.ticked.map(|ticked| ticked.after(timeout.tick()))
     }
 
-    /// `busy` says that transfers are waiting. The last echo was `asked` for then.
+    /// `busy` says that transfers are waiting.
     pub(super) fn tick(
         &mut self,
         timeout: EchoTimeout,
         busy: bool,
-        asked: Instant,
+        Echo { asked, unanswered }: Echo,
         listening: impl FnOnce() -> bool,
         now: Instant,
     ) -> Verdict {
@@ -110,11 +120,7 @@ impl Liveness {
                 SPARSE_SAMPLING
             };
             let due = asked == Instant::PAST || now.since(asked) >= period;
-            return if due && (sent || busy) {
-                Verdict::Ask
-            } else {
-                Verdict::Nothing
-            };
+            return self.ask_if(due && (sent || busy) && !unanswered);
         }
         if listening() {
             self.silence = self.silence.plus(lap.min(timeout.longest_tick()));
@@ -122,6 +128,18 @@ impl Liveness {
         if timeout.is_spent(self.silence) {
             return Verdict::Silent(self.silence);
         }
-        Verdict::Ask
+        // An echo holds a buffer until it is answered. A peer that is behind with this connection
+        // sends a NOOP for each instead, so it is asked again as seldom as will do.
+        let is_late = timeout.is_spent(self.silence.plus(self.silence));
+        self.ask_if(!unanswered || (self.heard && is_late))
+    }
+
+    fn ask_if(&mut self, due: bool) -> Verdict {
+        self.heard &= !due;
+        if due {
+            Verdict::Ask
+        } else {
+            Verdict::Nothing
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 //! An established connection: when its channel may speak, what waits for it, and how that ends.
 
-use super::liveness::{EchoTimeout, Liveness, Verdict};
+use super::liveness::{Echo, EchoTimeout, Liveness, Verdict};
 use crate::base::errno::Errno;
 use crate::base::fifo::Fifo;
 use crate::base::queues::Fault;
@@ -206,8 +206,11 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
     ) -> Result<Option<Instant>, Reason> {
         if self.liveness.next_tick(timeout).is_some_and(|at| at <= now) {
             let busy = self.channel.is_busy() || !self.backlog.is_empty();
-            let asked = self.channel.last_asked();
-            match self.liveness.tick(timeout, busy, asked, listening, now) {
+            let echo = Echo {
+                asked: self.channel.last_asked(),
+                unanswered: self.channel.awaits_echo(),
+            };
+            match self.liveness.tick(timeout, busy, echo, listening, now) {
                 // It turned out to have no echoes.
                 _ if !self.channel.terms().has(Features::ECHO) => {
                     self.liveness = Liveness::default()

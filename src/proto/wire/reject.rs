@@ -23,6 +23,16 @@ impl Why {
     pub const MSG_QUEUE_SIZE: Self = Self(7);
     pub const INVALID_SRV_ID: Self = Self(8);
     pub const EARLY: Self = Self(9);
+
+    /// Whether it only tells the dialler to ask for less.
+    pub fn is_negotiation(self) -> bool {
+        matches!(self, Self::MSG_QUEUE_SIZE | Self::RDMA_FRAGS)
+    }
+
+    /// Whether the dialler is expected to try again and succeed, so that nobody need be told.
+    pub fn is_routine(self) -> bool {
+        matches!(self, Self::CONN_STALE | Self::EARLY) || self.is_negotiation()
+    }
 }
 
 impl fmt::Display for Why {

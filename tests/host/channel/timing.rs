@@ -24,6 +24,7 @@ fn with_a_c_peer_each_wait_is_charged_to_its_own_part() {
         fabric_range: Some((Span::secs(2), Span::secs(2))),
         peer: Some(Span::secs(4)),
         round_trip: None,
+        measured: Some(seconds(3)),
     };
     assert_eq!(rig.channel.latency(), expected);
 }

@@ -14,6 +14,8 @@ struct Scene {
     timeout: Option<Span>,
     acknowledges: bool,
     answers: bool,
+    /// It sends a NOOP in place of the answer.
+    behind: bool,
     listening: bool,
     /// How late each timer fires.
     late: Span,
@@ -23,6 +25,7 @@ const FROZEN: Scene = Scene {
     timeout: Some(Span::secs(10)),
     acknowledges: true,
     answers: false,
+    behind: false,
     listening: true,
     late: TICK,
 };
@@ -62,9 +65,14 @@ fn run(scene: Scene, count: usize) -> (Instant, usize, Option<Reason>) {
                 stamp,
                 held_micros: 0,
             });
+            let reply = if scene.behind {
+                Body::Noop(None)
+            } else {
+                reply
+            };
             let mut reply = terms().message(0, false, reply);
             (reply.src, reply.dst) = (B, A);
-            if scene.answers {
+            if scene.answers || scene.behind {
                 session.handle_message(&reply, now).unwrap();
             }
         }
@@ -78,7 +86,7 @@ fn a_dead_or_frozen_peer_is_noticed_in_time_and_they_are_told_apart() {
     for (limit, acknowledges) in [(10, true), (10, false), (1, true), (1, false)] {
         for late in [Span(0), TICK] {
             let timeout = Some(Span::secs(limit));
-            let (when, _, reason) = run(
+            let (when, asked, reason) = run(
                 Scene {
                     timeout,
                     acknowledges,
@@ -93,6 +101,7 @@ fn a_dead_or_frozen_peer_is_noticed_in_time_and_they_are_told_apart() {
                 "echo_timeout"
             };
             assert_eq!(reason.map(Reason::cause), Some(cause));
+            assert_eq!(asked, 1, "each echo takes one of the peer's buffers");
             assert!(
                 (seconds(limit).0 / 2..=seconds(limit).0).contains(&when.0),
                 "{when:?}"
@@ -111,6 +120,16 @@ fn a_peer_that_answers_echoes_is_kept_however_long_it_withholds_credits() {
         20,
     );
     assert!(when > seconds(1000) && asked > 400 && reason.is_none());
+}
+
+#[test]
+fn a_peer_that_is_behind_is_kept_and_seldom_asked() {
+    let behind = Scene {
+        behind: true,
+        ..FROZEN
+    };
+    let (when, asked, reason) = run(behind, 20);
+    assert!(when > seconds(1000) && asked < 250 && reason.is_none());
 }
 
 #[test]
@@ -139,14 +158,14 @@ fn a_node_that_is_deaf_or_stalled_itself_does_not_blame_its_peer() {
         .2,
         None
     );
-    let (_, asked, _) = run(
+    let (when, _, _) = run(
         Scene {
             late: Span::secs(60),
             ..FROZEN
         },
         1,
     );
-    assert!(asked >= 7, "the peer had only {asked} chances");
+    assert!(when >= seconds(7 * 60), "the peer had only until {when:?}");
 }
 
 #[test]
