@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from . import adapters, builds, qemu
 from .builds import Driver
@@ -46,6 +47,8 @@ class Hardware:
     cpus: int = 1
     memory: int = 1024
     cmdline: str = ""
+    counted: bool = False
+    """Whether it is emulated such that `instructions` works. It needs one CPU."""
 
 
 class Guest:
@@ -298,6 +301,10 @@ class Guest:
             raise BedError(f"{self.name}: {command}: the guest is not running")
         return self._process.command(command, **arguments)
 
+    def instructions(self) -> int:
+        """Return how many instructions it has executed since it was powered on."""
+        return int(cast("dict[str, int]", self.monitor("query-replay"))["icount"])
+
     def _devices(self, channel: int) -> list[str]:
         export = "local,security_model=none,multidevs=remap"
         devices = [
@@ -322,7 +329,11 @@ class Guest:
         self.share.mkdir(parents=True, exist_ok=True)
         hardware = self.hardware
         boot = qemu.boot_arguments(
-            self.system.kernel, hardware.cpus, hardware.memory, hardware.cmdline
+            self.system.kernel,
+            hardware.cpus,
+            hardware.memory,
+            hardware.cmdline,
+            counted=hardware.counted,
         )
         ours, theirs = socket.socketpair()
         with theirs:

@@ -19,6 +19,7 @@ QEMU = ("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "non
 KVM = ("-accel", "kvm", "-cpu", "host")
 TCG = ("-accel", "tcg,tb-size=256", "-cpu", "qemu64,+rdrand")
 KVM_PROBE_SECONDS = 10
+COUNTED_TSC_KHZ = 1_000_000
 
 # The parent-death signal follows the thread that forked, so one lasting thread starts them all.
 _launcher = ThreadPoolExecutor(1)
@@ -116,7 +117,9 @@ def _tsc_khz() -> int:
     return int(host(builds.program("tsc_khz")))
 
 
-def boot_arguments(kernel: Kernel, cpus: int, memory: int, options: str) -> list[str]:
+def boot_arguments(
+    kernel: Kernel, cpus: int, memory: int, options: str, *, counted: bool = False
+) -> list[str]:
     """Return the arguments that boot `kernel` into our init."""
     line = (
         "console=ttyS0 loglevel=5 printk.time=1 printk.devkmsg=on log_buf_len=1M "
@@ -125,12 +128,14 @@ def boot_arguments(kernel: Kernel, cpus: int, memory: int, options: str) -> list
         # RHEL 9's kernel can crash while it gathers entropy by itself.
         f"random.trust_cpu=on PYTHONDONTWRITEBYTECODE=1 {options}"
     )
-    emulated = accelerator(kernel) == "tcg"
+    emulated = counted or accelerator(kernel) == "tcg"
     if emulated:
-        line += f" clocksource=tsc tsc=reliable tsc_early_khz={_tsc_khz()} no_timer_check"
+        khz = COUNTED_TSC_KHZ if counted else _tsc_khz()
+        line += f" clocksource=tsc tsc=reliable tsc_early_khz={khz} no_timer_check"
         line += " mitigations=off"
     return [
         *(TCG if emulated else KVM),
+        *(("-icount", "shift=auto") if counted else ()),
         *("-smp", str(cpus), "-m", str(memory), "-kernel", str(kernel.image)),
         *("-initrd", str(builds.initramfs(kernel)), "-append", line),
     ]

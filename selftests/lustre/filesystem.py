@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
 """A Lustre file system on the in-memory back end, which needs no disks."""
 
+from pathlib import Path
+
 from bed import Guest, Skip
 
 from .node import Node
@@ -20,8 +22,12 @@ FILES = {
 }
 
 
+def has_servers(tree: Path) -> bool:
+    return (tree / "lustre/osd-wbcfs/osd_wbcfs.ko").exists()
+
+
 def can_serve(guest: Guest) -> bool:
-    return (guest.lustre / "lustre/osd-wbcfs/osd_wbcfs.ko").exists()
+    return has_servers(guest.lustre)
 
 
 def serve(server: Node) -> None:
@@ -54,6 +60,15 @@ def drop_caches(client: Node) -> None:
 def stop(client: Node, server: Node) -> None:
     client.guest.sh(f"umount {MOUNT}", timeout=300)
     server.guest.sh("umount /run/MDT /run/OST", timeout=300)
+
+
+def unload(guest: Guest) -> None:
+    """Remove the file system's modules, which keep LNet running."""
+    guest.sh(
+        "for name in lustre ofd osp mdd lod mdt mgs osd_wbcfs mgc lfsck lmv mdc lov osc lquota "
+        "fid fld ptlrpc obdclass; do [ ! -d /sys/module/$name ] || rmmod $name; done",
+        timeout=300,
+    )
 
 
 def read_back(client: Node, server: Node) -> None:

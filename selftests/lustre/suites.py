@@ -47,8 +47,8 @@ def prepare(guest: Guest, driver: Driver) -> Node:
     # mount(8) hands its helper no library path.
     guest.sh(f"ln -sf {tree}/lustre/utils/mount.lustre /sbin")
     guest.sh("ln -sf $(find ${LD_LIBRARY_PATH//:/ } -name '*.so*') /usr/lib")
-    # No udev runs here, and on a remote node that would fail every test's clean-up.
-    guest.sh("ln -sf true /usr/bin/udevadm")
+    # No udev runs here, and no chosen test uses the loop device that sanity.sh prepares.
+    guest.sh("for tool in udevadm mke2fs; do ln -sf true /usr/bin/$tool; done")
     return node
 
 

@@ -10,7 +10,7 @@ from bed.guest import Hardware
 from bed.runner import session, sessions
 from bed.util import number, say
 
-from . import plot, rates
+from . import costs, plot, rates
 from .footprint import depth, footprint
 from .plan import Plan
 from .results import Results
@@ -24,9 +24,18 @@ def _footprints(bed: Bed, plan: Plan, results: Results) -> None:
         for name, end in plan.ends.items():
             say(f"footprint of {name}")
             results.add(results.footprint, name, footprint(bed, end))
-    for name in sorted(plan.ends.keys() - {"rust-srq"}):
+    for name in sorted(plan.ends.keys() & {"c", "rust"}):
         say(f"deep queues of {name}")
         results.depths[name] = {credits: depth(bed, plan.ends[name], credits) for credits in DEPTHS}
+
+
+def _costs(system: kernels.System, plan: Plan, results: Results) -> None:
+    measures = {"instructions": costs.instructions, "crossings": costs.crossings}
+    for name in plan.costs:
+        with session("bench", system, Hardware(counted=name == "instructions")) as bed:
+            for row in (row for row in plan.rows if row != "c-tuned"):
+                say(f"{name} of {row}")
+                results.costs.setdefault(name, {})[row] = measures[name](bed, plan.rows[row])
 
 
 def _setup(bed: Bed, plan: Plan) -> dict[str, object]:
@@ -58,6 +67,7 @@ def main() -> None:
         results = Results(_setup(bed, plan))
         _footprints(bed, plan, results)
     out = bed.logs
+    _costs(system, plan, results)
     results.save(out)
     if plan.workloads:
         say(f"results so far are kept in {out}")
@@ -66,5 +76,6 @@ def main() -> None:
                 results.setup["samples"] = f"{done} rounds of {plan.milliseconds} ms"
                 results.save(out)
     print(results.text())
-    plot.draw(results, out / "bench.png")
-    print(f"\nbench.txt, bench.json and bench.png are in {out}")
+    if results.rates or results.footprint:
+        plot.draw(results, out / "bench.png")
+    print(f"\nThe results are in {out}")

@@ -9,7 +9,7 @@ from bed import Bed, Guest, wait_for
 from .rigs import End, rig
 from .sampling import free_kib
 
-CONNECTIONS = 100
+TIMED = 100
 TRACING = "/sys/kernel/tracing"
 CM_EVENTS = f"{TRACING}/events/rdma_cma"
 
@@ -19,13 +19,13 @@ def _with(end: End, options: str) -> End:
     return replace(end, options=f"{end.options} {options}")
 
 
-def _established(guest: Guest) -> list[float]:
+def _established(guest: Guest, count: int) -> list[float]:
     """Return the times of the guest's first connection event and of each connection made."""
     events = re.findall(r" (\d+\.\d+): (cm_\w+): (.*)", guest.read(f"{TRACING}/trace"))
     made = [
         time for time, name, text in events if name == "cm_event_done" and "ESTABLISHED" in text
     ]
-    return [float(time) for time in (events[0][0], *made)] if len(made) >= CONNECTIONS else []
+    return [float(time) for time in (events[0][0], *made)] if len(made) >= count else []
 
 
 def _trace(guest: Guest, *, on: bool) -> None:
@@ -37,7 +37,7 @@ def _trace(guest: Guest, *, on: bool) -> None:
 def footprint(bed: Bed, end: End) -> dict[str, float]:
     """Measure the server's memory, idle and connected, and the time that the client dials for."""
     client, server = bed
-    pair = rig(bed, [_with(end, f"conns_per_peer={CONNECTIONS}")] * 2)
+    pair = rig(bed, [_with(end, f"conns_per_peer={end.connections}")] * 2)
     # Tracing allocates its buffers when first used.
     bed.each(lambda guest: _trace(guest, on=True))
     unused = free_kib(server)
@@ -45,16 +45,18 @@ def footprint(bed: Bed, end: End) -> dict[str, float]:
     idle = free_kib(server)
     bed.each(lambda guest: _trace(guest, on=True))
     pair.connect()
-    what = f"{CONNECTIONS} connections"
-    times = wait_for(lambda: _established(client), what, 300, interval=1)
-    accepted = len(wait_for(lambda: _established(server), what, 300, interval=1)) - 1
+    what = f"{end.connections} connections"
+    times = wait_for(lambda: _established(client, end.connections), what, 300, interval=1)
+    accepted = (
+        len(wait_for(lambda: _established(server, end.connections), what, 300, interval=1)) - 1
+    )
     connected = free_kib(server)
     bed.each(lambda guest: _trace(guest, on=False))
     pair.close()
     return {
         "idle_interface_kib": unused - idle,
         "per_connection_kib": (idle - connected) / accepted,
-        "connect_100_ms": 1000 * (times[CONNECTIONS] - times[0]),
+        "connect_100_ms": 1000 * (times[TIMED] - times[0]),
     }
 
 

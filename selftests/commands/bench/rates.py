@@ -32,10 +32,9 @@ def _figures(workload: Workload, rate: float, samples: Sequence[Sample]) -> dict
 
     if not rate:
         raise BedError(f"no traffic flowed in {workload}")
-    figures = {
-        "rpcs_per_second": rate,
-        "context_switches_per_rpc": total("context_switches") / rate,
-    }
+    figures = {"rpcs_per_second": rate}
+    if samples:
+        figures["context_switches_per_rpc"] = total("context_switches") / rate
     if workload.size:
         figures["mib_per_second"] = rate * workload.size / MIB
     if messages := total(*MESSAGE_COUNTERS):
@@ -87,7 +86,7 @@ def _race(rows: Sequence[Row], name: str, rounds: Sequence[int], plan: Plan, out
     for each in rounds:
         for row in Random(each).sample(rows, len(rows)):
             out.add(out.rates[name], row.name, row.turn(workload, seconds))
-    if plan.profile and rounds[-1] == plan.rounds - 1:
+    if plan.profile and not workload.files and rounds[-1] == plan.rounds - 1:
         out.profiles[name] = {row.name: row.profile() for row in rows}
     parallel(lambda row: row.rig.check(), rows)
 

@@ -65,6 +65,8 @@ class Results:
     rates: dict[str, Series] = field(default_factory=dict)
     """By workload."""
     footprint: Series = field(default_factory=dict)
+    costs: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
+    """By measure, row and operation."""
     depths: dict[str, dict[int, int | None]] = field(default_factory=dict)
     profiles: dict[str, dict[str, list[Profile]]] = field(default_factory=dict)
     """By workload and row: the client's, then the server's."""
@@ -116,6 +118,18 @@ class Results:
                 )
         return _table("footprint (the server's memory; the client's time)", lines)
 
+    def _cost_table(self, measure: str) -> str:
+        rows = self.costs[measure]
+        base = rows.get(BASELINE) if measure == "instructions" else None
+
+        def cell(row: str, name: str) -> str:
+            share = f" ({rows[row][name] / base[name]:.2f})" if base and row != BASELINE else ""
+            return f"{rows[row][name]:,.0f}{share}"
+
+        names = next(iter(rows.values()))
+        lines = [["", *rows], *([name, *(cell(row, name) for row in rows)] for name in names)]
+        return _table(f"{measure} for one GET, or one PUT and its ACK", lines)
+
     def _profile_text(self, workload: str) -> str:
         lines = [f"{workload}: per cent of each guest's time"]
         for row, profiles in self.profiles[workload].items():
@@ -129,6 +143,7 @@ class Results:
     def text(self) -> str:
         parts = [f"{key}: {value}" for key, value in self.setup.items()] + [""]
         parts += map(self._rate_table, self.rates)
+        parts += map(self._cost_table, self.costs)
         parts += map(self._profile_text, self.profiles)
         if self.footprint:
             parts.append(self._footprint_table())

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """A client and a server with given drivers and options, over either LNet core."""
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from typing import Protocol
 import lustre
 import standin
 from bed import Bed, Driver, Guest, parallel
+from lustre import filesystem
 from lustre.lst import RPC_BYTES
 
 from .sampling import Sample
 
 KIB = 1 << 10
 MIB = 1 << 20
+BULK_KINDS: tuple[lustre.Kind, ...] = ("write", "read")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Workload:
     kind: lustre.Kind
     size: int
     concurrency: int
+    files: bool = False
+    """Whether it is direct I/O to a mounted file system, not lnet_selftest."""
 
 
 WORKLOADS = {
@@ -34,7 +39,16 @@ WORKLOADS = {
     "read-64k": Workload("read", 64 * KIB, 32),
     "write-1m": Workload("write", MIB, 8),
     "read-1m": Workload("read", MIB, 8),
+    **{
+        f"fs-{kind}-{size}k": Workload(kind, size * KIB, 4, files=True)
+        for size in (4, 16)
+        for kind in BULK_KINDS
+    },
 }
+FIO = (
+    "fio --name=bench --thread --group_reporting --output-format=json --direct=1 --size=4M "
+    f"--directory={filesystem.MOUNT} --fallocate=none --time_based --ramp_time=300ms --runtime=2"
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,8 @@ class End:
 
     driver: Driver
     options: str
+    connections: int = 100
+    """How many its footprint is measured with."""
 
 
 type Watch = Callable[[], list[Sample]]
@@ -80,27 +96,47 @@ class OverLnet:
             guest.write("/sys/module/libcfs/parameters/libcfs_debug", "0")
             return node
 
-        self._nodes = bed.each(load)
+        self.nodes = bed.each(load)
         self._sessions = ExitStack()
+        self._fio = ""
+        self._mounted = False
 
     @cached_property
     def _session(self) -> lustre.Session:
-        return self._sessions.enter_context(lustre.Session(*self._nodes))
+        return self._sessions.enter_context(lustre.Session(*self.nodes))
 
     def up(self) -> None:
-        parallel(lustre.Node.add_net, self._nodes)
+        parallel(lustre.Node.add_net, self.nodes)
 
     def connect(self) -> bool:
-        return self._nodes[0].reaches(self._nodes[1].nid)
+        return self.nodes[0].reaches(self.nodes[1].nid)
 
     def prepare(self, workload: Workload) -> None:
-        client, server = self._nodes
+        client, server = self.nodes
+        self._fio = ""
+        if workload.files:
+            self._prepare_files(workload)
+            return
         self._flow = lustre.Flow(
             client, server, workload.kind, workload.size, workload.concurrency, check=False
         )
         self._session.prepare([self._flow])
 
+    def _prepare_files(self, workload: Workload) -> None:
+        client, server = self.nodes
+        jobs = f"{FIO} --numjobs={workload.concurrency}"
+        if not self._mounted:
+            self._mounted = True
+            filesystem.serve(server)
+            filesystem.mount(client, server)
+            self._sessions.callback(filesystem.stop, client, server)
+            client.guest.sh(f"{jobs} --rw=read --create_only=1", 300)
+        self._fio = f"{jobs} --rw=rand{workload.kind} --bs={workload.size}"
+
     def measure(self, watch: Watch) -> tuple[float, list[Sample]]:
+        if self._fio:
+            (job,) = json.loads(self.nodes[0].guest.sh(self._fio, 300))["jobs"]
+            return job["read"]["iops"] + job["write"]["iops"], []
         self._session.resume()
         samples = watch()
         self._session.pause()
@@ -108,12 +144,15 @@ class OverLnet:
         return received / (self._flow.size + RPC_BYTES), samples
 
     def check(self) -> None:
-        self._session.stop()
-        self._session.check()
+        if not self._fio:
+            self._session.stop()
+            self._session.check()
 
     def close(self) -> None:
         self._sessions.close()
-        parallel(lustre.Node.unload_driver, self._nodes)
+        if self._mounted:
+            parallel(lambda node: filesystem.unload(node.guest), self.nodes)
+        parallel(lustre.Node.unload_driver, self.nodes)
 
 
 class OverStandin:
@@ -124,19 +163,19 @@ class OverStandin:
             options = ends[guest.index].options.split()
             return standin.Node(guest).load(**dict(each.split("=", 1) for each in options))
 
-        self._nodes = bed.each(load)
+        self.nodes = bed.each(load)
 
     def up(self) -> None:
-        parallel(standin.Node.up, self._nodes)
+        parallel(standin.Node.up, self.nodes)
 
     def connect(self) -> bool:
-        return self._nodes[0].put(self._nodes[1].nid).ok == 1
+        return self.nodes[0].put(self.nodes[1].nid).ok == 1
 
     def prepare(self, workload: Workload) -> None:
         self._workload = workload
 
     def measure(self, watch: Watch) -> tuple[float, list[Sample]]:
-        (client, server), workload = self._nodes, self._workload
+        (client, server), workload = self.nodes, self._workload
         unchecked = standin.Shape(unchecked=True)
         traffic = client.send(
             server.nid,
@@ -154,7 +193,7 @@ class OverStandin:
         """Each turn has been checked already."""
 
     def close(self) -> None:
-        parallel(standin.Node.unload, self._nodes)
+        parallel(standin.Node.unload, self.nodes)
 
 
 def rig(bed: Bed, ends: Sequence[End]) -> Rig:

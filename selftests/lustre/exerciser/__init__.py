@@ -87,11 +87,13 @@ def module(system: System) -> Path:
 class Exerciser:
     """The module in one node. It answers GETs, takes PUTs, and runs one job at a time."""
 
-    def __init__(self, node: Node, buffers: int = 4, portal: int = BULK_PORTAL) -> None:
+    def __init__(
+        self, node: Node, buffers: int = 4, portal: int = BULK_PORTAL, *, check: bool = True
+    ) -> None:
         """`portal` is for GETs, and must be the same on the peer."""
         self.node = node
         self._guest = node.guest
-        self._guest.sh(f"insmod {module(self._guest.system)} get_portal={portal}")
+        self._guest.sh(f"insmod {module(self._guest.system)} get_portal={portal} check={check:d}")
         self.post(buffers)
 
     def __repr__(self) -> str:

@@ -59,9 +59,14 @@ int sink_alloc(struct buffer *sink, unsigned int length)
 	return buffer_alloc(sink, length + GUARD);
 }
 
+/* Off only for counting the driver's instructions. */
+static bool check = true;
+module_param(check, bool, 0400);
+
 void sink_erase(struct buffer *sink, unsigned int length)
 {
-	memset(sink->bytes, ERASED, length + GUARD);
+	if (check)
+		memset(sink->bytes, ERASED, length + GUARD);
 }
 
 /*
@@ -75,6 +80,8 @@ unsigned int sink_wrong(const struct buffer *sink, unsigned int length, unsigned
 
 	if (received > length || from > PATTERN_BYTES - received)
 		return length + GUARD;
+	if (!check)
+		return 0;
 	if (!memcmp(sink->bytes, pattern.bytes + from, received) &&
 	    !memchr_inv(sink->bytes + received, ERASED, length + GUARD - received))
 		return 0;
