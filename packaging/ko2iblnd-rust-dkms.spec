@@ -12,7 +12,7 @@ License:        GPL-2.0-only AND (MIT OR Apache-2.0) AND Unicode-3.0
 BuildArch:      noarch
 Requires:       dkms >= 3.0.11, binutils, kmod, make
 Requires(preun): dkms
-Recommends:     bindgen-cli, rust, rust-src
+Recommends:     bindgen-cli, o2ibctl, rust, rust-src
 
 %description
 A replacement for the ko2iblnd kernel module. It is installed beside Lustre's

@@ -21,6 +21,15 @@ begin() {
 	stage=$work/stage
 }
 
+# deb_from CONTROL SCRIPT...
+deb_from() {
+	local control=$stage/root/DEBIAN
+	install -D -t "$control" "${@:2}"
+	grep -v '^#' "$1" >"$control/control"
+	fill_in "$control"/*
+	dpkg-deb --root-owner-group -Zxz --build "$stage/root" "$work"
+}
+
 # rpm_from SPEC OPTION...
 rpm_from() {
 	cp "$1" "$stage"

@@ -15,6 +15,7 @@ License:        GPL-2.0-only
 # It must not hold back an update of the kernel or of Lustre: the C driver takes over instead.
 AutoReqProv:    no
 Requires:       bash, kmod
+Recommends:     o2ibctl
 Conflicts:      ko2iblnd-rust-dkms
 
 %description

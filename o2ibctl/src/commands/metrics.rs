@@ -1,0 +1,114 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The driver's metrics, and those that take a diagnosis. Only the worst few peers are named.
+
+use crate::cli::Metrics;
+use crate::fault::Kind;
+use crate::node::{Node, DEBUGFS};
+use crate::output::{printable, Output};
+use crate::state::{Peer, State};
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use serde_json::json;
+use std::collections::BTreeMap;
+use std::fs::Permissions;
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::SystemTime;
+
+const PARTS: [&str; 3] = ["here", "fabric", "peer"];
+
+/// Text in Prometheus's format. The crates for that are either not for GPL-2.0, or do not escape.
+#[derive(Default)]
+struct Gauges {
+    text: String,
+    family: String,
+}
+
+impl Gauges {
+    fn family(&mut self, name: &str, help: &str) {
+        self.family = format!("ko2iblnd_{name}");
+        self.text += &format!("# HELP {0} {help}\n# TYPE {0} gauge\n", self.family);
+    }
+
+    fn sample(&mut self, labels: &[(&str, &str)], value: f64) {
+        // Without control characters, a JSON string is also a label's value.
+        let label = |(name, text): &(&str, &str)| format!("{name}={}", json!(printable(text)));
+        let labels = labels.iter().map(label).collect::<Vec<_>>().join(",");
+        let labels = format!("{{{labels}}}");
+        let labels = labels.trim_start_matches("{}");
+        self.text += &format!("{}{labels} {value}\n", self.family);
+    }
+
+    fn diagnosis(&mut self, state: &State, worst: usize) {
+        let sick = state.sick();
+        self.family("sick_peers", "Peers with a fault, by its kind.");
+        for kind in Kind::value_variants() {
+            let count = sick.iter().filter(|(_, fault)| fault.kind == *kind).count();
+            self.sample(&[("fault", &kind.to_string())], count as f64);
+        }
+        self.family("peer_fault", "1 for each of the sickest peers.");
+        for (peer, fault) in sick.iter().take(worst) {
+            let (kind, place) = (fault.kind.to_string(), fault.place.to_string());
+            let [local, peer] = names(peer);
+            self.sample(&[local, peer, ("fault", &kind), ("place", &place)], 1.0);
+        }
+
+        let help = "The latency of the slowest peers, by where it is spent.";
+        self.family("peer_latency_seconds", help);
+        let mut peers: Vec<_> = state.peers.iter().filter(|it| it.is_measured()).collect();
+        peers.sort_by(|one, other| other.latency().total_cmp(&one.latency()));
+        for peer in peers.iter().take(worst) {
+            for (part, time) in PARTS.into_iter().zip(peer.latencies()) {
+                let [local, peer] = names(peer);
+                self.sample(&[local, peer, ("part", part)], time.unwrap_or_default());
+            }
+        }
+    }
+}
+
+fn names(peer: &Peer) -> [(&str, &str); 2] {
+    [("nid", &peer.local), ("peer", &peer.nid)]
+}
+
+fn replace(path: &Path, text: &str) -> Result<()> {
+    let mut file = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o644))
+        .tempfile_in(path.with_file_name(""))?;
+    file.write_all(text.as_bytes())?;
+    file.persist(path)?;
+    Ok(())
+}
+
+pub fn metrics(node: &Node, slow: f64, options: &Metrics, out: &Output) -> Result<()> {
+    let mut gauges = Gauges::default();
+    let drivers = State::read(node, slow).and_then(|state| {
+        let text = node.read(&format!("{DEBUGFS}/metrics"))?;
+        gauges.diagnosis(&state, options.worst);
+        Ok(text)
+    });
+    let (loaded, now) = (drivers.is_ok(), SystemTime::UNIX_EPOCH.elapsed()?);
+    gauges.family("loaded", "Whether this driver is loaded and could be read.");
+    gauges.sample(&[], loaded.into());
+    gauges.family("read_timestamp_seconds", "When these were read.");
+    gauges.sample(&[], now.as_secs_f64());
+    let ours = gauges.text;
+
+    if let Some(path) = &options.output {
+        let text = format!("{}{ours}", drivers.as_deref().unwrap_or_default());
+        replace(path, &text).with_context(|| format!("cannot write {}", path.display()))?;
+        drivers?;
+        return out.show(&json!({ "metrics": path }), |_| {});
+    }
+    let text = drivers? + &ours;
+    if !out.json {
+        return Ok(io::stdout().write_all(text.as_bytes())?);
+    }
+    let samples = text.lines().filter(|line| !line.starts_with('#'));
+    let series: BTreeMap<_, f64> = samples
+        .filter_map(|line| line.rsplit_once(' '))
+        .filter_map(|(series, value)| Some((series, value.parse().ok()?)))
+        .collect();
+    out.show(&series, |_| {})
+}

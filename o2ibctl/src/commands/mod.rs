@@ -1,0 +1,19 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One file for each command.
+
+mod doctor;
+mod manual;
+mod metrics;
+mod peers;
+mod report;
+mod status;
+mod why;
+
+pub use doctor::doctor;
+pub use manual::manual;
+pub use metrics::metrics;
+pub use peers::{peers, top};
+pub use report::report;
+pub use status::status;
+pub use why::why;

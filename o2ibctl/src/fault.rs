@@ -1,0 +1,205 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What is wrong with a peer, and whether that is its doing, the fabric's or this node's.
+
+use crate::state::{Interface, Peer};
+use serde::Serialize;
+use std::collections::HashMap;
+
+/// For how many seconds a lost connection counts.
+const RECENT: f64 = 60.0;
+/// A wait that no healthy node or fabric causes.
+const LONG: f64 = 2.0;
+/// An adapter waits longer than this before it sends a lost packet again.
+const RETRANSMISSION: f64 = 0.25;
+/// How many times the usual figure stands out, and how many peers it takes to have one.
+const OUTLIER: f64 = 5.0;
+const CROWD: usize = 3;
+
+/// The gravest first.
+#[derive(
+    Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum, strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Kind {
+    /// Nothing answers, not even its adapter
+    Dead,
+    /// Its adapter answers, but not its kernel
+    Frozen,
+    /// It answers, but turns the connection down
+    Refused,
+    /// The two ports differ in MTU
+    Mtu,
+    /// It returns no credits
+    Starved,
+    /// Its LNet is slow to take messages
+    Busy,
+    /// Every packet is late
+    Slow,
+    /// Some packets have to be sent again
+    Lossy,
+    /// Its connection was lost lately, and is back
+    Unstable,
+    /// Its messages wait, or fail, on this node
+    Local,
+}
+
+/// Where to look.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Place {
+    Peer,
+    Fabric,
+    Here,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Fault {
+    pub kind: Kind,
+    pub place: Place,
+    pub remedy: String,
+}
+
+fn fault(kind: Kind, place: Place, remedy: &str) -> Option<Fault> {
+    let remedy = remedy.into();
+    Some(Fault {
+        kind,
+        place,
+        remedy,
+    })
+}
+
+/// The fabric times of an interface's median peer. They are 0 if it has too few to tell.
+#[derive(Clone, Copy)]
+struct Usual {
+    least: f64,
+    most: f64,
+}
+
+impl Usual {
+    fn of<'a>(peers: impl Iterator<Item = &'a Peer>) -> Self {
+        let (least, most) = peers.filter_map(fabric_range).unzip();
+        let median = |mut times: Vec<f64>| {
+            times.sort_by(f64::total_cmp);
+            let enough = times.len() >= CROWD;
+            *times
+                .get(times.len() / 2)
+                .filter(|_| enough)
+                .unwrap_or(&0.0)
+        };
+        Self {
+            least: median(least),
+            most: median(most),
+        }
+    }
+}
+
+fn fabric_range(peer: &Peer) -> Option<(f64, f64)> {
+    let range = (peer.latency_fabric_min_seconds).zip(peer.latency_fabric_max_seconds);
+    range.filter(|_| peer.is_measured())
+}
+
+fn recent_loss(peer: &Peer) -> Option<&str> {
+    let is_recent = peer.loss_seconds.is_some_and(|age| age < RECENT);
+    peer.loss_cause.as_deref().filter(|_| is_recent)
+}
+
+/// A connection takes the dialler's MTU, so it fails only if that is more than a port now has.
+fn mtu(peer: &Peer, interface: &Interface) -> Option<Fault> {
+    let exceeds = |port: u64| port > 0 && peer.mtu.is_some_and(|path| path > port);
+    let remedy = "give both ports, and every switch between them, the same MTU";
+    if exceeds(interface.port_mtu) {
+        return fault(Kind::Mtu, Place::Here, remedy);
+    }
+    fault(Kind::Mtu, Place::Peer, remedy).filter(|_| peer.its_port_mtu.is_some_and(exceeds))
+}
+
+fn lost(peer: &Peer) -> Option<Fault> {
+    let silent = peer.silence_seconds.is_some_and(|seconds| seconds > 0.0);
+    if recent_loss(peer) == Some("peer_frozen") && (peer.down || silent) {
+        return fault(Kind::Frozen, Place::Peer, peer.loss_remedy.as_deref()?);
+    }
+    let (kind, place) = match peer.last_cause.as_deref().filter(|_| peer.down)? {
+        "no_listener" | "rejected" | "refused" | "protocol_error" => (Kind::Refused, Place::Peer),
+        "credit_timeout" => (Kind::Starved, Place::Peer),
+        "answer_timeout" => (Kind::Busy, Place::Peer),
+        "local_error" => (Kind::Local, Place::Here),
+        _ => (Kind::Dead, Place::Peer),
+    };
+    let remedy = peer.last_remedy.as_deref();
+    fault(kind, place, remedy.unwrap_or("see both nodes' logs"))
+}
+
+/// Faults above a working fabric. A peer that has gone silent is left to the driver's verdict.
+fn stalled(peer: &Peer) -> Option<Fault> {
+    let waits_for = peer.oldest_waits_for.as_deref();
+    let waits_for = waits_for.filter(|_| peer.oldest_seconds >= LONG);
+    let lags = peer.is_measured() && peer.latency_peer_seconds.is_some_and(|time| time >= LONG);
+    match waits_for {
+        _ if peer.silence_seconds.is_some_and(|time| time >= 1.0) => None,
+        Some("credits") => {
+            let remedy = "its LNet takes no messages: check its load, or its router buffers";
+            fault(Kind::Starved, Place::Peer, remedy)
+        }
+        Some("send_queue") => {
+            let remedy = "the send queue is full: check this node's load, and concurrent_sends";
+            fault(Kind::Local, Place::Here, remedy)
+        }
+        _ if lags || waits_for == Some("answer") => {
+            let remedy = "its LNet is slow to take messages: check its load and its services";
+            fault(Kind::Busy, Place::Peer, remedy)
+        }
+        _ => None,
+    }
+}
+
+fn delayed(peer: &Peer, usual: Usual, slow: f64) -> Option<Fault> {
+    let (least, most) = fabric_range(peer)?;
+    if least >= slow && usual.least >= slow && least < OUTLIER * usual.least {
+        let remedy = "most peers are as slow: check this node's load, link and switch port";
+        return fault(Kind::Slow, Place::Here, remedy);
+    }
+    if least >= slow.max(OUTLIER * usual.least) {
+        let remedy = "check its link and the switches on the way for congestion or a low rate";
+        return fault(Kind::Slow, Place::Fabric, remedy);
+    }
+    let remedy = "check its cable and the error counters on the way; on RoCE, flow control";
+    let stands_out = most >= RETRANSMISSION.max(OUTLIER * usual.most);
+    fault(Kind::Lossy, Place::Fabric, remedy).filter(|_| stands_out)
+}
+
+fn unstable(peer: &Peer) -> Option<Fault> {
+    recent_loss(peer)?;
+    let remedy = peer
+        .loss_remedy
+        .as_deref()
+        .unwrap_or("see both nodes' logs");
+    fault(Kind::Unstable, Place::Fabric, remedy)
+}
+
+/// Gives each peer its fault, if it has one. `slow` is the least delay that counts.
+pub fn diagnose(peers: &mut [Peer], interfaces: &[Interface], slow: f64) {
+    let mut nets: HashMap<_, Vec<_>> = HashMap::new();
+    for peer in peers {
+        nets.entry(peer.local.clone()).or_default().push(peer);
+    }
+    for interface in interfaces {
+        let peers = nets.remove(&interface.nid).unwrap_or_default();
+        let usual = Usual::of(peers.iter().map(|peer| &**peer));
+        for peer in peers {
+            let in_trouble = peer.down || recent_loss(peer).is_some();
+            peer.fault = if !interface.is_up() {
+                fault(Kind::Local, Place::Here, "this node's interface is down")
+            } else {
+                mtu(peer, interface)
+                    .filter(|_| in_trouble || peer.connections > 0)
+                    .or_else(|| lost(peer))
+                    .or_else(|| stalled(peer))
+                    .or_else(|| delayed(peer, usual, slow))
+                    .or_else(|| unstable(peer))
+            };
+        }
+    }
+}

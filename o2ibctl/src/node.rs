@@ -1,0 +1,113 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Where facts come from: this node's files and commands, or a report's copies of them.
+
+use anyhow::{bail, Context, Result};
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::SystemTime;
+
+pub const DEBUGFS: &str = "sys/kernel/debug/ko2iblnd";
+pub const MODULE: &str = "sys/module/ko2iblnd";
+/// A parameter that the C driver lacks.
+const OUR_PARAMETER: &str = "parameters/direct_get";
+const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A command, with the name under which a report keeps its output.
+#[derive(Clone, Copy)]
+pub struct Query(pub &'static str, pub &'static str);
+
+impl Query {
+    pub const DRIVER: Self = Self("commands/modinfo-ko2iblnd", "modinfo ko2iblnd");
+    pub const LNET: Self = Self("commands/modinfo-lnet", "modinfo lnet");
+    pub const ADDRESSES: Self = Self("commands/ip-address", "ip -json -4 address");
+}
+
+pub struct Node {
+    root: PathBuf,
+}
+
+impl Node {
+    pub fn new(root: &Path) -> Self {
+        Self { root: root.into() }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.root == Path::new("/")
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root.join(name)
+    }
+
+    pub fn read(&self, name: &str) -> Result<String> {
+        let path = self.path(name);
+        let bytes = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// A file that holds one number.
+    pub fn number(&self, name: &str) -> Option<u64> {
+        self.read(name).ok()?.trim().parse().ok()
+    }
+
+    /// The names in a directory, in order. One that is not there has none.
+    pub fn list(&self, name: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(name))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut names: Vec<_> = entries
+            .map(|entry| entry.file_name().to_string_lossy().into_owned())
+            .collect();
+        names.sort();
+        names
+    }
+
+    pub fn ask(&self, Query(saved, line): Query) -> Result<String> {
+        if !self.is_live() {
+            return self.read(saved);
+        }
+        let mut words = line.split(' ');
+        let path = std::env::var("PATH").unwrap_or_default();
+        let done = Command::new(words.next().unwrap_or_default())
+            .args(words)
+            .env("PATH", format!("{SYSTEM_PATH}:{path}"))
+            .output()
+            .with_context(|| format!("cannot run {line}"))?;
+        if !done.status.success() {
+            bail!("{line}: {}", String::from_utf8_lossy(&done.stderr).trim());
+        }
+        Ok(String::from_utf8_lossy(&done.stdout).into_owned())
+    }
+
+    /// The present, or the time of the report, in seconds since 1970.
+    pub fn now(&self) -> Result<f64> {
+        let time = if self.is_live() {
+            SystemTime::now()
+        } else {
+            fs::metadata(self.path(DEBUGFS).join("history"))?.modified()?
+        };
+        Ok(time.duration_since(SystemTime::UNIX_EPOCH)?.as_secs_f64())
+    }
+
+    /// Says in one line why the driver's files cannot be read.
+    pub fn require_driver(&self) -> Result<()> {
+        let module = self.path(MODULE);
+        if !module.exists() {
+            bail!("no ko2iblnd is loaded");
+        }
+        if !module.join(OUR_PARAMETER).exists() {
+            bail!("Lustre's C ko2iblnd is loaded, which has nothing to show");
+        }
+        let files = self.path(DEBUGFS);
+        match fs::File::open(files.join("peer_table")).map_err(|error| error.kind()) {
+            Ok(_) => Ok(()),
+            Err(ErrorKind::PermissionDenied) => bail!("no permission to read debugfs; be root"),
+            Err(_) if files.exists() => bail!("the loaded ko2iblnd is older than this o2ibctl"),
+            Err(_) => bail!("debugfs is not mounted on /sys/kernel/debug"),
+        }
+    }
+}

@@ -1,0 +1,197 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The driver's files, parsed. `Documentation/observability.md` explains the fields.
+
+use crate::fault::{self, Fault};
+use crate::node::{Node, DEBUGFS};
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
+
+/// For how many seconds a measurement counts.
+const FRESH: f64 = 20.0;
+
+#[derive(
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Deserialize,
+    Serialize,
+    clap::ValueEnum,
+    strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+pub enum PeerState {
+    Connected,
+    Idle,
+    Connecting,
+    BackingOff,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Peer {
+    pub nid: String,
+    pub local: String,
+    pub state: PeerState,
+    pub down: bool,
+    pub connections: u64,
+    pub reconnects: u64,
+    pub errors: u64,
+    pub last_cause: Option<String>,
+    pub last_reason: Option<String>,
+    pub last_remedy: Option<String>,
+    pub loss_cause: Option<String>,
+    pub loss_reason: Option<String>,
+    pub loss_remedy: Option<String>,
+    pub loss_seconds: Option<f64>,
+    pub queue_depth: u64,
+    pub credits_held: u64,
+    pub sends_queued: u64,
+    pub sends_active: u64,
+    pub sends_unconnected: u64,
+    pub oldest_seconds: f64,
+    pub oldest_waits_for: Option<String>,
+    pub credit_wait_seconds: f64,
+    pub mtu: Option<u64>,
+    pub features: Option<String>,
+    pub its_port_mtu: Option<u64>,
+    pub its_timeout: Option<u64>,
+    pub its_peer_credits: Option<u64>,
+    pub silence_seconds: Option<f64>,
+    pub rtt_seconds: Option<f64>,
+    pub latency_local_seconds: Option<f64>,
+    pub latency_fabric_seconds: Option<f64>,
+    pub latency_fabric_min_seconds: Option<f64>,
+    pub latency_fabric_max_seconds: Option<f64>,
+    pub latency_peer_seconds: Option<f64>,
+    pub latency_age_seconds: Option<f64>,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    pub messages_failed: u64,
+    #[serde(skip_deserializing)]
+    pub fault: Option<Fault>,
+}
+
+impl Peer {
+    /// The parts of its latency: here, in the fabric and in its LNet.
+    pub fn latencies(&self) -> [Option<f64>; 3] {
+        [
+            self.latency_local_seconds,
+            self.latency_fabric_seconds,
+            self.latency_peer_seconds,
+        ]
+    }
+
+    /// Whether its latency is that of the present.
+    pub fn is_measured(&self) -> bool {
+        self.connections > 0 && self.latency_age_seconds.is_some_and(|age| age < FRESH)
+    }
+
+    pub fn latency(&self) -> f64 {
+        self.latencies().iter().flatten().sum()
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Interface {
+    pub nid: String,
+    pub interface: String,
+    pub state: String,
+    pub adapter: Option<String>,
+    pub port: Option<u64>,
+    pub port_mtu: u64,
+    pub queue_depth: u64,
+    pub timeout: u64,
+    pub broken_invariants: u64,
+}
+
+impl Interface {
+    pub fn is_up(&self) -> bool {
+        self.state == "up"
+    }
+
+    /// Its name without its address, which is the same on like nodes.
+    pub fn name(&self) -> String {
+        let (_, net) = self.nid.split_once('@').unwrap_or_default();
+        format!("{net} on {}", self.interface)
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Adapter {
+    pub name: String,
+    pub failed: bool,
+}
+
+/// A close or a reject, with its repeats.
+#[derive(Deserialize, Serialize)]
+pub struct Event {
+    pub time: f64,
+    pub count: u64,
+    pub peer: String,
+    pub local: String,
+    pub stage: String,
+    pub cause: String,
+    pub reason: String,
+    pub remedy: Option<String>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Build {
+    pub version: String,
+    pub commit: String,
+}
+
+fn parse<T: DeserializeOwned>(node: &Node, name: &str) -> Result<T> {
+    let text = node.read(&format!("{DEBUGFS}/{name}"))?;
+    serde_norway::from_str(&text).with_context(|| format!("cannot parse {name}"))
+}
+
+/// The list that a YAML file holds under its own name.
+pub fn list<T: DeserializeOwned>(node: &Node, name: &str) -> Result<Vec<T>> {
+    let mut file: HashMap<String, Vec<T>> = parse(node, name)?;
+    Ok(file.remove(name).unwrap_or_default())
+}
+
+pub fn build(node: &Node) -> Result<Build> {
+    parse(node, "version")
+}
+
+/// The interfaces, and every peer with its fault.
+pub struct State {
+    pub interfaces: Vec<Interface>,
+    pub peers: Vec<Peer>,
+}
+
+impl State {
+    /// `slow` is the least delay in the fabric that counts as a fault.
+    pub fn read(node: &Node, slow: f64) -> Result<Self> {
+        node.require_driver()?;
+        let interfaces = list(node, "interfaces")?;
+        let table = node.read(&format!("{DEBUGFS}/peer_table"))?;
+        let mut peers: Vec<Peer> = csv::ReaderBuilder::new()
+            .delimiter(b'\t')
+            .escape(Some(b'\\'))
+            .from_reader(table.as_bytes())
+            .deserialize()
+            .collect::<Result<_, _>>()
+            .context("cannot parse peer_table")?;
+        fault::diagnose(&mut peers, &interfaces, slow);
+        Ok(Self { interfaces, peers })
+    }
+
+    /// The peers that have a fault, the gravest first.
+    pub fn sick(&self) -> Vec<(&Peer, &Fault)> {
+        let mut sick: Vec<_> = (self.peers.iter())
+            .filter_map(|peer| Some((peer, peer.fault.as_ref()?)))
+            .collect();
+        sick.sort_by_key(|(peer, fault)| (fault.kind, &peer.nid));
+        sick
+    }
+}

@@ -1,0 +1,87 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Which facts make which fault.
+
+use crate::site::{nid, Site, DEBUGFS, INTERFACE};
+
+pub const DOWN: &str = "state=backing_off connections=0 down=true";
+const LATE: &str = "latency_fabric_min_seconds=0.1 latency_fabric_max_seconds=0.11";
+
+fn verdict(site: &Site) -> String {
+    let first = site.run(&format!("why {} --fold", nid(0))).out;
+    let (_, verdict) = first.lines().next().unwrap().split_once(": ").unwrap();
+    verdict.into()
+}
+
+#[test]
+fn each_fault_is_named_and_placed_and_no_other_peer_is_blamed() {
+    let frozen = "loss_cause=peer_frozen loss_remedy=look loss_seconds=3";
+    for (facts, expected) in [
+        (&*format!("{DOWN} last_cause=unreachable"), "dead (peer)"),
+        (
+            &format!("{DOWN} last_cause=unreachable {frozen}"),
+            "frozen (peer)",
+        ),
+        (&format!("{frozen} silence_seconds=2"), "frozen (peer)"),
+        (&format!("{DOWN} last_cause=no_listener"), "refused (peer)"),
+        (
+            &format!("{DOWN} last_cause=credit_timeout"),
+            "starved (peer)",
+        ),
+        (&format!("{DOWN} last_cause=local_error"), "local (here)"),
+        ("its_port_mtu=1024", "mtu (peer)"),
+        ("mtu=8192", "mtu (here)"),
+        (
+            "oldest_waits_for=credits oldest_seconds=3",
+            "starved (peer)",
+        ),
+        ("oldest_waits_for=answer oldest_seconds=3", "busy (peer)"),
+        ("latency_peer_seconds=2.5", "busy (peer)"),
+        (
+            "oldest_waits_for=send_queue oldest_seconds=3",
+            "local (here)",
+        ),
+        (LATE, "slow (fabric)"),
+        ("latency_fabric_max_seconds=0.5", "lossy (fabric)"),
+        (frozen, "unstable (fabric)"),
+        ("loss_cause=transport_error loss_seconds=61", "no fault"),
+        ("oldest_waits_for=credits oldest_seconds=0.5", "no fault"),
+        (
+            "oldest_waits_for=credits oldest_seconds=3 silence_seconds=3",
+            "no fault",
+        ),
+        (&format!("{LATE} latency_age_seconds=30"), "no fault"),
+        ("mtu=1024 its_port_mtu=1024", "no fault"),
+        (
+            "state=idle connections=0 last_cause=peer_closed",
+            "no fault",
+        ),
+    ] {
+        let site = Site::new(10, &[facts]);
+        assert_eq!(verdict(&site), expected, "{facts}");
+        let sick = site.listed("peers --sick");
+        assert_eq!(sick.len(), usize::from(expected != "no fault"), "{facts}");
+    }
+}
+
+#[test]
+fn what_all_peers_share_is_laid_at_this_node() {
+    assert_eq!(verdict(&Site::new(5, &[LATE; 5])), "slow (here)");
+    assert_eq!(verdict(&Site::new(1, &[LATE])), "slow (fabric)");
+    let stall = ["latency_fabric_max_seconds=0.5"; 5];
+    assert_eq!(verdict(&Site::new(5, &stall)), "no fault");
+
+    let site = Site::new(5, &[&format!("{DOWN} last_cause=unresolved")]);
+    site.put(
+        &format!("{DEBUGFS}/interfaces"),
+        &INTERFACE.replace("up", "down"),
+    );
+    assert_eq!(verdict(&site), "local (here)");
+}
+
+#[test]
+fn a_site_can_say_what_is_slow() {
+    let site = Site::new(10, &["latency_fabric_min_seconds=0.002"]);
+    assert!(site.listed("peers --sick").is_empty());
+    assert_eq!(site.listed("peers --sick --slow 1ms"), [nid(0)]);
+}

@@ -1,0 +1,8 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `o2ibctl` as its user sees it, on made-up nodes.
+
+mod commands;
+mod doctor;
+mod faults;
+mod site;

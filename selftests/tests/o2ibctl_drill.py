@@ -1,0 +1,99 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The drill: among 200 busy peers one falls ill, and one command must name it within 15 s."""
+
+import time
+from contextlib import contextmanager
+
+import monitoring
+from bed import TRIO, test, wait_for
+from standin import attach
+from strict import Adapter
+
+from ._standin import netem
+
+CROWD = 200
+LIMIT = 15
+
+
+@contextmanager
+def starved(node):
+    node.policy("hold")
+    yield
+    node.policy("delay", seconds=0.02)
+    node.release()
+
+
+@contextmanager
+def small_mtu(node):
+    node.guest.sh("ip link set eth0 mtu 1500")
+    yield
+    node.guest.sh("ip link set eth0 mtu 9000")
+
+
+FAULTS = {
+    "slow": (lambda node: netem(node, "delay 100ms"), "Ko2iblndPathDegraded"),
+    "lossy": (lambda node: netem(node, "loss 20%"), "Ko2iblndPathDegraded"),
+    "starved": (starved, "Ko2iblndPeerStalled"),
+    "mtu": (small_mtu, "Ko2iblndPeerMtu"),
+    "frozen": (lambda node: Adapter(node.guest).masked(), "Ko2iblndPeerDown"),
+    "dead": (lambda node: netem(node, "loss 100%"), "Ko2iblndPeerDown"),
+}
+
+
+def gather(node, crowd):
+    """Give the crowd's guest many NIDs, and keep a message in flight to each."""
+    addresses = [f"10.0.{1 + n // 100}.{1 + n % 100}" for n in range(CROWD)]
+    lines = "".join(f"address add {each}/16 dev eth0\n" for each in addresses)
+    crowd.guest.run("ip -batch -", stdin=lines)
+    nids = [crowd.up(address=each).nid for each in addresses]
+    # That paces the load, so that two emulated CPUs can carry it.
+    crowd.policy("delay", seconds=1)
+    return [node.send(nid, "put", 2000, seconds=3600) for nid in nids]
+
+
+@test(topology=TRIO, adapter="mlx5", spoils=True, timeout=900)
+def drill(bed):
+    node, crowd, patient = (attach(bed, guest) for guest in bed)
+    node.load(use_privileged_port=0).up()
+    crowd.load(use_srq=0)
+    patient.load().up()
+    patient.policy("delay", seconds=0.02)
+    tool = monitoring.Tool(node.guest)
+    load = gather(node, crowd)
+    wait_for(lambda: len(node.connections()) == CROWD, "the crowd to connect", 200, 1)
+
+    def visit():
+        """Start afresh with the patient, under more load than it has credits for."""
+        node.reach(patient.nid)
+        node.del_peer(patient.nid)
+        options = {"depth": 12, "greedy": True, "seconds": 3600, "patience": 20}
+        return node.send(patient.nid, "mix", 16384, **options).progress(20)
+
+    job = visit()
+    wait_for(lambda: not tool.sick(), "the rush of connecting to pass", 60, 1)
+    healthy = []
+    for _ in range(8):
+        time.sleep(1)
+        healthy.append(tool.scrape())
+        assert tool.sick() == {}
+    assert tool.json("status")["peers"] == {"connected": CROWD + 1}
+    monitoring.require_alerts(healthy)
+
+    for kind, (inflict, alert) in FAULTS.items():
+        with inflict(patient):
+            began, wanted = time.monotonic(), {patient.nid: kind}
+            while (found := tool.sick()) != wanted:
+                assert time.monotonic() - began < LIMIT, (kind, found, tool.run("peers -n 5").out)
+                time.sleep(0.5)
+            took = time.monotonic() - began
+            assert took < LIMIT
+            scrapes = [*healthy, tool.scrape()]
+            story = tool.run("status").out + tool.run(f"why {patient.nid}").out
+        bed.note(f"{kind}: named after {took:.1f} s")
+        (bed.logs / f"drill-{kind}.txt").write_text(story + tool.run("peers -n 3").out)
+        monitoring.require_alerts(scrapes, (alert, patient.nid))
+        job.poll(stop=True)
+        job = visit()
+
+    bed.note(f"{monitoring.require_dashboard(scrapes)} queries of the dashboard")
+    assert all(each.poll().ok > 20 and not each.poll().failed for each in load)

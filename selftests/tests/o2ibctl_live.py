@@ -1,0 +1,136 @@
+# SPDX-License-Identifier: GPL-2.0
+"""o2ibctl on a running driver, its packages, and the alert rules."""
+
+import re
+import time
+
+import monitoring
+from bed import NO_GUESTS, TOP, host, test, wait_for
+from install import scratch
+from peer import listing
+from standin import attach, start
+
+from ._standin import exchange, load, netem, stop
+
+MANY = 10_000
+
+
+@test(topology=NO_GUESTS)
+def alert_rules(_bed):
+    """Each rule has a test, and passes it."""
+    host("promtool", "test", "rules", monitoring.FILES / "alerts-test.yml")
+    rules = re.findall(r"- alert: (\w+)", (monitoring.FILES / "alerts.yml").read_text())
+    tested = re.findall(r"alertname: (\w+)", (monitoring.FILES / "alerts-test.yml").read_text())
+    assert set(rules) == set(tested)
+
+
+@test(topology=NO_GUESTS, timeout=900)
+def packages(bed):
+    """The deb and the rpm hold the same static program, manual, completions and monitoring."""
+    out = scratch(bed)
+    deb, rpm = (host(TOP / "packaging/build-o2ibctl", x, out).strip() for x in ("deb", "rpm"))
+    root = out / "root"
+    host("dpkg-deb", "--extract", deb, root)
+    files = {f"/{path.relative_to(root)}" for path in root.rglob("*") if path.is_file()}
+    assert files <= set(host("rpm", "-qlp", rpm).split())
+    assert files >= {
+        "/usr/share/man/man1/o2ibctl-doctor.1.gz",
+        "/usr/share/bash-completion/completions/o2ibctl",
+        "/usr/lib/systemd/system/o2ibctl-metrics.timer",
+        "/usr/share/o2ibctl/dashboard.json",
+    }
+    assert "NEEDED" not in host("readelf", "-d", root / "usr/bin/o2ibctl")
+    version = re.findall(r'^version = "(.*)"', (TOP / "Cargo.toml").read_text(), re.M)[0]
+    assert host(root / "usr/bin/o2ibctl", "--version") == f"o2ibctl {version}\n"
+
+
+@test(timeout=900)
+def commands(bed):
+    """Each command understands the driver's real files."""
+    tool = monitoring.Tool(bed[0])
+    assert tool.run("status").err == "o2ibctl: no ko2iblnd is loaded\n"
+    a, b = start(bed)
+    jobs = load(a, b)
+
+    build = tool.json("status")["driver"]
+    assert f"version {build['version']} in Rust, commit {build['commit']}" in a.guest.dmesg()
+    assert host("modinfo", "-F", "driver_commit", a.guest.module()).strip() == build["commit"]
+    (peer,) = tool.json("top --count 1 --interval 1s")
+    assert (peer["nid"], peer["traffic"] > 0) == (b.nid, True)
+    wait_for(lambda: listing(a, "peers")[0]["rtt_seconds"], "an echo")
+    assert "in the fabric" in tool.run(f"why {b.guest.ip}").out
+    a.guest.sh("o2ibctl metrics --output /share/ko2iblnd.prom")
+    host("sh", "-c", 'promtool check metrics <"$0"', a.guest.share / "ko2iblnd.prom")
+    stop(jobs)
+
+    a.guest.sh("cd /tmp && o2ibctl report && tar -xf o2ibctl-report.tar.gz")
+    assert tool.json("peers --root /tmp/o2ibctl-report")[0]["nid"] == b.nid
+    assert "in Rust" in a.guest.read("/tmp/o2ibctl-report/commands/dmesg")
+
+    denied = a.guest.run("setpriv --reuid 65534 o2ibctl doctor", check=False)
+    assert (denied.status, denied.err) == (3, "o2ibctl: no permission to read debugfs; be root\n")
+
+
+@test(timeout=900)
+def doctor(bed):
+    """Real mistakes give their findings."""
+    tool = monitoring.Tool(bed[0])
+    a, b = (attach(bed, guest) for guest in bed)
+    a.load().up()
+    b.load(timeout=20).up(peer_credits=16)
+    exchange(a, b)
+
+    def problems():
+        return " ".join(f"{x['severity']}: {x['problem']}." for x in tool.json("doctor"))
+
+    assert f"notice: timeout is 50 here, but 20 on {b.nid}." in problems()
+    assert "peer_credits is 8 here, but 16" in problems()
+
+    a.guest.sh("ip address add 10.0.9.9/16 dev eth1")
+    assert "warning: eth0 and eth1 share a subnet" in problems()
+    a.guest.sh("ip address flush dev eth1")
+
+    jobs = load(a, b)
+    with netem(b, "loss 5%"):
+        wait_for(lambda: "warning: rxe0 port 1 is counting" in problems(), "lost packets")
+    stop(jobs)
+
+    a.guest.carrier(0, up=False)
+    wait_for(lambda: tool.run("doctor").status == 2, "the link to be down")
+    assert "error: o2ib on eth0 is down." in problems()
+    a.guest.carrier(0, up=True)
+
+
+@test(timeout=900, spoils=True, on_request=True)
+def many_peers(bed):
+    """With 10,000 peers, traffic goes on while o2ibctl reads, and the host answers within 1 s."""
+    tool = monitoring.Tool(bed[0])
+    a, b = start(bed)
+    exchange(a, b)
+    for number in range(MANY):
+        # There is no route, so each fails at once, and is remembered for a minute.
+        a.send(f"192.168.{number // 250}.{number % 250 + 1}@o2ib", "put", 1, ack=False)
+    job = a.send(b.nid, "put", 100, seconds=3600)
+    began = time.monotonic()
+    counts = a.guest.sh("o2ibctl status").splitlines()[2]
+    bed.note(f"{counts}: {time.monotonic() - began:.1f} s in the guest")
+    (outcome,) = job.stop().check().outcomes
+    bed.note(f"meanwhile {outcome.count} PUTs, the slowest in {outcome.slowest:.3f} s")
+    assert f"{MANY} sick" in counts
+    assert outcome.slowest < 0.5
+
+    a.guest.sh("o2ibctl report --output /share/report.tar.gz", 300)
+    out = scratch(bed)
+    host("tar", "-xf", a.guest.share / "report.tar.gz", "-C", out)
+    for command in "status", "peers", "doctor", "metrics":
+        began = time.monotonic()
+        host(
+            "sh",
+            "-c",
+            f'"$0" --root "$1" {command} || :',
+            monitoring.program(),
+            out / "o2ibctl-report",
+        )
+        took = time.monotonic() - began
+        bed.note(f"{command}: {took:.2f} s on the host")
+        assert took < 1
