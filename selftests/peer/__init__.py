@@ -21,12 +21,12 @@ from .scene import (
     each_case,
     face,
     neighbour,
-    srq_on_request,
+    own_queues_on_request,
     start_peer,
     wait_connections,
 )
 from .transport import Sink, Status, pattern
-from .wire import V1, V2, Descriptor, Feature, LnetType, Message, Reject, Type, Why
+from .wire import V1, V2, Descriptor, Feature, LnetType, Message, Reject, Type, Value, Why
 
 __all__ = [
     "RECEIVE_MODES",
@@ -45,13 +45,14 @@ __all__ = [
     "Sink",
     "Status",
     "Type",
+    "Value",
     "Why",
     "each_case",
     "face",
     "listing",
     "neighbour",
+    "own_queues_on_request",
     "pattern",
-    "srq_on_request",
     "start_peer",
     "wait_connections",
 ]

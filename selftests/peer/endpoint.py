@@ -8,13 +8,27 @@ from typing import Any, Self
 from bed import Guest
 
 from .audit import require
-from .link import Link
+from .link import Link, trailer
 from .transport import WAIT, Event, Transport
-from .wire import ALL_ONES, MAX_MESSAGE, READS_TRAILERS, SERVICE, V1, Message, Reject, Type, nid_of
+from .wire import (
+    ALL_ONES,
+    MAX_EAGER,
+    MAX_MESSAGE,
+    READS_TRAILERS,
+    SERVICE,
+    V1,
+    Feature,
+    Message,
+    Reject,
+    Type,
+    Values,
+    nid_of,
+)
 
 CONSUMER_REJECT = 28
 STAMP = 0x0006636F18036701
 FEWEST_CREDITS = 3
+READ_DEPTH = 1
 
 
 class Refused(Exception):
@@ -27,9 +41,12 @@ class Refused(Exception):
         super().__init__(f"CM reason {self.reason}: {self.reject}")
 
 
-def _receives(hello: Message, wanted: int | None) -> int:
-    """As many buffers as the protocol promises, unless the test wants otherwise."""
-    return 2 * hello.depth + (0 if hello.version == V1 else 2) if wanted is None else wanted
+def _queues(hello: Message, features: int | None, receives: int | None) -> tuple[int, int, int]:
+    """The number and size of receive buffers, and the depth of READs, that the protocol promises."""
+    promised = 2 * hello.depth + (0 if hello.version == V1 else 2)
+    size = MAX_EAGER if (features or 0) & Feature.EAGER else MAX_MESSAGE
+    reads = READ_DEPTH if (features or 0) & Feature.PULL else 0
+    return promised if receives is None else receives, size, reads
 
 
 class Call:
@@ -65,8 +82,10 @@ class Call:
             depth=request.depth,
             max_frags=request.max_frags,
         )
+        if (features := fields.get("features")) is not None:
+            fields |= trailer(features, fields.get("values"))
         ack = replace(ack, **fields)
-        transport("accept", self._name, ack.encode(), _receives(ack, receives))
+        transport("accept", self._name, ack.encode(), _queues(ack, features, receives))
         link = self._peer.link(self._name, replace(ack, credits=0, payload=b""), request)
         transport.until(lambda: link.established or link.closed, "the end of the handshake")
         return link
@@ -109,7 +128,9 @@ class Peer:
             raise AssertionError(f"{event} instead of {kind}")
         return event
 
-    def request(self, hello: Message | bytes, port: int = 0, receives: int = 0) -> int:
+    def request(
+        self, hello: Message | bytes, port: int = 0, queues: tuple[int, int, int] = (0, 0, 0)
+    ) -> int:
         """Send a connection request from `port`, and return its name without waiting."""
         name: int = self.transport("bind", self.address, port)
         self.transport("resolve_address", name, self._target_address, SERVICE)
@@ -117,7 +138,7 @@ class Peer:
         self.transport("resolve_route", name)
         self._expect(name, "ROUTE_RESOLVED")
         data = hello if isinstance(hello, bytes) else hello.encode()
-        self.transport("connect", name, data, receives)
+        self.transport("connect", name, data, queues)
         return name
 
     def dial(
@@ -127,6 +148,7 @@ class Peer:
         establish: bool = True,
         receives: int | None = None,
         features: int | None = None,
+        values: Values | None = None,
         **fields: Any,
     ) -> Link:
         """Connect with a CONNREQ that has these fields, or raise Refused.
@@ -134,7 +156,7 @@ class Peer:
         With `features`, ask for a trailer, and answer one with ours once established.
         """
         hello = self.hello(**{"credits": 0 if features is None else READS_TRAILERS} | fields)
-        name = self.request(hello, port, _receives(hello, receives))
+        name = self.request(hello, port, _queues(hello, features, receives))
         ack = Message.decode(self._expect(name, "CONNECT_RESPONSE").data)
         require((ack.type, ack.version) == (Type.CONNACK, hello.version), "not a CONNACK", ack)
         ends = (ack.src, ack.dst, ack.dst_stamp)
@@ -149,7 +171,7 @@ class Peer:
         if establish:
             link.establish()
             if features is not None and ack.features is not None:
-                link.greet(features)
+                link.greet(features, values)
         return link
 
     def refusal(self, hello: Message | bytes, port: int = 0) -> Reject:

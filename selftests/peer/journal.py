@@ -12,6 +12,11 @@ def listing(node: Node, name: str) -> list[dict[str, Any]]:
     return list(node.state(name)[name] or ())
 
 
+def _identity(entry: dict[str, Any]) -> float:
+    # The entries of our first release do not fold.
+    return float(entry.get("first_time", entry["time"]))
+
+
 class Journal:
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -19,10 +24,14 @@ class Journal:
         self.take()
 
     def take(self) -> list[dict[str, Any]]:
-        """Return the entries since the last call."""
+        """Return the entries since the last call. One that folds repeats comes once for each."""
         before, self._seen = self._seen, listing(self._node, "history")
-        known = {each["time"] for each in before}
-        return [each for each in self._seen if each["time"] not in known]
+        known = {_identity(each): each.get("count", 1) for each in before}
+        return [
+            each
+            for each in self._seen
+            for _ in range(each.get("count", 1) - known.get(_identity(each), 0))
+        ]
 
     def expect(self, cause: str, phrase: str = "") -> dict[str, Any]:
         """Wait for an entry, which must be the only new one and have this cause and phrase."""

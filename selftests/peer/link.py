@@ -12,9 +12,10 @@ from standin import Shape
 from .audit import Audit, require
 from .transport import PERIOD, WAIT, Event, Sink, Status, Transport, pattern
 from .wire import (
-    MAX_IMMEDIATE,
+    LARGEST,
     NO_HANDLE,
     REQUESTS,
+    SIGNALS,
     V1,
     Descriptor,
     Feature,
@@ -22,10 +23,17 @@ from .wire import (
     LnetType,
     Message,
     Type,
+    Values,
 )
 
 PLAIN = Shape()
 _numbers = itertools.count(0x0102030405060708)
+
+
+def trailer(features: int, values: Values | None = None) -> dict[str, Any]:
+    """Give the fields of a message with a trailer, which by default offers the largest sizes."""
+    usual = LARGEST if features & Feature.VALUES else ()
+    return {"features": features, "values": usual if values is None else values}
 
 
 class Link:
@@ -33,10 +41,10 @@ class Link:
 
     def __init__(self, transport: Transport, name: int, envelope: Message, theirs: Message) -> None:
         self.transport = transport
-        self.envelope = replace(envelope, features=None)
+        self.envelope = replace(envelope, features=None, values=())
         self.handshake = theirs
         """The other side's CONNREQ or CONNACK."""
-        self.audit = Audit(envelope)
+        self.audit = Audit(envelope, theirs)
         self.credits = envelope.depth
         self.owed = 0
         self.hoard = False
@@ -45,8 +53,13 @@ class Link:
         self.closed = False
         self.inbox: list[Message] = []
         self.noops: list[Message] = []
+        self.signals: list[Message] = []
+        self.echoes = True
+        """Whether to answer each ECHO_REQ."""
+        self.number = 0
+        """That of our next message."""
         self.statuses: list[int] = []
-        """How each SEND and WRITE has completed."""
+        """How each SEND, WRITE and READ has completed."""
         self.siblings = [self]
         """All connections of this peer. The other side may send a new message on any."""
         self._name = name
@@ -68,9 +81,15 @@ class Link:
     def _receive(self, message: Message) -> None:
         self.audit.received(message)
         self.credits += message.credits
-        (self.noops if message.type == Type.NOOP else self.inbox).append(message)
+        if message.type in SIGNALS:
+            self.signals.append(message)
+        else:
+            (self.noops if message.type == Type.NOOP else self.inbox).append(message)
+        if message.type == Type.ECHO_REQ and self.echoes and not self.closed:
+            self.send(Type.ECHO_REP, cookie=message.cookie)
         # A PUT_REQ's credit is owed once the transfer has ended.
-        if message.type in (Type.IMMEDIATE, Type.GET_REQ, Type.PUT_DONE) or self._v1_noop(message):
+        frees = (Type.IMMEDIATE, Type.GET_REQ, Type.PULL_REQ, Type.PUT_DONE)
+        if message.type in frees or self._v1_noop(message):
             self.owed += 1
 
     def _v1_noop(self, message: Message) -> bool:
@@ -83,10 +102,9 @@ class Link:
         self.transport("establish", self._name)
         self.established = True
 
-    def greet(self, features: int) -> None:
+    def greet(self, features: int, values: Values | None = None) -> None:
         """Send the dialler's trailer."""
-        self.audit.announced = features
-        self.send(Type.NOOP, features=features)
+        self.audit.ours = self.send(Type.NOOP, **trailer(features, values))
 
     def wait_closed(self, timeout: float = WAIT) -> None:
         """Wait for the other side to disconnect. Our queue pair can still send afterwards."""
@@ -102,7 +120,9 @@ class Link:
     # Single messages
 
     def message(self, kind: int, **fields: Any) -> Message:
-        return replace(self.envelope, type=kind, **fields)
+        """Make the next message to `post`."""
+        number = self.number if self.audit.agreed(Feature.SEQUENCE) else None
+        return replace(self.envelope, type=kind, **{"number": number} | fields)
 
     def header(self, kind: int, shape: Shape = PLAIN, **fields: Any) -> LnetHeader:
         ends = {"src": self.envelope.src, "dst": self.envelope.dst}
@@ -116,6 +136,7 @@ class Link:
                 self.credits -= message.type in REQUESTS or self._v1_noop(message)
                 self.owed += (message.type == Type.PUT_NAK) - message.credits
         self._posted += len(messages)
+        self.number += len(messages)
         encoded = [each if isinstance(each, bytes) else each.encode() for each in messages]
         keys = [None if isinstance(each, bytes) else each.invalidates for each in messages]
         self.transport("send", self._name, encoded, keys)
@@ -149,9 +170,19 @@ class Link:
         self._until(find, " or ".join(kind.name for kind in kinds))
         return self.inbox.pop([each.type in kinds for each in self.inbox].index(True))
 
-    def sink(self, length: int, frags: int = 1) -> Sink:
+    def signal(self, kind: Type, timeout: float = WAIT) -> Message:
+        """Wait for the oldest ECHO_REQ, ECHO_REP or GOODBYE."""
+        found = self.transport.until(
+            lambda: next((each for each in self.signals if each.type == kind), None),
+            kind.name,
+            timeout,
+        )
+        self.signals.remove(found)
+        return found
+
+    def sink(self, length: int, frags: int = 1, data: bytes = b"") -> Sink:
         """Make a sink, whose key the other side can invalidate if we have said that it may."""
-        sink = Sink(self.transport, length, frags)
+        sink = Sink(self.transport, length, frags, data)
         if self.audit.announced & Feature.REMOTE_INVALIDATE:
             self._posted += 1
             sink.open_window(self._name)
@@ -170,6 +201,14 @@ class Link:
             left -= size
         self._posted += len(ranges)
         self.transport("write", self._name, source, sink.key, ranges)
+
+    def read(self, source: Descriptor, length: int) -> Sink:
+        """Read the first `length` bytes of the other side's memory. It ends with a `flush`."""
+        sink = Sink(self.transport, length)
+        ((address, _),) = source.frags
+        self._posted += 1
+        sink.read(self._name, source.key, address)
+        return sink
 
     def flush(self, timeout: float = WAIT) -> int:
         """Wait for everything posted to complete, and return the first status that is not 0."""
@@ -196,14 +235,33 @@ class Link:
     def put(self, size: int, shape: Shape = PLAIN, *, rdma: bool = False) -> int:
         """PUT, and return the length in the LNet ACK, which vouches for the data."""
         handle = next(_numbers).to_bytes(16)
-        if rdma or size > MAX_IMMEDIATE:
+        if rdma or size > self.audit.largest(inbound=False):
             self.ask_put(size, shape, handle)
             if (answer := self.take(Type.PUT_ACK, Type.PUT_NAK)).type == Type.PUT_ACK:
                 self.finish_put(answer)
         else:
             lnet = self.header(LnetType.PUT, shape, length=size, handle=handle)
             self.send(Type.IMMEDIATE, lnet=lnet, payload=pattern(size))
+        return self._acknowledged(handle, size)
 
+    def ask_pull(
+        self, source: Descriptor, shape: Shape = PLAIN, handle: bytes = NO_HANDLE
+    ) -> Message:
+        """Send a PULL_REQ."""
+        lnet = self.header(LnetType.PUT, shape, length=source.length, handle=handle)
+        return self.send(Type.PULL_REQ, lnet=lnet, cookie=next(_numbers), sink=source)
+
+    def put_pulled(self, size: int, shape: Shape = PLAIN, frags: int = 1) -> int:
+        """PUT with a PULL_REQ, and return the length in the LNet ACK."""
+        handle = next(_numbers).to_bytes(16)
+        source = self.sink(size, frags, pattern(size))
+        self.ask_pull(source.descriptor, shape, handle)
+        done = self.take(Type.PULL_DONE)
+        source.check(pattern(size))
+        require(done.status == self._acknowledged(handle, size), "not the ACK's length", done)
+        return done.status
+
+    def _acknowledged(self, handle: bytes, size: int) -> int:
         def carriers() -> list[Link]:
             return [x for x in self.siblings if any(m.lnet.handle == handle for m in x.inbox)]
 
@@ -229,7 +287,7 @@ class Link:
     def get_by_reply(self, size: int, shape: Shape = PLAIN, frags: int = 1) -> int:
         """GET with an IMMEDIATE, check the REPLY, and return its length."""
         self.send(Type.IMMEDIATE, lnet=self.header(LnetType.GET, shape, sink_length=size))
-        reply = self.take(Type.IMMEDIATE, Type.PUT_REQ)
+        reply = self.take(Type.IMMEDIATE, Type.PUT_REQ, Type.PULL_REQ)
         require(reply.lnet.type == LnetType.REPLY, "not a REPLY", reply)
         return self._take_payload(reply, reply.lnet.length, frags)
 
@@ -243,6 +301,11 @@ class Link:
         data = pattern(wanted, request.lnet.match_bits & 0xFF)
         if request.type == Type.IMMEDIATE:
             require(request.payload.startswith(data), "wrong payload", request)
+        elif request.type == Type.PULL_REQ:
+            sink = self.read(request.sink, wanted)
+            require(not self.flush(), "a source that cannot be read", request)
+            sink.check(data)
+            self.send(Type.PULL_DONE, cookie=request.cookie, status=wanted)
         else:
             sink = self.sink(wanted, frags)
             self.offer(request, sink.descriptor)
@@ -257,7 +320,7 @@ class Link:
         if request.type == Type.GET_REQ:
             self.write(request.sink, length, seed)
             self.send(Type.GET_DONE, cookie=request.cookie, status=length)
-        elif length <= MAX_IMMEDIATE:
+        elif length <= self.audit.largest(inbound=False):
             self.send(Type.IMMEDIATE, lnet=lnet, payload=pattern(length, seed))
         else:
             self.send(Type.PUT_REQ, lnet=lnet, cookie=next(_numbers))

@@ -15,9 +15,9 @@ RECEIVE_MODES = {"own_queues": 0, "srq": 1}
 """Test cases for the parameter use_srq."""
 
 
-def srq_on_request[F: Callable[..., None]](function: F) -> F:
+def own_queues_on_request[F: Callable[..., None]](function: F) -> F:
     """Declare a test of both modes, the second of which the usual suite has no time for."""
-    return test(cases={"own_queues": 0})(test(cases={"srq": 1}, on_request=True)(function))
+    return test(cases={"srq": 1})(test(cases={"own_queues": 0}, on_request=True)(function))
 
 
 def start_peer(bed: Bed, guest: Guest, target: Guest) -> Peer:

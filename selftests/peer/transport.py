@@ -109,21 +109,35 @@ class Transport:
 
 
 class Sink:
-    """Memory for the driver to write to, in fragments that are apart and in falling order."""
+    """Memory for the driver to write to, or read `data` from, in fragments that are apart and in
+    falling order."""
 
     GAP = 13
 
-    def __init__(self, transport: Transport, length: int, frags: int = 1) -> None:
+    def __init__(
+        self, transport: Transport, length: int, frags: int = 1, data: bytes = b""
+    ) -> None:
         self._transport = transport
-        self._size = length + self.GAP * (frags + 1)
-        self._name, self._base, key = transport("register", self._size, BLANK)
-        ranges = []
-        end = self._base + self._size
+        self._size = end = length + self.GAP * (frags + 1)
+        self._ranges = []
         for index in range(frags):
             size = length // frags + (index < length % frags)
             end -= self.GAP + size
-            ranges.append((end, size))
-        self.descriptor = Descriptor(key, tuple(ranges))
+            self._ranges.append((end, size))
+        tile = self._image(data) if data else BLANK
+        self._name, base, key = transport("register", self._size, tile)
+        self.descriptor = Descriptor(key, tuple((base + at, size) for at, size in self._ranges))
+
+    def _image(self, data: bytes) -> bytes:
+        image = bytearray(BLANK * self._size)
+        for at, size in self._ranges:
+            piece, data = data[:size], data[size:]
+            image[at : at + len(piece)] = piece
+        return bytes(image) + data
+
+    def read(self, link: int, key: int, address: int) -> None:
+        """Fill the first fragment from the other side's memory."""
+        self._transport("read", link, self._name, self.descriptor.frags[0], key, address)
 
     def open_window(self, link: int) -> None:
         """Change the key for one that a SEND on that connection can invalidate."""
@@ -132,11 +146,6 @@ class Sink:
 
     def check(self, data: bytes) -> None:
         """Require that it holds `data` from its start, and that no other byte was written."""
-        image = bytearray(BLANK * self._size)
-        rest = memoryview(data)
-        for address, size in self.descriptor.frags:
-            piece, rest = rest[:size], rest[size:]
-            image[address - self._base : address - self._base + len(piece)] = piece
-        if rest or self._transport("digest", self._name) != crc32(image):
+        if self._transport("digest", self._name) != crc32(self._image(data)):
             raise AssertionError(f"the sink does not hold just the {len(data)} bytes expected")
         self._transport("destroy", self._name)

@@ -11,9 +11,12 @@ MAGIC = 0x0BE91B91
 LNET_MAGIC = 0x45726963
 V1 = 0x11
 V2 = 0x12
+NUMBERED = 0x5312
 SERVICE = 987
 MAX_MESSAGE = 4096
 MAX_IMMEDIATE = 3976
+MAX_EAGER = 36864
+PAYLOAD_AT = MAX_MESSAGE - MAX_IMMEDIATE
 MAX_PAYLOAD = 1 << 20
 MAX_FRAGS = 257
 ALL_ONES = (1 << 64) - 1
@@ -46,6 +49,11 @@ class Type(IntEnum):
     PUT_DONE = 0xD5
     GET_REQ = 0xD6
     GET_DONE = 0xD7
+    PULL_REQ = 0xE0
+    PULL_DONE = 0xE1
+    ECHO_REQ = 0xE2
+    ECHO_REP = 0xE3
+    GOODBYE = 0xE4
 
 
 class Why(IntEnum):
@@ -63,6 +71,21 @@ class Why(IntEnum):
 class Feature(IntFlag):
     SHORT_GET = 1
     REMOTE_INVALIDATE = 2
+    VALUES = 4
+    EAGER = 8
+    PULL = 16
+    SEQUENCE = 32
+    ECHO = 64
+    GOODBYE = 128
+    ALL = 255
+
+
+class Value(IntEnum):
+    MAX_RECEIVE = 1
+    MAX_SEND = 2
+    PORT_MTU = 3
+    TIMEOUT = 4
+    PEER_CREDITS = 5
 
 
 class LnetType(IntEnum):
@@ -74,8 +97,44 @@ class LnetType(IntEnum):
 
 
 HANDSHAKES = (Type.CONNREQ, Type.CONNACK)
-COMPLETIONS = (Type.PUT_NAK, Type.PUT_DONE, Type.GET_DONE)
-REQUESTS = (Type.IMMEDIATE, Type.PUT_REQ, Type.GET_REQ)
+COMPLETIONS = (Type.PUT_NAK, Type.PUT_DONE, Type.GET_DONE, Type.PULL_DONE)
+REQUESTS = (Type.IMMEDIATE, Type.PUT_REQ, Type.GET_REQ, Type.PULL_REQ)
+DESCRIBED = (Type.PUT_ACK, Type.GET_REQ, Type.PULL_REQ)
+SIGNALS = (Type.ECHO_REQ, Type.ECHO_REP, Type.GOODBYE)
+NEEDS: dict[int, Feature] = {
+    Type.PULL_REQ: Feature.PULL,
+    Type.PULL_DONE: Feature.PULL,
+    Type.ECHO_REQ: Feature.ECHO,
+    Type.ECHO_REP: Feature.ECHO,
+    Type.GOODBYE: Feature.GOODBYE,
+}
+CAUSES = [
+    "requested",
+    "shutdown",
+    "peer_closed",
+    "peer_restarted",
+    "device_gone",
+    "unresolved",
+    "unreachable",
+    "no_listener",
+    "rejected",
+    "refused",
+    "handshake_timeout",
+    "credit_timeout",
+    "send_timeout",
+    "answer_timeout",
+    "protocol_error",
+    "transport_error",
+    "local_error",
+    "echo_timeout",
+    "negotiation",
+    "peer_frozen",
+    "mtu_mismatch",
+]
+"""What the number in a GOODBYE means."""
+
+type Values = tuple[tuple[int, int | bytes], ...]
+LARGEST: Values = ((Value.MAX_RECEIVE, MAX_EAGER), (Value.MAX_SEND, MAX_EAGER))
 
 
 def nid_of(address: str, net: int = 0) -> int:
@@ -212,9 +271,14 @@ class Message:
     cookie: int = 0
     dst_cookie: int = 0
     status: int = 0
+    """Also the cause in a GOODBYE, and the microseconds in an ECHO_REP, whose stamp is `cookie`."""
     sink: Descriptor = Descriptor()
+    """In a PULL_REQ, the source."""
     features: int | None = None
     """The bits of a trailer, which goes between the body and `payload`."""
+    values: Values = ()
+    number: int | None = None
+    """What is added to `dst_stamp`. `decode` cannot know it, and gives 0 for any."""
     invalidates: int | None = None
     """The receiver's key that the SEND invalidates. It is no part of the bytes."""
 
@@ -227,26 +291,38 @@ class Message:
                 return self.lnet.encode()
             case Type.PUT_REQ:
                 return self.lnet.encode() + cookie
-            case Type.GET_REQ:
+            case Type.GET_REQ | Type.PULL_REQ:
                 return self.lnet.encode() + cookie + self.sink.encode(self.order)
             case Type.PUT_ACK:
                 return cookie + struct.pack("<Q", self.dst_cookie) + self.sink.encode(self.order)
-            case Type.PUT_NAK | Type.PUT_DONE | Type.GET_DONE:
+            case kind if kind in COMPLETIONS:
                 return cookie + struct.pack(self.order + "i", self.status)
+            case Type.ECHO_REQ:
+                return struct.pack(self.order + "Q", self.cookie)
+            case Type.ECHO_REP:
+                return struct.pack(self.order + "QI", self.cookie, self.status)
+            case Type.GOODBYE:
+                return struct.pack(self.order + "I", self.status)
         return b""
 
     def _trailer(self) -> bytes:
         if self.features is None:
             return b""
-        return struct.pack(self.order + _TRAILER, TRAILER_TAG, self.features)
+        trailer = struct.pack(self.order + _TRAILER, TRAILER_TAG, self.features)
+        for kind, value in self.values:
+            data = value if isinstance(value, bytes) else struct.pack(self.order + "I", value)
+            trailer += bytes((kind, len(data))) + data
+        return trailer
 
     def encode(self) -> bytes:
         body = self._body() + self._trailer() + self.payload
         nob = _HEADER_SIZE + len(body) if self.nob is None else self.nob
 
         def pack(cksum: int) -> bytes:
-            start = (self.magic, self.version, self.type, self.credits, nob, cksum)
-            ends = (self.src, self.src_stamp, self.dst, self.dst_stamp)
+            version = self.version if self.number is None else NUMBERED
+            start = (self.magic, version, self.type, self.credits, nob, cksum)
+            stamp = (self.dst_stamp + (self.number or 0)) & ALL_ONES
+            ends = (self.src, self.src_stamp, self.dst, stamp)
             return struct.pack(self.order + _HEADER, *start, *ends) + body
 
         if isinstance(self.cksum, int):
@@ -260,7 +336,7 @@ class Message:
         _, version, kind, returned, nob, cksum, src, src_stamp, dst, dst_stamp = struct.unpack_from(
             order + _HEADER, data
         )
-        if version not in (V1, V2) or not _HEADER_SIZE <= nob <= len(data):
+        if version not in (V1, V2, NUMBERED) or not _HEADER_SIZE <= nob <= len(data):
             raise ValueError(f"version {version:#x}, {nob} of {len(data)} bytes")
         data = data[:nob]
         if cksum and cksum not in (checksum(data, "unsigned"), checksum(data, "signed")):
@@ -275,22 +351,31 @@ class Message:
             body = body[8:]
         if kind in REQUESTS:
             lnet, body = LnetHeader.decode(body[:_LNET_SIZE]), body[_LNET_SIZE:]
-        if kind in (Type.PUT_REQ, Type.GET_REQ, Type.PUT_ACK, *COMPLETIONS):
+        if kind in (Type.PUT_REQ, *DESCRIBED, *COMPLETIONS):
             (cookie,), body = struct.unpack_from("<Q", body), body[8:]
         if kind == Type.PUT_ACK:
             (dst_cookie,), body = struct.unpack_from("<Q", body), body[8:]
-        if kind in (Type.PUT_ACK, Type.GET_REQ):
+        if kind in DESCRIBED:
             sink = Descriptor.decode(body, order)
             body = body[8 + 12 * len(sink.frags) :]
         if kind in COMPLETIONS:
             (status,), body = struct.unpack_from(order + "i", body), body[4:]
-        features = None
+        if kind in (Type.ECHO_REQ, Type.ECHO_REP):
+            (cookie,), body = struct.unpack_from(order + "Q", body), body[8:]
+        if kind in (Type.ECHO_REP, Type.GOODBYE):
+            (status,), body = struct.unpack_from(order + "I", body), body[4:]
+        features, values = None, []
         if kind in (Type.CONNACK, Type.NOOP) and body.startswith(TRAILER_TAG):
             (_, features), body = struct.unpack_from(order + _TRAILER, body), body[_TRAILER_SIZE:]
+            while features & Feature.VALUES and body:
+                name, length = struct.unpack_from("BB", body)
+                values.append((name, *struct.unpack(order + "I", body[2 : 2 + length])))
+                body = body[2 + length :]
         return Message(
             type=Type(kind),
             order=order,
-            version=version,
+            version=V2 if version == NUMBERED else version,
+            number=0 if version == NUMBERED else None,
             credits=returned,
             nob=nob,
             cksum=cksum,
@@ -308,6 +393,7 @@ class Message:
             status=status,
             sink=sink,
             features=features,
+            values=tuple(values),
         )
 
 

@@ -14,6 +14,8 @@ import yaml
 from bed import Bed, release, test
 
 RECORD: dict[str, Any] = yaml.safe_load(Path(__file__).with_name("interface.yaml").read_text())
+NEW_DEFAULTS = {"/parameters/use_srq was 'int 444 0', and is 'int 444 -1'"}
+"""Defaults that have changed since, on purpose. Each released value keeps its meaning."""
 
 
 def missing(promised: object, found: object, where: str = "") -> Iterator[str]:
@@ -32,7 +34,8 @@ def missing(promised: object, found: object, where: str = "") -> Iterator[str]:
 
 def require_kept(found: dict[str, object]) -> None:
     """Require that these sections hold all that the record's do."""
-    if lost := list(missing({name: RECORD[name] for name in found}, found)):
+    changes = missing({name: RECORD[name] for name in found}, found)
+    if lost := [each for each in changes if each not in NEW_DEFAULTS]:
         raise AssertionError("\n".join([f"{release.NAME} released what is now lost:", *lost]))
 
 

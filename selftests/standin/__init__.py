@@ -9,6 +9,7 @@ print(report.rate, report.bandwidth)
 
 from .node import Node, Traffic, attach, start
 from .records import (
+    EAGER_LIMIT,
     INLINE_LIMIT,
     MIB,
     Counters,
@@ -22,6 +23,7 @@ from .records import (
 )
 
 __all__ = [
+    "EAGER_LIMIT",
     "INLINE_LIMIT",
     "MIB",
     "Counters",

@@ -7,6 +7,7 @@ from typing import Self
 
 MIB = 1 << 20
 INLINE_LIMIT = 3976
+EAGER_LIMIT = 36744
 
 
 def nid(address: str, net: int = 0) -> str:

@@ -16,14 +16,17 @@ def on_both_fabrics(function):
     return test()(test(fabric="siw", suffix="siw")(function))
 
 
-def fault_test(*, always_srq=False, **options):
-    """Declare a test that takes module parameters: none, then the shared receive queue.
+def fault_test(*, always_both=False, **options):
+    """Declare a test that takes module parameters: the fabric's usual receive queue, then the other.
 
     The second case runs on request, unless the test is about receive queues.
     """
-    private = test(cases={"rq": {}}, **options)
-    shared = test(cases={"srq": {"use_srq": 1}}, **{"on_request": not always_srq, **options})
-    return lambda function: shared(private(function))
+    usual, other = {"srq": {"use_srq": 1}}, {"rq": {"use_srq": 0}}
+    if options.get("fabric") == "siw":
+        usual, other = other, usual
+    first = test(cases=usual, **options)
+    second = test(cases=other, **{"on_request": not always_both, **options})
+    return lambda function: second(first(function))
 
 
 def refusal(function, *arguments, **keywords):
@@ -68,6 +71,12 @@ def counter(node, name):
     """Return one of the counters of the node's only interface."""
     (interface,) = node.state("interfaces")["interfaces"]
     return interface[name]
+
+
+def causes(node):
+    """Return why each of the node's connections has ended."""
+    history = node.state("history")["history"] or ()
+    return [each["cause"] for each in history for _ in range(each["count"])]
 
 
 def wait_connections(node, count, nid=None):

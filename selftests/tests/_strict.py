@@ -19,8 +19,3 @@ def held_gets(node, peer, count=4, size=MIB // 16, to=None, **options):
     job = node.send(to, "get", size, count=count, depth=count, local=Shape(keep=True), **options)
     peer.wait_parked(parked + count)
     return job
-
-
-def causes(node):
-    """Return why each of the node's connections has ended."""
-    return [each["cause"] for each in node.state("history")["history"] or ()]

@@ -104,7 +104,7 @@ def counters(bed):
 
 @test()
 def bounded(bed):
-    """Peers add no series, and the history keeps only the latest entries."""
+    """Peers add no series, and the history folds repeats and keeps only the latest entries."""
     node, peer = face(bed)
     alone = metrics(node)
     for number in range(1, 9):
@@ -115,16 +115,24 @@ def bounded(bed):
     assert crowded.keys() == alone.keys()
     assert (value(alone, "connections"), value(crowded, "connections")) == (0, 8)
 
-    # 270 attempts at addresses that nobody has push the refusal out.
+    # 270 attempts at three addresses that nobody has fold into a few entries.
     astray = node.up(net=1, conns_per_peer=90).nid
     jobs = [node.send(f"10.0.2.{number}@o2ib1", "put", 1, source=astray) for number in (1, 2, 3)]
     assert all(job.wait().failed for job in jobs)
     wait_for(lambda: node.resources()["connections"] == 8, "the attempts to end")
-    assert [each["local"] for each in listing(node, "history")] == [astray] * HISTORY
+    refusal, *attempts = listing(node, "history")
+    assert refusal["cause"] == "negotiation"
+    assert len(attempts) <= 6
+    assert sum(each["count"] for each in attempts) == 270
     series = metrics(node)
     causes = ("unresolved", "handshake_timeout")
     assert sum(value(series, "closes_total", nid=astray, cause=each) for each in causes) == 270
     assert [each for each in series if astray not in each] == list(alone)
+
+    # Those that differ push the oldest out.
+    for size in range(5000, 5000 + HISTORY):
+        peer.refusal(peer.hello(max_size=size))
+    assert [each["cause"] for each in listing(node, "history")] == ["refused"] * HISTORY
 
 
 @test()

@@ -71,7 +71,8 @@ def refusals(bed):
         request, why, version, phrase = case
         reject = peer.refusal(request)
         assert (reject.why, reject.version, reject.max_size) == (why, version, 4096)
-        journal.expect("refused", phrase)
+        bargaining = why in (Why.MSG_QUEUE_SIZE, Why.RDMA_FRAGS)
+        journal.expect("negotiation" if bargaining else "refused", phrase)
         return reject
 
     def refused_anonymously(case):

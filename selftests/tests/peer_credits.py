@@ -4,7 +4,7 @@
 import time
 
 from bed import test, wait_for
-from peer import RECEIVE_MODES, V1, Type, face, listing, neighbour, srq_on_request
+from peer import RECEIVE_MODES, V1, Type, face, listing, neighbour, own_queues_on_request
 
 QUIET = 0.3
 
@@ -25,7 +25,7 @@ def consumed(node, link, count):
     return [noop.credits for noop in link.noops[seen:]]
 
 
-@srq_on_request
+@own_queues_on_request
 def noops(bed, use_srq):
     """Credits return at the high-water mark; a NOOP is free and is never answered."""
     node, peer = face(bed, use_srq=use_srq, peer_credits=16, peer_credits_hiw=12)
@@ -59,7 +59,7 @@ def keepalive(bed):
     assert link.put(1) == 1
 
 
-@srq_on_request
+@own_queues_on_request
 def peer_stops_consuming(bed, use_srq):
     """Sends wait for credits in order; answers, NOOPs and other peers do not."""
     node, peer = face(bed, use_srq=use_srq)
@@ -131,7 +131,7 @@ def lnet_stops_consuming(bed, use_srq):
     assert [(each.data, each.intact) for each in arrived] == [(n, True) for n in range(8)]
 
 
-@srq_on_request
+@own_queues_on_request
 def version_1(bed, use_srq):
     """A NOOP costs a credit, the mark is 7, and the last credit goes only to return some."""
     node, peer = face(bed, use_srq=use_srq, peer_credits=32)

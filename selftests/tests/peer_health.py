@@ -10,7 +10,7 @@ from peer import (
     Type,
     each_case,
     face,
-    srq_on_request,
+    own_queues_on_request,
     wait_connections,
 )
 from standin import Health
@@ -80,7 +80,7 @@ def refusals_and_closes(bed):
     assert node.counters().local_faults == 0
 
 
-@srq_on_request
+@own_queues_on_request
 def silence(bed, use_srq):
     """Each wait ends within a second of its deadline, blames the peer, and lets a PUT be resent."""
     node, peer = face(bed, use_srq=use_srq, direct_get=1)

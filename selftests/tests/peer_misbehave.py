@@ -3,60 +3,24 @@
 
 from dataclasses import replace
 
-from bed import test, wait_for
+from bed import test
 from peer import (
     RECEIVE_MODES,
     V1,
     Descriptor,
-    Journal,
     LnetType,
     Sink,
     Type,
     each_case,
-    face,
-    neighbour,
-    srq_on_request,
+    own_queues_on_request,
     wait_connections,
 )
 from peer.wire import ALL_ONES, LNET_MAGIC, nid_of
 from standin import MIB
 
-SIZE = 9000
+from ._peer import SIZE, Trial
+
 SINK = Descriptor(1, ((4096, SIZE),))
-
-
-class Trial:
-    """The driver with a bystander, whose transfers stay half done while another peer offends."""
-
-    def __init__(self, bed, use_srq):
-        self.node, self.peer = face(bed, use_srq=use_srq, direct_get=1, timeout=250)
-        other = neighbour(bed, self.peer)
-        self.bystander = other.dial()
-        self.bystander.ask_put(SIZE)
-        self.their_ack = self.bystander.take(Type.PUT_ACK)
-        self.traffic = self.node.send(other.nid, "put", SIZE)
-        self.their_request = self.bystander.take(Type.PUT_REQ)
-        self.journal = Journal(self.node)
-
-    def offend(self, offence, phrase, cause="protocol_error", **dialect):
-        """`offence` is given a fresh connection, and returns the message that must close it."""
-        link = self.peer.dial(**dialect)
-        link.post(offence(link))
-        link.wait_closed()
-        entry = self.journal.expect(cause, phrase)
-        assert entry["peer"] == self.peer.nid
-        link.close()
-
-    def finish(self):
-        wait_connections(self.node, 1)
-        assert self.journal.take() == []
-        assert not self.traffic.poll().done
-        puts = self.node.counters().puts
-        self.bystander.answer(self.their_request)
-        self.traffic.wait().check()
-        self.bystander.finish_put(self.their_ack)
-        wait_for(lambda: self.node.counters().puts == puts + 1, "the bystander's PUT")
-        assert self.peer.dial().put(SIZE) == SIZE
 
 
 def noop(**fields):
@@ -132,7 +96,7 @@ MALFORMED = {
 }
 
 
-@srq_on_request
+@own_queues_on_request
 def malformed(bed, use_srq):
     """A bad length, type, sum, descriptor, address or credit count closes its connection."""
     trial = Trial(bed, use_srq)
@@ -151,12 +115,14 @@ def malformed(bed, use_srq):
     trial.offend(get_req(sink=tiny_fragments(258)), "258 fragments", order=">")
 
     # The adapter stops a message that is larger than a buffer.
-    trial.offend(noop(payload=bytes(4049)), "", cause="transport_error")
+    # A shared receive has room for it.
+    cause = "protocol_error" if use_srq else "transport_error"
+    trial.offend(noop(payload=bytes(4049)), "", cause=cause)
     assert node.counters().puts == node.counters().gets == 0
     trial.finish()
 
 
-@srq_on_request
+@own_queues_on_request
 def out_of_turn(bed, use_srq):
     """An answer with an unknown, foreign, spent or wrong-kind cookie finishes no transfer."""
     trial = Trial(bed, use_srq)

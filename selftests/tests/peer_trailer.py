@@ -4,36 +4,17 @@
 from errno import EIO, EOPNOTSUPP
 
 from bed import Skip, wait_for
-from peer import V1, Feature, Status, Type, Why, each_case, face, pattern, wait_connections
+from peer import V1, Feature, Status, Type, Why, each_case, face, pattern
 from peer.wire import READS_TRAILERS, TRAILER_TAG
 from released import on_both_builds
 from standin import Health, Shape
+
+from ._peer import accepted, dialled, hang_up
 
 BOTH = Feature.SHORT_GET | Feature.REMOTE_INVALIDATE
 UNKNOWN = 1 << 31
 SIZE, SHORT = 20_000, 5000
 OST_BULK = 8
-
-
-def dialled(peer, **fields):
-    """Return a connection from the peer, once the driver has read all that came on it."""
-    link = peer.dial(**fields)
-    assert link.put(1) == 1
-    return link
-
-
-def accepted(node, peer, **fields):
-    """Return a connection from the driver, once a message has come on it."""
-    traffic = node.send(peer.nid, "put", 1)
-    link = peer.call().accept(**fields)
-    link.serve()
-    traffic.wait().check()
-    return link
-
-
-def hang_up(node, link):
-    link.close()
-    wait_connections(node, 0)
 
 
 def trusts_short_gets(node, peer, link):

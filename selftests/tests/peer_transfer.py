@@ -15,8 +15,8 @@ from peer import (
     Type,
     each_case,
     face,
+    own_queues_on_request,
     pattern,
-    srq_on_request,
     wait_connections,
 )
 from peer.wire import checksum
@@ -39,7 +39,7 @@ def served(node, peer, link, op, size, frags=1, limit=None, **options):
     return link.serve(frags=frags, limit=limit), traffic.wait()
 
 
-@srq_on_request
+@own_queues_on_request
 def dialects(bed, use_srq):
     """Transfers work in each version, byte order and checksum form, whichever side dials."""
     node, peer = face(bed, use_srq=use_srq, direct_get=1)
@@ -117,7 +117,7 @@ def sizes(bed):
     assert link.put(1) == 1
 
 
-@srq_on_request
+@own_queues_on_request
 def most_fragments(bed, use_srq):
     """A fragmented source fills a whole queue of 257-fragment sinks, in both flows at once."""
     node, peer, link = connect(bed, use_srq=use_srq)
@@ -199,7 +199,7 @@ def short_get_from_a_stranger(bed):
     assert link.put(1) == 1
 
 
-@srq_on_request
+@own_queues_on_request
 def dead_keys(bed, use_srq):
     """However a transfer ended, a write with its key is refused and changes no page."""
     node, peer = face(bed, use_srq=use_srq, direct_get=1)

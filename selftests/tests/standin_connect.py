@@ -9,6 +9,7 @@ from bed import parallel, test, wait_for
 from standin import Health, Node, nid, start
 
 from ._standin import (
+    causes,
     exchange,
     netem,
     on_both_fabrics,
@@ -233,7 +234,7 @@ def redials_back_off(bed):
     a, b = start(bed, use_privileged_port=0, require_privileged_port=1)
     report = a.put(b.nid, 10, seconds=5, depth=16)
     assert report.failed == report.issued
-    attempts = len(a.state("history")["history"])
+    attempts = len(causes(a))
     assert 4 <= attempts <= 16
     wait_closed(a, b)
     lines = [line for line in a.guest.dmesg().splitlines() if "rejected:" in line]

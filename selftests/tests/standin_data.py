@@ -22,7 +22,7 @@ LAYOUTS = {
 @on_both_fabrics
 def sizes(bed):
     """Sizes around the inline limit and a page arrive by the right path, ACKed or not."""
-    a, b = start(bed)
+    a, b = start(bed, max_eager=0)
     for size in 0, 1, 256, INLINE_LIMIT, INLINE_LIMIT + 1, 4096, 4097, 65536, MIB:
         before = b.counters()
         assert a.put(b.nid, size).check().length == size

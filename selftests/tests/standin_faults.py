@@ -9,6 +9,7 @@ from standin import Health, Node, attach, nid, start
 
 from ._standin import (
     SMP,
+    causes,
     counter,
     exchange,
     fault_test,
@@ -32,7 +33,7 @@ def wait_fatal(node, fatal, index=0):
     wait_for(lambda: node.interfaces()[index].fatal == fatal, f"fatal={fatal} on {node}")
 
 
-@fault_test(always_srq=True, **SMP)
+@fault_test(always_both=True, **SMP)
 def disconnects_under_load(bed, parameters):
     """Both sides close connections while sending, dialling and being listed; traffic resumes."""
     a, b = start(bed, **parameters)
@@ -45,8 +46,9 @@ def disconnects_under_load(bed, parameters):
         assert set(node.connections()) <= {(other.nid, 4096)}
         assert {each["nid"] for each in node.state("peers")["peers"]} == {other.nid}
         assert {each["peer"] for each in node.state("connections")["connections"]} <= {other.nid}
-        ends = [(each["stage"], each["cause"]) for each in node.state("history")["history"]]
-        return ends.count(("established", "requested"))
+        ends = node.state("history")["history"]
+        wanted = "established", "requested"
+        return sum(each["count"] for each in ends if (each["stage"], each["cause"]) == wanted)
 
     def close_five(pair):
         wait_for(lambda: churn(*pair) >= 5, f"{pair[0]} to close five connections", interval=0)
@@ -172,7 +174,7 @@ def one_rail_of_two(bed, parameters):
     assert not a.interfaces()[0].fatal_changes
 
 
-@fault_test(always_srq=True)
+@fault_test(always_both=True)
 def device_removed(bed, parameters):
     """Removal takes under 10 s with LNet up, and traffic returns with the device."""
     a, b = start(bed, timeout=5, **parameters)
@@ -244,9 +246,9 @@ def cm_events(bed, parameters):
     assert not a.state("history")["history"]
     for event in set(CM_BAD_NEWS) - {UNREACHABLE}:
         victim = (a, b)[event % 2]
-        closed = len(victim.state("history")["history"])
+        closed = len(causes(victim))
         victim.inject("cm", event)
-        wait_for(lambda v=victim, n=closed: v.state("history")["history"][n:], "a close")
+        wait_for(lambda v=victim, n=closed: causes(v)[n:], "a close")
         job.progress(4)
     stop([job])
     reset(a, b)

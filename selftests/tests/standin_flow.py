@@ -10,7 +10,7 @@ from standin import MIB, Health, Shape, start
 from ._standin import SMP, counter, exchange, fault_test, netem, reset, wait_closed
 
 
-@fault_test(always_srq=True, **SMP)
+@fault_test(always_both=True, **SMP)
 def saturation(bed, parameters):
     """Both sides send far past their credits, from many threads: sends stall, and none fails."""
     a, b = start(bed, **parameters)
@@ -35,7 +35,7 @@ def most_fragments(bed, parameters):
         job.wait().check()
 
 
-@fault_test(always_srq=True)
+@fault_test(always_both=True)
 def slow_consumer(bed, parameters):
     """A peer whose messages are held waits; another peer does not."""
     a, b = start(bed, **parameters)
@@ -119,7 +119,7 @@ def registration_failures(bed, parameters):
         a.set(**{knob: 10})
         assert a.get(b.nid, 20_000, count=10).failed == 10
     b.set(short_maps=10)
-    report = a.put(b.nid, 20_000, count=10)
+    report = a.put(b.nid, 50_000, count=10)
     assert (report.failed, {blame for _, blame in report.errors}) == (10, {Health.REMOTE_ERROR})
     assert [node.resources()["regions"] for node in (a, b)] == regions
     assert a.put(b.nid, MIB + 1, ack=False).failed
@@ -178,7 +178,11 @@ def unequal_mtus(bed, parameters):
     assert b.put(a.nid, 100_000).failed == 1
     wait_closed(a, b)
     (end,) = b.state("history")["history"]
-    assert end["cause"] in {"transport_error", "send_timeout"}
+    assert (end["cause"], "4096" in end["reason"], "MTU" in end["remedy"]) == (
+        "mtu_mismatch",
+        True,
+        True,
+    )
     assert not a.counters().puts
     b.tune(timeout=50)
     b.guest.sh("ip link set eth0 mtu 9000")

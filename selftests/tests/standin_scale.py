@@ -54,7 +54,7 @@ def come_and_go(bed, nets, per_peer, in_use, parameters):
     wait_for(lambda: in_use(b) - idle < used / 20, "the memory to return", interval=0.5)
 
 
-@fault_test(always_srq=True)
+@fault_test(always_both=True)
 def many_connections(bed, parameters):
     """By the driver's own count of pinned memory, since KASAN holds on to what is freed."""
     come_and_go(bed, 2, 32, pinned_kib, parameters)

@@ -33,7 +33,7 @@ def sweep(node, action, recover, share):
 
     calls = NEVER - calls_left(NEVER)
     points = range(1, calls + 1)
-    if node.parameter("use_srq") == "1":
+    if node.parameter("use_srq") != "0":
         points = sorted({*points[:ENDS], *points[-ENDS:]})
     failed = sum(not calls_left(nth) for nth in sorted({1, *points[share]}))
     assert failed

@@ -7,8 +7,8 @@ from bed import test, wait_for
 from standin import MIB, Shape, start
 from strict import Adapter, on_profiles
 
-from ._standin import netem
-from ._strict import GATHER_ENTRIES, causes
+from ._standin import causes, netem
+from ._strict import GATHER_ENTRIES
 
 HOLES = Shape(offset=100, fragment=3000, holes=True)
 
@@ -43,7 +43,7 @@ def gather_limit(bed):
 @on_profiles(("mlx5", "hfi1"))
 def retransmissions(bed):
     """Lost packets fail nothing, with registrations and unsignalled writes queued behind them."""
-    a, b = start(bed)
+    a, b = start(bed, max_eager=0)
     a.reach(b.nid)
     with netem(a, "loss 5% seed 1"):
         a.get(b.nid, 8192, count=80, depth=8, patience=60).check()

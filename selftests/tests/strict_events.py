@@ -8,8 +8,8 @@ from peer import Type, face, neighbour
 from standin import start
 from strict import Adapter, Event
 
-from ._standin import exchange
-from ._strict import PROMPT, causes
+from ._standin import causes, exchange
+from ._strict import PROMPT
 
 
 @test(adapter="mlx5")
@@ -81,3 +81,16 @@ def noop_flood(bed):
     assert causes(node) == ["protocol_error"]
     assert not node.counters().local_faults
     assert not bystander.closed and not node.fatal
+
+
+@test(adapter="mlx5", cases={"queue": "srq", "queue_pair": "qp"})
+def failed_shared_queue(bed, told):
+    """A shared receive queue that has failed gets no new user, wherever that is reported."""
+    a, b = start(bed)
+    exchange(a, b)
+    adapter = Adapter(bed[0])
+    made = adapter.state().calls["create_srq"]
+    adapter.event(Event.SRQ_ERR, told)
+    a.disconnect()
+    exchange(b, a)
+    assert adapter.state().calls["create_srq"] > made

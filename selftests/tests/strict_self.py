@@ -7,8 +7,8 @@ from bed import RAILS, test, wait_for
 from standin import MIB, start
 from strict import Adapter, Event
 
-from ._standin import exchange, load, refusal, stop, wait_closed
-from ._strict import causes, held_gets
+from ._standin import causes, exchange, load, refusal, stop, wait_closed
+from ._strict import held_gets
 
 
 @test(adapter="mlx5")
@@ -79,7 +79,7 @@ def stalls_and_masks(bed):
 @test(adapter="mlx5")
 def failed_completions(bed):
     """Failed completions are scrambled, and the driver fails just what was in flight."""
-    a, b = start(bed)
+    a, b = start(bed, use_srq=0)
     adapter = Adapter(bed[0])
     job = held_gets(a, b)
     adapter.flush()
@@ -95,7 +95,7 @@ def failed_completions(bed):
     assert a.kept(free=True) == (4, 0)
 
 
-@test(adapter="mlx5", cases={"rq": {}, "srq": {"use_srq": 1}})
+@test(adapter="mlx5", cases={"rq": {"use_srq": 0}, "srq": {"use_srq": 1}})
 def queue_events(bed, parameters):
     """Events reach the handlers of queues: bad news closes a connection, and the rest does not."""
     a, b = start(bed, **parameters)

@@ -126,7 +126,7 @@ def verb_always_fails(bed, verb):
     leave(a, adapter)
 
 
-@test(adapter="mlx5", cases={"rq": {}, "srq": {"use_srq": 1}}, **PINNING)
+@test(adapter="mlx5", cases={"rq": {"use_srq": 0}, "srq": {"use_srq": 1}}, **PINNING)
 def dead_adapter(bed, parameters):
     """A dead adapter flushes, and refuses all else. Messages end, and its successor is used."""
     a, b = leaky_pair(bed, **parameters)

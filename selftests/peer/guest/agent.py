@@ -25,7 +25,6 @@ from pathlib import Path
 from . import verbs
 from .verbs import call, create
 
-SLOT = 4096
 SEND_QUEUE = 1024
 PATIENT_RNR_RETRY = 7
 
@@ -53,8 +52,8 @@ class Region:
 class QueuePair:
     """A reliable connection's queues. A receive buffer is reposted as soon as it is read."""
 
-    def __init__(self, cm_id: int, pd: int, channel: int, receives: int) -> None:
-        self.cm_id, self.pd = cm_id, pd
+    def __init__(self, cm_id: int, pd: int, channel: int, receives: int, slot: int) -> None:
+        self.cm_id, self.pd, self.slot = cm_id, pd, slot
         context = verbs.CmId.from_address(cm_id).verbs
         self.ops = verbs.Context.from_address(context)
         self.cq = create("ibv_create_cq", context, SEND_QUEUE + receives, None, channel, 0)
@@ -68,11 +67,11 @@ class QueuePair:
             qp_type=verbs.QPT_RC,
         )
         self.qp = create("ibv_create_qp", pd, byref(attr))
-        self.slots = Region(pd, bytes(receives * SLOT))
+        self.slots = Region(pd, bytes(receives * slot))
         self.posted: deque[Region | None] = deque()
         self.move_to(verbs.QPS_INIT)
         for index in range(receives):
-            self.post_receive(self.slots.address + index * SLOT)
+            self.post_receive(self.slots.address + index * slot)
 
     def move_to(self, *states: int) -> None:
         for state in states:
@@ -85,7 +84,7 @@ class QueuePair:
         self.move_to(verbs.QPS_INIT, verbs.QPS_RTR, verbs.QPS_RTS)
 
     def post_receive(self, address: int) -> None:
-        sge = verbs.Sge(address, SLOT, self.slots.mr.lkey)
+        sge = verbs.Sge(address, self.slot, self.slots.mr.lkey)
         request = verbs.RecvWr(wr_id=address, sg_list=addressof(sge), num_sge=1)
         verbs.check("post_recv", self.ops.post_recv(self.qp, byref(request), byref(c_void_p())))
 
@@ -133,7 +132,7 @@ class Window:
             bind_mr=addressof(region.mr),
             bind_addr=region.address,
             bind_length=len(region.buffer),
-            bind_access=verbs.ACCESS_REMOTE_WRITE,
+            bind_access=verbs.ACCESS_REMOTE,
         )
         queue.post(request, verbs.Sge())
 
@@ -162,12 +161,16 @@ class Agent:
         self.ids[name], self.name_of[cm_id] = cm_id, name
         return name
 
-    def _conn_param(self, name: int, data: str, receives: int) -> verbs.ConnParam:
-        queue = self.queues[name] = QueuePair(self.ids[name], self.pd, self.comp_channel, receives)
+    def _conn_param(self, name: int, data: str, sizes: list[int]) -> verbs.ConnParam:
+        receives, slot, reads = sizes
+        queue = QueuePair(self.ids[name], self.pd, self.comp_channel, receives, slot)
+        self.queues[name] = queue
         private = b64decode(data)
         return verbs.ConnParam(
             private_data=ctypes.create_string_buffer(private),
             private_data_len=len(private),
+            responder_resources=reads,
+            initiator_depth=reads,
             flow_control=1,
             retry_count=7,
             rnr_retry_count=PATIENT_RNR_RETRY,
@@ -196,8 +199,8 @@ class Agent:
     def resolve_route(self, name: int) -> None:
         call("rdma_resolve_route", self.ids[name], 20_000)
 
-    def connect(self, name: int, data: str, receives: int) -> None:
-        call("rdma_connect", self.ids[name], byref(self._conn_param(name, data, receives)))
+    def connect(self, name: int, data: str, sizes: list[int]) -> None:
+        call("rdma_connect", self.ids[name], byref(self._conn_param(name, data, sizes)))
 
     def start(self, name: int) -> None:
         self.queues[name].start()
@@ -205,8 +208,8 @@ class Agent:
     def establish(self, name: int) -> None:
         call("rdma_establish", self.ids[name])
 
-    def accept(self, name: int, data: str, receives: int) -> None:
-        param = self._conn_param(name, data, receives)
+    def accept(self, name: int, data: str, sizes: list[int]) -> None:
+        param = self._conn_param(name, data, sizes)
         self.start(name)
         call("rdma_accept", self.ids[name], byref(param))
 
@@ -235,11 +238,16 @@ class Agent:
             self.queues[name].post(request, verbs.Sge(local, length, region.mr.lkey))
             local += length
 
+    def read(self, name: int, sink: int, into: list[int], key: int, remote: int) -> None:
+        """Read into an (address, length) range of region `sink`."""
+        request = verbs.SendWr(opcode=verbs.WR_RDMA_READ, remote_addr=remote, rkey=key)
+        self.queues[name].post(request, verbs.Sge(*into, self.regions[sink].mr.lkey))
+
     def register(self, length: int, tile: str) -> list[int]:
-        """Make a remotely writable region filled with `tile`: its name, address and key."""
+        """Make a remotely accessible region filled with `tile`: its name, address and key."""
         unit = b64decode(tile)
         data = (unit * (length // len(unit) + 1))[:length]
-        access = verbs.ACCESS_LOCAL_WRITE | verbs.ACCESS_REMOTE_WRITE | verbs.ACCESS_MW_BIND
+        access = verbs.ACCESS_LOCAL_WRITE | verbs.ACCESS_REMOTE | verbs.ACCESS_MW_BIND
         region = Region(self.pd, data, access)
         name = next(self.names)
         self.regions[name] = region
