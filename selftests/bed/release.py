@@ -20,8 +20,8 @@ def _git(*arguments: str | Path) -> str:
     return host("git", "-c", f"safe.directory={TOP}", *arguments, cwd=TOP)
 
 
-def module(kernel: Kernel) -> Path:
-    """Return the release's ko2iblnd.ko, with its own stand-in core, or raise Skip."""
+def module(kernel: Kernel, lustre: Path | None = None) -> Path:
+    """Return the release's ko2iblnd.ko, for `lustre` or with its own stand-in, or raise Skip."""
     if not (kernel.build / "rust/libkernel.rmeta").exists():
         raise Skip(f"{NAME} needs rust/libkernel.rmeta, which the {kernel.name} kernel lacks")
     try:
@@ -38,8 +38,10 @@ def module(kernel: Kernel) -> Path:
             archive, tree = Path(scratch, "source.tar"), Path(scratch, "tree")
             _git("archive", "--output", archive, COMMIT)
             shutil.unpack_archive(archive, tree, filter="data")
-            host("make", f"-j{os.process_cpu_count()}", f"KDIR={kernel.build}", cwd=tree)
+            variables = f"KDIR={kernel.build}", f"LUSTRE={lustre or ''}"
+            host("make", f"-j{os.process_cpu_count()}", *variables, cwd=tree)
             host("strip", "--strip-debug", "-o", out / "ko2iblnd.ko", tree / "ko2iblnd.ko")
 
-    key = (COMMIT, stamp(kernel.build / "Module.symvers"))
-    return product("release", key, make) / "ko2iblnd.ko"
+    inputs = [kernel.build / "Module.symvers", *([lustre / "lnet/lnet/lnet.ko"] if lustre else [])]
+    key = (COMMIT, stamp(*inputs))
+    return product("release-lustre" if lustre else "release", key, make) / "ko2iblnd.ko"

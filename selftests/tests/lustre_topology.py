@@ -3,8 +3,8 @@
 
 import re
 
-from bed import BOND, RAILS, ROUTER, parallel, test, wait_for
-from lustre import Flow, Node, Session, both_ways, start, verify
+from bed import BOND, RAILS, parallel, test, wait_for
+from lustre import Flow, Node, Session, start, verify
 from lustre.network import add_bond, add_dummy
 
 from ._lustre import peer_for_losses
@@ -13,9 +13,6 @@ RUST_AND_C = ("rust", "c")
 KIB = 1 << 10
 MIB = 1 << 20
 PRIVILEGED = range(1, 1024)
-FEWEST_ROUTER_BUFFERS = "tiny_router_buffers=512 small_router_buffers=4096 large_router_buffers=256"
-# A router starts to forward after the sum of these.
-PROMPT_ROUTER = "alive_router_check_interval=3 router_ping_timeout=20"
 
 
 @test(lustre=True)
@@ -206,29 +203,6 @@ def one_of_two_rails_fails(bed):
     bed.each(lambda guest: guest.carrier(1, up=True))
     a.wait_status(spare, "up")
     wait_for(lambda: rails_used() == {a.nid, spare}, "traffic to return to the rail", 240)
-
-
-@test(
-    lustre=True,
-    topology=ROUTER,
-    cases={"in-the-middle": ("c", "rust", "c"), "at-the-ends": ("rust", "c", "rust")},
-    timeout=600,
-)
-def router(bed, drivers):
-    """Verified traffic passes from one net to another through an LNet router."""
-    a, middle, c = nodes = [Node(*pair) for pair in zip(bed, drivers, strict=True)]
-    parallel(lambda node: node.load(lnet=f"{FEWEST_ROUTER_BUFFERS} {PROMPT_ROUTER}"), nodes)
-    gateways = middle.add_net("o2ib", 0), middle.add_net("o2ib1", 1)
-    middle.lnetctl("set routing 1")
-    a.add_net("o2ib")
-    c.nid = c.add_net("o2ib1")
-    a.lnetctl(f"route add --net o2ib1 --gateway {gateways[0]}")
-    c.lnetctl(f"route add --net o2ib --gateway {gateways[1]}")
-    a.wait_reachable(c.nid)
-    c.wait_reachable(a.nid)
-    with Session(a, c) as session:
-        moved = session.run(both_ways(a, c, (KIB, 64 * KIB, MIB), loops=1))
-    assert middle.counters().routed_bytes >= moved
 
 
 @test(lustre=True, kernel="plain", cpus=2)

@@ -35,7 +35,7 @@ FAULTS = {
     "lossy": (lambda node: netem(node, "loss 20%"), "Ko2iblndPathDegraded"),
     "starved": (starved, "Ko2iblndPeerStalled"),
     "mtu": (small_mtu, "Ko2iblndPeerMtu"),
-    "frozen": (lambda node: Adapter(node.guest).masked(), "Ko2iblndPeerDown"),
+    "frozen": (lambda node: Adapter(node.guest).stalled(), "Ko2iblndPeerDown"),
     "dead": (lambda node: netem(node, "loss 100%"), "Ko2iblndPeerDown"),
 }
 
@@ -56,7 +56,8 @@ def drill(bed):
     node, crowd, patient = (attach(bed, guest) for guest in bed)
     node.load(use_privileged_port=0).up()
     crowd.load(use_srq=0)
-    patient.load().up()
+    # A node that is really frozen closes nothing.
+    patient.load(echo_timeout=0).up()
     patient.policy("delay", seconds=0.02)
     tool = monitoring.Tool(node.guest)
     load = gather(node, crowd)

@@ -14,6 +14,7 @@ from lustre.exerciser import Exerciser
 from .files import Files
 from .replays import Replays, despite_replays
 
+EVERY_FEATURE = 255
 DRIVER_TIMEOUT = 10
 """Seconds. Short, so that lost messages free their senders soon."""
 OPERATION_TIMEOUT = 30
@@ -60,7 +61,7 @@ class OverStandin:
         self._seed += 1
         return [
             node.send(peer, "mix", size, depth=depth, seconds=86400, seed=self._seed % 2**31)
-            for size, depth in ((8 << 10, 6), (1 << 20, 2))
+            for size, depth in ((40 << 10, 6), (1 << 20, 2))
         ]
 
     def _collect(self, guest: Guest) -> None:
@@ -84,7 +85,7 @@ class OverStandin:
         self._traffic[guest.index] = self._send(guest)
 
     def load(self, guest: Guest) -> None:
-        self._nodes[guest.index].load(timeout=DRIVER_TIMEOUT)
+        self._nodes[guest.index].load(timeout=DRIVER_TIMEOUT, features=EVERY_FEATURE)
 
     def recover(self) -> None:
         for node, jobs in zip(self._nodes, self._traffic, strict=True):
@@ -110,7 +111,9 @@ class OverLnet:
         self._bed = bed
         # If discovery loses an answer, LNet holds the peer's messages for up to 1.5 times this.
         lnet = f"lnet_transaction_timeout={OPERATION_TIMEOUT}"
-        a, b = self._nodes = lustre.start(bed, drivers, f"timeout={DRIVER_TIMEOUT}", lnet=lnet)
+        both = f"timeout={DRIVER_TIMEOUT}"
+        options = {x: both if x == "c" else f"{both} features={EVERY_FEATURE}" for x in drivers}
+        a, b = self._nodes = lustre.start(bed, drivers, options, lnet=lnet)
         self.ours: Sequence[Guest] = [node.guest for node in self._nodes if node.driver != "c"]
         self._replays = [Replays(guest) for guest in bed if guest not in self.ours]
         self._files = Files(a, b, seed) if filesystem.can_serve(b.guest) else None
