@@ -10,8 +10,8 @@ use std::collections::HashMap;
 const RECENT: f64 = 60.0;
 /// A wait that no healthy node or fabric causes.
 const LONG: f64 = 2.0;
-/// An adapter waits longer than this before it sends a lost packet again.
-const RETRANSMISSION: f64 = 0.25;
+/// Late sends that no passing stall of this node explains.
+const LATE_SENDS: f64 = 3.0;
 /// How many times the usual figure stands out, and how many peers it takes to have one.
 const OUTLIER: f64 = 5.0;
 const CROWD: usize = 3;
@@ -71,16 +71,24 @@ fn fault(kind: Kind, place: Place, remedy: &str) -> Option<Fault> {
     })
 }
 
-/// The fabric times of an interface's median peer. They are 0 if it has too few to tell.
+/// A peer's least time in the fabric, and its late sends.
 #[derive(Clone, Copy)]
-struct Usual {
+struct Path {
     least: f64,
-    most: f64,
+    late: f64,
 }
 
-impl Usual {
-    fn of<'a>(peers: impl Iterator<Item = &'a Peer>) -> Self {
-        let (least, most) = peers.filter_map(fabric_range).unzip();
+impl Path {
+    fn of(peer: &Peer) -> Option<Self> {
+        let least = peer.latency_fabric_min_seconds?;
+        let late = peer.late_sends as f64;
+        peer.is_measured().then_some(Self { least, late })
+    }
+
+    /// The medians, or 0 if there are too few peers to tell.
+    fn usual<'a>(peers: impl Iterator<Item = &'a Peer>) -> Self {
+        let paths = peers.filter_map(Self::of);
+        let (least, late) = paths.map(|path| (path.least, path.late)).unzip();
         let median = |mut times: Vec<f64>| {
             times.sort_by(f64::total_cmp);
             let enough = times.len() >= CROWD;
@@ -91,14 +99,9 @@ impl Usual {
         };
         Self {
             least: median(least),
-            most: median(most),
+            late: median(late),
         }
     }
-}
-
-fn fabric_range(peer: &Peer) -> Option<(f64, f64)> {
-    let range = (peer.latency_fabric_min_seconds).zip(peer.latency_fabric_max_seconds);
-    range.filter(|_| peer.is_measured())
 }
 
 fn recent_loss(peer: &Peer) -> Option<&str> {
@@ -155,8 +158,8 @@ fn stalled(peer: &Peer) -> Option<Fault> {
     }
 }
 
-fn delayed(peer: &Peer, usual: Usual, slow: f64) -> Option<Fault> {
-    let (least, most) = fabric_range(peer)?;
+fn delayed(peer: &Peer, usual: Path, slow: f64) -> Option<Fault> {
+    let Path { least, late } = Path::of(peer)?;
     if least >= slow && usual.least >= slow && least < OUTLIER * usual.least {
         let remedy = "most peers are as slow: check this node's load, link and switch port";
         return fault(Kind::Slow, Place::Here, remedy);
@@ -166,7 +169,7 @@ fn delayed(peer: &Peer, usual: Usual, slow: f64) -> Option<Fault> {
         return fault(Kind::Slow, Place::Fabric, remedy);
     }
     let remedy = "check its cable and the error counters on the way; on RoCE, flow control";
-    let stands_out = most >= RETRANSMISSION.max(OUTLIER * usual.most);
+    let stands_out = late >= LATE_SENDS.max(OUTLIER * usual.late);
     fault(Kind::Lossy, Place::Fabric, remedy).filter(|_| stands_out)
 }
 
@@ -187,7 +190,7 @@ pub fn diagnose(peers: &mut [Peer], interfaces: &[Interface], slow: f64) {
     }
     for interface in interfaces {
         let peers = nets.remove(&interface.nid).unwrap_or_default();
-        let usual = Usual::of(peers.iter().map(|peer| &**peer));
+        let usual = Path::usual(peers.iter().map(|peer| &**peer));
         for peer in peers {
             let in_trouble = peer.down || recent_loss(peer).is_some();
             peer.fault = if !interface.is_up() {

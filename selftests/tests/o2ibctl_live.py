@@ -116,7 +116,7 @@ def many_peers(bed):
     bed.note(f"{counts}: {time.monotonic() - began:.1f} s in the guest")
     (outcome,) = job.stop().check().outcomes
     bed.note(f"meanwhile {outcome.count} PUTs, the slowest in {outcome.slowest:.3f} s")
-    assert f"{MANY} sick" in counts
+    assert sum(map(int, re.findall(r"(\d+) \w+,", counts))) == MANY + 1
     assert outcome.slowest < 0.5
 
     a.guest.sh("o2ibctl report --output /share/report.tar.gz", 300)

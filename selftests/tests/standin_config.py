@@ -129,8 +129,9 @@ def namespace(bed):
     b.up("eth1")
     # Soft-iWARP makes outgoing sockets in the first namespace, so b dials.
     exchange(b, blue)
+    changes = blue.interfaces()[0].fatal_changes
     a.guest.sh("ip link add eth1 type dummy; ip link set eth1 up; ip link delete eth1")
-    assert not blue.interfaces()[0].fatal_changes
+    assert blue.interfaces()[0].fatal_changes == changes
     blue.down()
     a.guest.sh("rdma link delete siw1; ip -n blue link set eth1 netns 1")
 

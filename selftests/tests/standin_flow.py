@@ -155,7 +155,8 @@ def slow_connect(bed, parameters):
 @fault_test()
 def bad_network(bed, parameters):
     """Loss, delay, reordering and duplicates fail no operation, and leave the data intact."""
-    a, b = start(bed, **parameters)
+    # Reordered like this, a message of many packets can need more than the usual five retries.
+    a, b = start(bed, retry_count=7, **parameters)
     a.reach(b.nid)
     with netem(a, "delay 2ms 1ms reorder 10% loss 1%"), netem(b, "delay 1ms duplicate 1%"):
 

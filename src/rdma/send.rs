@@ -143,6 +143,9 @@ pub(super) struct SendQueue<T, O: PageOwner> {
     broken: bool,
     /// Soft-iWARP lends TCP the pages of an unsignalled write, for longer than any completion shows.
     signal_writes: bool,
+    /// Soft-iWARP reports what follows a read as complete before the read is. So there nothing
+    /// follows the latest operation, if that reads, until it has been retired.
+    lone_read: bool,
     /// An invalidation is staged, and its pages wait for a completion. hfi1 holds the queue at a
     /// signalled one, so a SEND that follows at once is signalled instead.
     invalidating: bool,
@@ -176,6 +179,7 @@ impl<T, O: PageOwner> SendQueue<T, O> {
             cells_retired: 0,
             cells_staged: 0,
             invalidating: false,
+            lone_read: false,
             broken: false,
             signal_writes: pd.device().attrs.soft_iwarp,
             pd: pd.clone(),
@@ -187,13 +191,14 @@ impl<T, O: PageOwner> SendQueue<T, O> {
             return Err(Invalid);
         }
         // After a failed post its connection is closing for that reason, and needs no other.
-        if self.broken {
+        if self.broken || (self.lone_read && (self.ring.room() as usize) < self.ring.capacity()) {
             return Err(Full);
         }
         self.ring.admits(requests)
     }
 
     fn push(&mut self, operation: Operation<T, O>) {
+        self.lone_read = false;
         // `admits` rules an error out. The chain points into the data, so it must not be freed.
         self.ring.push(operation).unwrap_or_else(core::mem::forget);
     }
@@ -318,8 +323,9 @@ impl<T, O: PageOwner> SendQueue<T, O> {
                 self.chain.signal_last();
             }
         });
-        // Nothing follows a read until it has completed.
-        if requests < remaining || list.direction == Direction::Read {
+        // A transfer does nothing more until its read has completed.
+        let reads = list.direction == Direction::Read;
+        if requests < remaining || reads {
             self.chain.signal_last();
         }
         self.push(Operation {
@@ -328,6 +334,7 @@ impl<T, O: PageOwner> SendQueue<T, O> {
             requests: total,
             data: core::mem::take(data),
         });
+        self.lone_read = reads && self.pd.device().attrs.soft_iwarp;
         Ok(requests == remaining)
     }
 

@@ -43,8 +43,13 @@ fn facts(text: &mut Text, peer: &Peer) {
         let least = time(peer.latency_fabric_min_seconds);
         let most = time(peer.latency_fabric_max_seconds);
         fact("round trip", time(peer.rtt_seconds));
-        let parts = format!("{here} here, {fabric} in the fabric ({least} to {most})");
-        fact("latency", format!("{parts}, {lnet} in its LNet"));
+        let parts = format!("{here} here, {fabric} in the fabric, {lnet} in its LNet");
+        fact("latency", parts);
+        let late = peer.late_sends;
+        fact(
+            "fabric",
+            format!("{least} to {most} lately; {late} sends late"),
+        );
     }
     let (held, depth) = (peer.credits_held, peer.queue_depth);
     let waited = time(Some(peer.credit_wait_seconds));

@@ -42,7 +42,8 @@ fn each_fault_is_named_and_placed_and_no_other_peer_is_blamed() {
             "local (here)",
         ),
         (LATE, "slow (fabric)"),
-        ("latency_fabric_max_seconds=0.5", "lossy (fabric)"),
+        ("late_sends=3", "lossy (fabric)"),
+        ("late_sends=2 latency_fabric_max_seconds=0.5", "no fault"),
         (frozen, "unstable (fabric)"),
         ("loss_cause=transport_error loss_seconds=61", "no fault"),
         ("oldest_waits_for=credits oldest_seconds=0.5", "no fault"),
@@ -68,7 +69,7 @@ fn each_fault_is_named_and_placed_and_no_other_peer_is_blamed() {
 fn what_all_peers_share_is_laid_at_this_node() {
     assert_eq!(verdict(&Site::new(5, &[LATE; 5])), "slow (here)");
     assert_eq!(verdict(&Site::new(1, &[LATE])), "slow (fabric)");
-    let stall = ["latency_fabric_max_seconds=0.5"; 5];
+    let stall = ["late_sends=4"; 5];
     assert_eq!(verdict(&Site::new(5, &stall)), "no fault");
 
     let site = Site::new(5, &[&format!("{DOWN} last_cause=unresolved")]);

@@ -9,6 +9,8 @@ use crate::base::time::{Instant, Span};
 
 /// The least and the greatest time are those of the last one or two such periods with traffic.
 const PERIOD: Span = Span::secs(4);
+/// A SEND that takes this much longer than the least has probably been sent again.
+const LATE: Span = Span::millis(200);
 
 /// Recent averages. A part that has never been measured is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,6 +21,8 @@ pub struct Latency {
     pub fabric: Option<Span>,
     /// The least and the greatest of those.
     pub fabric_range: Option<(Span, Span)>,
+    /// How many of those were [`LATE`].
+    pub late: u16,
     /// What the peer's LNet takes to accept a request.
     pub peer: Option<Span>,
     /// From an ECHO_REQ to its answer.
@@ -34,6 +38,7 @@ impl Latency {
             local: self.local.max(other.local),
             fabric: self.fabric.max(other.fabric),
             fabric_range: self.fabric_range.max(other.fabric_range),
+            late: self.late.max(other.late),
             peer: self.peer.max(other.peer),
             round_trip: self.round_trip.max(other.round_trip),
             measured: self.measured.max(other.measured),
@@ -53,9 +58,10 @@ fn widen(range: Option<(Span, Span)>, (least, most): (Span, Span)) -> (Span, Spa
 }
 
 pub(super) struct Timing {
-    /// Its range is that of the period which ends at `period_end`.
+    /// Its range and its count are those of the period which ends at `period_end`.
     latency: Latency,
     earlier_range: Option<(Span, Span)>,
+    earlier_late: u16,
     period_end: Instant,
     /// The SEND that is being timed, and the request whose answer is.
     send: Option<(Index, Instant)>,
@@ -73,6 +79,7 @@ impl Timing {
         Self {
             latency: Latency::default(),
             earlier_range: None,
+            earlier_late: 0,
             period_end: now,
             send: None,
             answer: None,
@@ -87,6 +94,7 @@ impl Timing {
         let range = self.latency.fabric_range;
         Latency {
             fabric_range: range.map(|range| widen(self.earlier_range, range)),
+            late: self.latency.late.saturating_add(self.earlier_late),
             ..self.latency
         }
     }
@@ -109,9 +117,13 @@ impl Timing {
         blend(&mut self.latency.fabric, took, 3);
         if now >= self.period_end {
             self.earlier_range = self.latency.fabric_range.take();
+            self.earlier_late = core::mem::take(&mut self.latency.late);
             self.period_end = now.after(PERIOD);
         }
-        self.latency.fabric_range = Some(widen(self.latency.fabric_range, (took, took)));
+        let range = widen(self.latency.fabric_range, (took, took));
+        let is_late = took >= widen(self.earlier_range, range).0.plus(LATE);
+        self.latency.late = self.latency.late.saturating_add(is_late.into());
+        self.latency.fabric_range = Some(range);
         if awaits {
             self.answer.get_or_insert((index, now));
         }

@@ -20,11 +20,11 @@ impl Order {
     }
 
     /// Converts between this order and little endian.
-    fn arrange<const N: usize>(self, mut bytes: [u8; N]) -> [u8; N] {
-        if self == Self::Big {
-            bytes.reverse();
+    fn arrange<T>(self, value: T, swap: fn(T) -> T) -> T {
+        match self {
+            Self::Little => value,
+            Self::Big => swap(value),
         }
-        bytes
     }
 }
 
@@ -49,24 +49,23 @@ impl<'a> Reader<'a> {
         self.slice(N)?.try_into().ok()
     }
 
-    fn little<const N: usize>(&mut self) -> Option<[u8; N]> {
-        Some(self.order.arrange(*self.array()?))
-    }
-
     pub(super) fn u8(&mut self) -> Option<u8> {
-        self.little().map(u8::from_le_bytes)
+        self.array().copied().map(u8::from_le_bytes)
     }
 
     pub(super) fn u16(&mut self) -> Option<u16> {
-        self.little().map(u16::from_le_bytes)
+        let value = u16::from_le_bytes(*self.array()?);
+        Some(self.order.arrange(value, u16::swap_bytes))
     }
 
     pub(super) fn u32(&mut self) -> Option<u32> {
-        self.little().map(u32::from_le_bytes)
+        let value = u32::from_le_bytes(*self.array()?);
+        Some(self.order.arrange(value, u32::swap_bytes))
     }
 
     pub(super) fn u64(&mut self) -> Option<u64> {
-        self.little().map(u64::from_le_bytes)
+        let value = u64::from_le_bytes(*self.array()?);
+        Some(self.order.arrange(value, u64::swap_bytes))
     }
 
     pub(super) fn frag(&mut self) -> Option<Frag> {
@@ -97,15 +96,15 @@ impl<'a> Writer<'a> {
     }
 
     pub(super) fn u16(&mut self, value: u16) -> Option<()> {
-        self.slice(&self.order.arrange(value.to_le_bytes()))
+        self.slice(&self.order.arrange(value, u16::swap_bytes).to_le_bytes())
     }
 
     pub(super) fn u32(&mut self, value: u32) -> Option<()> {
-        self.slice(&self.order.arrange(value.to_le_bytes()))
+        self.slice(&self.order.arrange(value, u32::swap_bytes).to_le_bytes())
     }
 
     pub(super) fn u64(&mut self, value: u64) -> Option<()> {
-        self.slice(&self.order.arrange(value.to_le_bytes()))
+        self.slice(&self.order.arrange(value, u64::swap_bytes).to_le_bytes())
     }
 }
 

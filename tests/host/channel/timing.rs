@@ -22,6 +22,7 @@ fn with_a_c_peer_each_wait_is_charged_to_its_own_part() {
         local: Some(Span::secs(1)),
         fabric: Some(Span::secs(2)),
         fabric_range: Some((Span::secs(2), Span::secs(2))),
+        late: 0,
         peer: Some(Span::secs(4)),
         round_trip: None,
         measured: Some(seconds(3)),
@@ -32,15 +33,16 @@ fn with_a_c_peer_each_wait_is_charged_to_its_own_part() {
 #[test]
 fn a_stall_leaves_the_range_after_two_periods() {
     let mut rig = Rig::new();
-    let most = [(0, 2), (3, 3), (6, 6), (11, 11)].map(|(posted, completed)| {
+    let most = [(0, 0), (1, 3), (6, 6), (11, 11)].map(|(posted, completed)| {
         rig.clock.now = seconds(posted);
         rig.submit(Request::Immediate);
         rig.pump();
         rig.clock.now = seconds(completed);
         rig.drain();
-        rig.channel.latency().fabric_range.unwrap().1.as_secs()
+        let latency = rig.channel.latency();
+        (latency.fabric_range.unwrap().1.as_secs(), latency.late)
     });
-    assert_eq!(most, [2, 2, 2, 0]);
+    assert_eq!(most, [(0, 0), (2, 1), (2, 1), (0, 0)]);
 }
 
 #[test]
