@@ -12,13 +12,14 @@ EVERYTHING = {"rust": "features=255"}
 
 
 @test(lustre=True, cases={"c": "c", "rust": "rust"})
-@test(lustre=True, cases={"c": "c", "rust": "rust"}, kernel="plain", fabric="siw", suffix="siw")
+# The C driver cannot start on soft-iWARP.
+@test(lustre=True, cases={"rust": "rust"}, kernel="plain", fabric="siw", suffix="siw")
 def everything_offered(bed, other):
     """Whoever dials, two of ours pull, and the C driver is sent nothing new."""
     a, b = start(bed, ("rust", other), EVERYTHING)
     for dialler, listener in (a, b), (b, a):
         dialler.ping(listener.nid)
-        verify(a, b, (16 * KIB, MIB))
+        verify(b, a, (16 * KIB, MIB))
         (peer,) = (each for each in a.state("peers")["peers"] if each["nid"] == b.nid)
         assert ("pull" in peer["features"]) == (other == "rust") == bool(peer["features"])
         a.disconnect(b)

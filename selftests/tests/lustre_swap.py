@@ -23,7 +23,9 @@ done
 
 def procedure():
     manual = (TOP / "Documentation/install.md").read_text()
-    return re.findall(r"## Change the driver while mounted.*?```sh\n(.*?)```", manual, re.S)[0]
+    return re.findall(r"## Change the driver while mounted.*?```sh\n(.*?)```", manual, re.S)[
+        0
+    ].replace("ib0", "eth0")
 
 
 @test(lustre=True, kernel="plain", timeout=1500)

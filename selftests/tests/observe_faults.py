@@ -12,7 +12,7 @@ TIMEOUT = 3
 BURST, PERIOD = 10, 6
 """The console takes this many lines of one cause at once, then one each period."""
 
-# The rules of Documentation/troubleshooting.md: the interface's state and the latest cause.
+# What tells the faults apart: the interface's state and the latest cause.
 SIGNS = {
     ("up", "no_listener"): "not listening",
     ("up", "transport_error"): "silent",

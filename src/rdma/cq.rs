@@ -246,12 +246,17 @@ impl<H: Owner> Cq<H> {
         self.dispatch(|owner, _| owner.completion()) < BATCH
     }
 
+    pub(super) fn has_failed(&self) -> bool {
+        self.state.lock().fault.is_some()
+    }
+
     /// Sorts all that is in the queue now.
     pub(super) fn flush(&self) {
         let _ = (0..=self.entries as usize / BATCH).any(|_| self.catch_up());
     }
 
-    /// Asks for [`Notify::completion`], and says whether to dispatch again first.
+    /// Asks for [`Notify::completion`], and says whether to dispatch again first. A queue that has
+    /// failed may never be empty, so that is not waited for.
     pub(crate) fn arm(&self) -> bool {
         let flags = c::IB_CQ_NEXT_COMP | c::IB_CQ_REPORT_MISSED_EVENTS;
         // SAFETY: We own the queue.
@@ -259,7 +264,7 @@ impl<H: Owner> Cq<H> {
         let fault = |errno: &Errno| Fault::Verb("arm a completion queue", *errno);
         missed
             .inspect_err(|errno| Self::fail(&mut self.state.lock(), fault(errno)))
-            .is_ok_and(|missed| missed > 0)
+            .is_ok_and(|missed| missed > 0 && !self.has_failed())
     }
 
     #[cold]

@@ -22,6 +22,8 @@ pub(super) struct Mail<N> {
     pub(super) sent: Option<u64>,
     /// The latest to have completed or failed. It is never taken.
     pub(super) ended: Option<u64>,
+    /// A request has failed, whichever fault came first.
+    pub(super) failed: bool,
     /// It comes after all the rest.
     pub(super) fault: Option<Fault>,
 }
@@ -59,6 +61,7 @@ impl<H: Owner> Mailbox<H> {
             count: 0,
             sent: None,
             ended: None,
+            failed: false,
             fault: None,
         };
         alloc::shared(pin_init!(Self {
@@ -73,6 +76,7 @@ impl<H: Owner> Mailbox<H> {
         let (id, failed) = (id_of(wc), wc.status != c::IB_WC_SUCCESS);
         let mut mail = self.mail.lock();
         if failed {
+            mail.failed = true;
             Fault::Completion(wc.status).note(&mut mail.fault);
         }
         if id & RECEIVE == 0 {

@@ -52,6 +52,8 @@ pub(crate) struct Qp<H: Owner> {
     running: bool,
     /// A request has failed, so it is in the error state whatever the adapter now answers.
     failed: bool,
+    /// We have moved it to the error state, which only a reset could take it out of.
+    stopped: bool,
     hook: Arc<Hook<H>>,
     sends: SendQueue<H::Tag, H::Pages>,
     /// What has been taken from the mailbox: messages, oldest first, and what follows them.
@@ -120,6 +122,7 @@ impl<H: Owner> Qp<H> {
             life: Life::Attached,
             running: true,
             failed: false,
+            stopped: false,
             hook,
             sends,
             inbox: Arrivals::EMPTY,
@@ -200,7 +203,7 @@ impl<H: Owner> Qp<H> {
             self.seat.cq.flush();
         }
         let mut mail = self.mailbox.mail.lock();
-        let sent = mail.sent.take();
+        let (sent, failed) = (mail.sent.take(), mail.failed);
         let fresh = self.inbox.is_empty().then(|| {
             self.fault = self.fault.or(mail.fault.take());
             mail.take_messages()
@@ -209,7 +212,7 @@ impl<H: Owner> Qp<H> {
         if let Some(fresh) = fresh {
             self.inbox = fresh.reversed();
             self.fault = self.fault.or(went_quiet.then_some(Fault::FLUSHED));
-            self.failed |= went_quiet || matches!(self.fault, Some(Fault::Completion(_)));
+            self.failed |= went_quiet || failed;
         }
         sent.inspect(|id| self.sends.completed(*id));
         sent.is_some() || !self.inbox.is_empty() || self.fault.is_some()
@@ -254,12 +257,16 @@ impl<H: Owner> Qp<H> {
     }
 
     /// Moves it to the error state, in which it touches no memory, and says whether that worked.
-    fn stop(&mut self) -> bool {
+    /// May sleep.
+    pub(crate) fn stop(&mut self) -> bool {
         let mut attr = c::ib_qp_attr::zero();
         attr.qp_state = c::IB_QPS_ERR;
-        self.life == Life::Destroyed
+        if self.life != Life::Destroyed && !self.stopped {
+            let mask = c::IB_QP_STATE as i32;
             // SAFETY: By the invariant.
-            || unsafe { c::ib_modify_qp(self.raw.as_ptr(), &mut attr, c::IB_QP_STATE as i32) } == 0
+            self.stopped = unsafe { c::ib_modify_qp(self.raw.as_ptr(), &mut attr, mask) } == 0;
+        }
+        self.life == Life::Destroyed || self.stopped
     }
 
     /// Whether the adapter has reported every request that was posted to the queue pair itself.
@@ -280,7 +287,7 @@ impl<H: Owner> Qp<H> {
         }
         let stopped = self.life == Life::Attached && self.stop();
         let device = self.pd().device();
-        if !stopped || device.has_failed() {
+        if !stopped || device.has_failed() || self.seat.cq.has_failed() {
             self.seat.cq.flush();
             return true;
         }

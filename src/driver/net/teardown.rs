@@ -144,6 +144,7 @@ impl Conn {
                 transport.as_mut().map_or(true, |it| it.qp.poll_sends())
             });
         }
+        self.stop_early();
         // Once a running handler has returned, the others find the connection closing.
         let farewell = id.locked(|_| {
             let mut state = self.state.lock();
@@ -162,6 +163,20 @@ impl Conn {
         }
         if farewell != Farewell::Nothing {
             id.locked(|id| id.disconnect());
+        }
+    }
+
+    /// Disconnecting stops the queue pair too, but under the handler's lock. If the adapter is stuck,
+    /// the peer's own disconnect would then hold up the worker that all adapters share. Sleeps.
+    fn stop_early(&self) {
+        let mut state = self.state.lock();
+        let on_infiniband = state.transport.as_ref().is_some_and(|it| !it.is_iwarp());
+        let due = on_infiniband && state.machine.is_connected();
+        let transport = due.then(|| state.transport.take()).flatten();
+        drop(state);
+        if let Some(mut transport) = transport {
+            transport.qp.stop();
+            self.state.lock().transport = Some(transport);
         }
     }
 
