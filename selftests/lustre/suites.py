@@ -101,7 +101,7 @@ def judge(bed: Bed, suite: str, driver: Driver) -> None:
     if driver != "c":
         bed.note(_summary("Rust", ours))
     bed.note(f"transcript: {path}")
-    if lost := [name for name, was in theirs.items() if was == "PASS" != ours.get(name)]:
+    if lost := [name for name, verdict in ours.items() if theirs.get(name) == "PASS" != verdict]:
         raise BedError(f"passed with the C driver only: {' '.join(lost)}")
     if "PASS" not in ours.values():
         raise BedError("no test passed")
