@@ -15,7 +15,7 @@ CASES = {
 # The tests that move data, and those that lose messages or connections. The in-memory back end
 # forgets everything when it is unmounted, which rules out those that restart a server.
 CHOSEN = {
-    "sanity": "0a 1 2 4 17a 24a 27a 34a 34h 36f 39a 43A 44a 56a 74a 77a 77b 77c 77d  "
+    "sanity": "0a 1 2 4 17a 24a 27a 34a 34h 36f 39a 43A 44a 56a 74a 77a 77b 77c 77d "
     "77g 101b 102a 102ha 118a 119a 119b 119c 120a 123aa 127a 150a 155a 155e 215 217 224a 224b "
     "231a 248b 271a 398a",
     "recovery-small": "1 4 5 6 8 9 10b 11 12 13 14 15 16 17a 18a 19a 20a 21a 22 24a 115a 115b "

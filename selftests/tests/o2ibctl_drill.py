@@ -9,10 +9,16 @@ from bed import TRIO, test, wait_for
 from standin import attach
 from strict import Adapter
 
-from ._standin import netem
-
 CROWD = 200
 LIMIT = 15
+
+
+@contextmanager
+def netem(node, rule):
+    """Soft-RoCE fails a queue pair that sends while a qdisc is added, so this only changes one."""
+    node.guest.sh(f"tc qdisc change dev eth0 root netem {rule}")
+    yield
+    node.guest.sh("tc qdisc change dev eth0 root netem delay 0 loss 0")
 
 
 @contextmanager
@@ -56,6 +62,7 @@ def drill(bed):
     node, crowd, patient = (attach(bed, guest) for guest in bed)
     node.load(use_privileged_port=0).up()
     crowd.load(use_srq=0)
+    patient.guest.sh("tc qdisc add dev eth0 root netem")
     # A node that is really frozen closes nothing.
     patient.load(echo_timeout=0).up()
     patient.policy("delay", seconds=0.02)

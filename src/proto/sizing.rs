@@ -61,12 +61,13 @@ pub fn limits(depth: u16, tunables: &Tunables) -> Limits {
     }
 }
 
-/// `wrq_sge` can only widen a write.
+/// `wrq_sge` can only widen a write, and `concurrent_sends` only shorten the send queue.
 pub fn queues(depth: u16, tunables: &Tunables, wrq_sge: u32, adapter: &AdapterLimits) -> Queues {
+    let sends = limits(depth, tunables).sends;
     Queues {
-        send: send_queue(depth, adapter),
+        send: send_queue(depth.min(sends), adapter),
         recv: receives(depth),
-        messages: u32::from(limits(depth, tunables).sends).saturating_add(SPARE_BUFFERS.into()),
+        messages: u32::from(sends).saturating_add(SPARE_BUFFERS.into()),
         width: wrq_sge.max(WIDTH).min(adapter.max_sge),
     }
 }
