@@ -71,7 +71,7 @@ fn fault(kind: Kind, place: Place, remedy: &str) -> Option<Fault> {
     })
 }
 
-/// A peer's least time in the fabric, and its late sends.
+/// A peer's least time in the fabric, and the late sends of both ends.
 #[derive(Clone, Copy)]
 struct Path {
     least: f64,
@@ -81,7 +81,7 @@ struct Path {
 impl Path {
     fn of(peer: &Peer) -> Option<Self> {
         let least = peer.latency_fabric_min_seconds?;
-        let late = peer.late_sends as f64;
+        let late = peer.late_sends as f64 + peer.its_late_sends as f64;
         peer.is_measured().then_some(Self { least, late })
     }
 

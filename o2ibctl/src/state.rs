@@ -70,6 +70,7 @@ pub struct Peer {
     pub latency_fabric_min_seconds: Option<f64>,
     pub latency_fabric_max_seconds: Option<f64>,
     pub late_sends: u64,
+    pub its_late_sends: u64,
     pub latency_peer_seconds: Option<f64>,
     pub latency_age_seconds: Option<f64>,
     pub bytes_sent: u64,

@@ -272,6 +272,7 @@ class Message:
     dst_cookie: int = 0
     status: int = 0
     """Also the cause in a GOODBYE, and the microseconds in an ECHO_REP, whose stamp is `cookie`."""
+    late: int = 0
     sink: Descriptor = Descriptor()
     """In a PULL_REQ, the source."""
     features: int | None = None
@@ -300,7 +301,7 @@ class Message:
             case Type.ECHO_REQ:
                 return struct.pack(self.order + "Q", self.cookie)
             case Type.ECHO_REP:
-                return struct.pack(self.order + "QI", self.cookie, self.status)
+                return struct.pack(self.order + "QIH", self.cookie, self.status, self.late)
             case Type.GOODBYE:
                 return struct.pack(self.order + "I", self.status)
         return b""
@@ -364,6 +365,9 @@ class Message:
             (cookie,), body = struct.unpack_from(order + "Q", body), body[8:]
         if kind in (Type.ECHO_REP, Type.GOODBYE):
             (status,), body = struct.unpack_from(order + "I", body), body[4:]
+        late = 0
+        if kind == Type.ECHO_REP:
+            (late,), body = struct.unpack_from(order + "H", body), body[2:]
         features, values = None, []
         if kind in (Type.CONNACK, Type.NOOP) and body.startswith(TRAILER_TAG):
             (_, features), body = struct.unpack_from(order + _TRAILER, body), body[_TRAILER_SIZE:]
@@ -391,6 +395,7 @@ class Message:
             cookie=cookie,
             dst_cookie=dst_cookie,
             status=status,
+            late=late,
             sink=sink,
             features=features,
             values=tuple(values),

@@ -51,6 +51,9 @@ def silence(bed):
     assert 0 < listing(node, "peers")[0]["rtt_seconds"] < 1
 
     link.echoes = False
+    link.signals.clear()
+    link.send(Type.ECHO_REP, cookie=link.signal(Type.ECHO_REQ).cookie, late=7)
+    wait_for(lambda: listing(node, "peers")[0]["its_late_sends"] == 7, "the count", interval=0)
     assert CAUSES[link.signal(Type.GOODBYE).status] == "peer_frozen"
     entry = journal.expect("peer_frozen", "answered no echo for 0.")
     assert "console" in entry["remedy"]

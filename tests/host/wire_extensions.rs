@@ -39,10 +39,18 @@ fn an_unknown_value_is_skipped_and_a_broken_one_is_refused() {
 #[test]
 fn signals_have_their_codes_and_must_be_whole() {
     let (stamp, held_micros) = (0x0807_0605_0403_0201, 0x0c0b_0a09);
-    let body = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12];
+    let body = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14];
     for (code, len, signal) in [
         (0xe2, 8, Signal::EchoReq { stamp }),
-        (0xe3, 12, Signal::EchoRep { stamp, held_micros }),
+        (
+            0xe3,
+            14,
+            Signal::EchoRep {
+                stamp,
+                held_micros,
+                late: 0x0e0d,
+            },
+        ),
         (0xe4, 4, Signal::Goodbye(0x0403_0201)),
     ] {
         let bytes = message(code, &body[..len]);

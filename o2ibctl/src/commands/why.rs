@@ -45,10 +45,10 @@ fn facts(text: &mut Text, peer: &Peer) {
         fact("round trip", time(peer.rtt_seconds));
         let parts = format!("{here} here, {fabric} in the fabric, {lnet} in its LNet");
         fact("latency", parts);
-        let late = peer.late_sends;
+        let (ours, its) = (peer.late_sends, peer.its_late_sends);
         fact(
             "fabric",
-            format!("{least} to {most} lately; {late} sends late"),
+            format!("{least} to {most} lately; {ours} of our sends late, {its} of its"),
         );
     }
     let (held, depth) = (peer.credits_held, peer.queue_depth);

@@ -58,7 +58,10 @@ fn show_link(item: &mut Record<'_>, link: Option<&Link>) -> Result {
     item.micros("latency_fabric_seconds", latency.fabric)?;
     item.micros("latency_fabric_min_seconds", least)?;
     item.micros("latency_fabric_max_seconds", most)?;
-    item.field("late_sends", latency.late)?;
+    item.fields([
+        ("late_sends", latency.late),
+        ("its_late_sends", latency.its_late),
+    ])?;
     item.micros("latency_peer_seconds", latency.peer)?;
     let age = latency.measured.map(|then| os::now().since(then));
     item.maybe("latency_age_seconds", age)

@@ -130,8 +130,12 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                 self.hear_echo_request(stamp);
                 Ok(Received::Handled)
             }
-            Body::Signal(Signal::EchoRep { stamp, held_micros }) => self
-                .hear_echo(stamp, held_micros, now)
+            Body::Signal(Signal::EchoRep {
+                stamp,
+                held_micros,
+                late,
+            }) => self
+                .hear_echo(stamp, held_micros, late, now)
                 .map(|()| Received::Handled),
             Body::Signal(Signal::Goodbye(cause)) => Ok(Received::Goodbye(cause)),
             Body::Noop(_) => {

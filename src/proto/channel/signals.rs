@@ -51,7 +51,12 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         if let Some(stamp) = self.signals.to_answer {
             let held = self.timing.held(clock.now).0 / 1_000;
             let held_micros = held.try_into().unwrap_or(u32::MAX);
-            let reply = Signal::EchoRep { stamp, held_micros };
+            let late = self.timing.latency().late;
+            let reply = Signal::EchoRep {
+                stamp,
+                held_micros,
+                late,
+            };
             self.send_free(wire, Outgoing::Signal(reply), clock)?;
             self.timing.reported(clock.now);
             self.signals.to_answer = None;
@@ -104,6 +109,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         &mut self,
         stamp: u64,
         held_micros: u32,
+        late: u16,
         now: Instant,
     ) -> Result<(), Violation> {
         let stamp = Instant(stamp);
@@ -112,7 +118,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         }
         self.signals.answered = stamp;
         self.timing
-            .echoed(now.since(stamp), Span::micros(held_micros.into()));
+            .echoed(now.since(stamp), Span::micros(held_micros.into()), late);
         Ok(())
     }
 }

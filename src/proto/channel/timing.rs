@@ -21,8 +21,9 @@ pub struct Latency {
     pub fabric: Option<Span>,
     /// The least and the greatest of those.
     pub fabric_range: Option<(Span, Span)>,
-    /// How many of those were [`LATE`].
+    /// How many of those were [`LATE`], and how many of its own the peer last said were.
     pub late: u16,
+    pub its_late: u16,
     /// What the peer's LNet takes to accept a request.
     pub peer: Option<Span>,
     /// From an ECHO_REQ to its answer.
@@ -39,6 +40,7 @@ impl Latency {
             fabric: self.fabric.max(other.fabric),
             fabric_range: self.fabric_range.max(other.fabric_range),
             late: self.late.max(other.late),
+            its_late: self.its_late.max(other.its_late),
             peer: self.peer.max(other.peer),
             round_trip: self.round_trip.max(other.round_trip),
             measured: self.measured.max(other.measured),
@@ -137,7 +139,8 @@ impl Timing {
     }
 
     /// Echoes are seconds apart, so each counts for much.
-    pub(super) fn echoed(&mut self, round_trip: Span, held: Span) {
+    pub(super) fn echoed(&mut self, round_trip: Span, held: Span, its_late: u16) {
+        self.latency.its_late = its_late;
         blend(&mut self.latency.round_trip, round_trip, 1);
         blend(&mut self.latency.peer, held, 1);
     }

@@ -219,6 +219,7 @@ impl<'a> Reader<'a> {
             Type::EchoRep => Body::Signal(Signal::EchoRep {
                 stamp: self.u64().ok_or(short)?,
                 held_micros: self.u32().ok_or(short)?,
+                late: self.u16().ok_or(short)?,
             }),
             Type::Goodbye => Body::Signal(Signal::Goodbye(self.u32().ok_or(short)?)),
             Type::Immediate => Body::Immediate {

@@ -81,9 +81,14 @@ impl Writer<'_> {
             }
             Body::Noop(trailer) => self.trailer(*trailer),
             Body::Signal(Signal::EchoReq { stamp }) => self.u64(*stamp),
-            Body::Signal(Signal::EchoRep { stamp, held_micros }) => {
+            Body::Signal(Signal::EchoRep {
+                stamp,
+                held_micros,
+                late,
+            }) => {
                 self.u64(*stamp)?;
-                self.u32(*held_micros)
+                self.u32(*held_micros)?;
+                self.u16(*late)
             }
             Body::Signal(Signal::Goodbye(cause)) => self.u32(*cause),
             Body::Immediate { header, .. } => self.slice(header.0),

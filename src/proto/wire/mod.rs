@@ -132,8 +132,13 @@ pub enum Ending {
 pub enum Signal {
     /// The stamp means something only to its sender.
     EchoReq { stamp: u64 },
-    /// With how long the sender's LNet has lately been holding the receiver's messages.
-    EchoRep { stamp: u64, held_micros: u32 },
+    /// With how long the sender's LNet has lately been holding the receiver's messages, and how many
+    /// of its own sends have lately been late.
+    EchoRep {
+        stamp: u64,
+        held_micros: u32,
+        late: u16,
+    },
     /// With the sender's cause, as a place in [`super::reason::CAUSES`].
     Goodbye(u32),
 }

@@ -184,6 +184,7 @@ fn echoes_need_no_credit_and_fit_the_two_spare_buffers() {
         vec![signal(Signal::EchoRep {
             stamp,
             held_micros: 0,
+            late: 0,
         })]
     };
     assert_eq!(answers, [reply(1), reply(2), vec![], vec![]]);
@@ -197,6 +198,7 @@ fn an_echo_must_answer_a_request_and_only_once() {
     let reply = |stamp| Signal::EchoRep {
         stamp,
         held_micros: 0,
+        late: 0,
     };
     let refused = Some(Violation::Unexpected(Type::EchoRep));
     assert_eq!(rig.hear_signal(reply(0)), refused);

@@ -23,6 +23,7 @@ fn with_a_c_peer_each_wait_is_charged_to_its_own_part() {
         fabric: Some(Span::secs(2)),
         fabric_range: Some((Span::secs(2), Span::secs(2))),
         late: 0,
+        its_late: 0,
         peer: Some(Span::secs(4)),
         round_trip: None,
         measured: Some(seconds(3)),

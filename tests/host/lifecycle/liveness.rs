@@ -64,6 +64,7 @@ fn run(scene: Scene, count: usize) -> (Instant, usize, Option<Reason>) {
             let reply = Body::Signal(Signal::EchoRep {
                 stamp,
                 held_micros: 0,
+                late: 0,
             });
             let reply = if scene.behind {
                 Body::Noop(None)
