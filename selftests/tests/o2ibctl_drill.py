@@ -67,6 +67,8 @@ def drill(bed):
     patient.load(echo_timeout=0).up()
     patient.policy("delay", seconds=0.02)
     tool = monitoring.Tool(node.guest)
+    # An emulated guest on a busy host can itself be 25 ms late.
+    node.guest.env["O2IBCTL_SLOW"] = "60ms"
     load = gather(node, crowd)
     wait_for(lambda: len(node.connections()) == CROWD, "the crowd to connect", 200, 1)
 
@@ -83,7 +85,7 @@ def drill(bed):
     for _ in range(8):
         time.sleep(1)
         healthy.append(tool.scrape())
-        assert tool.sick() == {}
+        assert tool.sick() == {}, tool.run("peers -n 5").out
     assert tool.json("status")["peers"] == {"connected": CROWD + 1}
     monitoring.require_alerts(healthy)
 
