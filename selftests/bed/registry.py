@@ -85,6 +85,7 @@ ALSO_ON_DEBUG = [
         "standin_faults.net_deleted_under_load",
         "standin_faults.device_removed",
         "standin_faults.module_reloads",
+        "standin_extensions.eager",
         "peer_misbehave.malformed",
         "peer_misbehave.out_of_turn",
         "strict_teardown.reset_with_live_keys",
