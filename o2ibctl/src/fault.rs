@@ -174,12 +174,16 @@ fn delayed(peer: &Peer, usual: Path, slow: f64) -> Option<Fault> {
 }
 
 fn unstable(peer: &Peer) -> Option<Fault> {
-    recent_loss(peer)?;
+    let place = match recent_loss(peer)? {
+        "peer_frozen" | "credit_timeout" | "answer_timeout" | "protocol_error" => Place::Peer,
+        "local_error" => Place::Here,
+        _ => Place::Fabric,
+    };
     let remedy = peer
         .loss_remedy
         .as_deref()
         .unwrap_or("see both nodes' logs");
-    fault(Kind::Unstable, Place::Fabric, remedy)
+    fault(Kind::Unstable, place, remedy)
 }
 
 /// Gives each peer its fault, if it has one. `slow` is the least delay that counts.

@@ -36,12 +36,20 @@ def small_mtu(node):
     node.guest.sh("ip link set eth0 mtu 9000")
 
 
+@contextmanager
+def frozen(node):
+    """Its adapter goes on acknowledging, but it sends nothing and accepts no connection."""
+    adapter = Adapter(node.guest)
+    with adapter.stuck("create_qp"), adapter.stalled():
+        yield
+
+
 FAULTS = {
     "slow": (lambda node: netem(node, "delay 100ms"), "Ko2iblndPathDegraded"),
     "lossy": (lambda node: netem(node, "loss 20%"), "Ko2iblndPathDegraded"),
     "starved": (starved, "Ko2iblndPeerStalled"),
     "mtu": (small_mtu, "Ko2iblndPeerMtu"),
-    "frozen": (lambda node: Adapter(node.guest).stalled(), "Ko2iblndPeerDown"),
+    "frozen": (frozen, "Ko2iblndPeerDown"),
     "dead": (lambda node: netem(node, "loss 100%"), "Ko2iblndPeerDown"),
 }
 
@@ -99,8 +107,9 @@ def drill(bed):
             assert took < LIMIT
             scrapes = [*healthy, tool.scrape()]
             story = tool.run("status").out + tool.run(f"why {patient.nid}").out
+            story += tool.run("peers -n 3").out
         bed.note(f"{kind}: named after {took:.1f} s")
-        (bed.logs / f"drill-{kind}.txt").write_text(story + tool.run("peers -n 3").out)
+        (bed.logs / f"drill-{kind}.txt").write_text(story)
         monitoring.require_alerts(scrapes, (alert, patient.nid))
         job.poll(stop=True)
         job = visit()

@@ -45,7 +45,12 @@ fn each_fault_is_named_and_placed_and_no_other_peer_is_blamed() {
         ("late_sends=3", "lossy (fabric)"),
         ("its_late_sends=3", "lossy (fabric)"),
         ("late_sends=2 latency_fabric_max_seconds=0.5", "no fault"),
-        (frozen, "unstable (fabric)"),
+        (frozen, "unstable (peer)"),
+        ("loss_cause=local_error loss_seconds=3", "unstable (here)"),
+        (
+            "loss_cause=transport_error loss_seconds=3",
+            "unstable (fabric)",
+        ),
         ("loss_cause=transport_error loss_seconds=61", "no fault"),
         ("oldest_waits_for=credits oldest_seconds=0.5", "no fault"),
         (
