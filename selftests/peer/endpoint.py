@@ -42,7 +42,7 @@ class Refused(Exception):
 
 
 def _queues(hello: Message, features: int | None, receives: int | None) -> tuple[int, int, int]:
-    """The number and size of receive buffers, and the depth of READs, that the protocol promises."""
+    """The receive buffers, their size and the depth of READs that the protocol promises."""
     promised = 2 * hello.depth + (0 if hello.version == V1 else 2)
     size = MAX_EAGER if (features or 0) & Feature.EAGER else MAX_MESSAGE
     reads = READ_DEPTH if (features or 0) & Feature.PULL else 0

@@ -17,7 +17,7 @@ def on_both_fabrics(function):
 
 
 def fault_test(*, always_both=False, **options):
-    """Declare a test that takes module parameters: the fabric's usual receive queue, then the other.
+    """Declare a test that takes module parameters: the usual kind of receive queue, then the other.
 
     The second case runs on request, unless the test is about receive queues.
     """

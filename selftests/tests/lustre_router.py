@@ -33,7 +33,7 @@ def load(guest, kind):
 
 @test(lustre=True, topology=ROUTER, cases=KINDS, timeout=release.TIMEOUT)
 def router(bed, kinds):
-    """Verified traffic passes from one net to another, with extensions only where both have them."""
+    """Verified traffic passes between two nets, with extensions only where both have them."""
     a, middle, c = nodes = parallel(lambda pair: load(*pair), zip(bed, kinds, strict=True))
     gateways = middle.add_net("o2ib", 0), middle.add_net("o2ib1", 1)
     middle.lnetctl("set routing 1")

@@ -104,7 +104,7 @@ def doctor(bed):
 @test(timeout=900, spoils=True, on_request=True)
 def many_peers(bed):
     """With 10,000 peers, traffic goes on while o2ibctl reads, and the host answers within 1 s."""
-    tool = monitoring.Tool(bed[0])
+    monitoring.Tool(bed[0])
     a, b = start(bed)
     exchange(a, b)
     for number in range(MANY):

@@ -42,8 +42,8 @@ impl Site {
     /// A healthy node with `count` peers, the first of which differ as `changes` say.
     pub fn new(count: usize, changes: &[&str]) -> Self {
         let site = Self(TempDir::new().unwrap());
-        let keys: String = pairs(HEALTHY).map(|(key, _)| format!("\t{key}")).collect();
-        let mut table = format!("nid{keys}\n");
+        let keys: Vec<_> = pairs(HEALTHY).map(|(key, _)| key).collect();
+        let mut table = format!("nid\t{}\n", keys.join("\t"));
         for index in 0..count {
             table += &nid(index);
             for (key, usual) in pairs(HEALTHY) {

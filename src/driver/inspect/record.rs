@@ -91,7 +91,11 @@ pub(super) fn list<T>(
     let empty = if items.peek().is_some() { "" } else { " []" };
     writeln!(out, "{name}:{empty}")?;
     let (form, begun) = (Form::Mapping, false);
-    items.try_for_each(|item| show(&mut Record { out, form, begun }, item))
+    // With `try_for_each`, the types of nested iterators make a symbol too long for the kernel.
+    for item in items {
+        show(&mut Record { out, form, begun }, item)?;
+    }
+    Ok(())
 }
 
 /// Lines of values between tabs, under a line of keys. `show` always gives the same keys.
@@ -105,9 +109,11 @@ pub(super) fn table<T>(
         show(&mut Record { out, form, begun }, item)?;
         out.write_str("\n")
     };
-    let mut items = items.peekable();
-    items
-        .peek()
-        .map_or(Ok(()), |first| line(Form::Heading, first))?;
-    items.try_for_each(|item| line(Form::Row, &item))
+    for (index, item) in items.enumerate() {
+        if index == 0 {
+            line(Form::Heading, &item)?;
+        }
+        line(Form::Row, &item)?;
+    }
+    Ok(())
 }
