@@ -9,10 +9,10 @@ use fastrand::Rng;
 use ko2iblnd::base::time::{Instant, Span};
 use ko2iblnd::base::timer_wheel::{TimerId, TimerWheel, TICK};
 use ko2iblnd::proto::channel::{Channel, Limits, Slot};
-use ko2iblnd::proto::handshake::Agreement;
+use ko2iblnd::proto::handshake::{Agreement, Trailers};
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
 use ko2iblnd::proto::table::Table;
-use ko2iblnd::proto::wire::{Features, Version, MAX_FRAGS};
+use ko2iblnd::proto::wire::{Trailer, Version, MAX_FRAGS};
 use rustix::time::{clock_gettime, ClockId};
 use std::hint::black_box;
 use std::num::NonZeroUsize;
@@ -78,8 +78,7 @@ fn idle_channel() -> Channel<Vec<Slot<Item>>> {
         max_frags: MAX_FRAGS,
         local,
         peer,
-        features: Features::NONE,
-        announce: false,
+        trailers: Trailers::None,
     };
     let limits = Limits {
         mark: 4,
@@ -87,7 +86,7 @@ fn idle_channel() -> Channel<Vec<Slot<Item>>> {
         requests: 8,
     };
     let slots = storage(limits.slots(agreement.depth));
-    Channel::new(agreement, limits, slots, Features::NONE, Instant::PAST)
+    Channel::new(agreement, limits, slots, Trailer::default(), Instant::PAST)
 }
 
 /// Takes the next timer that fires, runs `check` on its owner, and sets it at a random distance.
