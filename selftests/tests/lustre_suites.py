@@ -42,6 +42,8 @@ def suite(bed, case):
         }
         # The tests dump stacks on purpose. A crash still ends the run.
         guest.allow("Call Trace:")
+        # A test's title may name the crash that it guards against.
+        guest.allow("DEBUG MARKER: == ")
     server.sh("modprobe -a osd_wbcfs mgs mdt lod mdd osp ofd lustre", timeout=300)
     client.sh("modprobe lustre", timeout=300)
     for node in nodes:
