@@ -41,7 +41,8 @@ def fake_module(
 def checkout(bed: Bed) -> Path:
     """Return a copy of the Makefile and its scripts, with nothing to compile."""
     path = scratch(bed)
-    shutil.copy(TOP / "Makefile", path)
+    for name in "Makefile", "Cargo.toml":
+        shutil.copy(TOP / name, path)
     shutil.copytree(TOP / "scripts", path / "scripts")
     return path
 
