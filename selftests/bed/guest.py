@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from . import adapters, builds, qemu
+from . import adapters, builds, qemu, reports
 from .builds import Driver
 from .channel import TIMEOUT, Channel, Job, Result
 from .kernels import System
@@ -22,13 +22,6 @@ BOOT_TIMEOUT = 600
 MTU = 9000
 RESET = f". {shlex.quote(str(TOP / 'selftests/bed/guest/reset.sh'))}"
 FABRIC_MODULES = {"rxe": "rdma_rxe", "siw": "siw"}
-
-KERNEL_REPORT = re.compile(
-    r"WARNING:|\bBUG:|kernel BUG|Oops|Kernel panic|KASAN|UBSAN|LBUG|ASSERTION\(|"
-    r"general protection fault|blocked for more than|detected stalls?|cut here|Call Trace:|"
-    r"rust_kernel: panicked|list_(add|del) corruption|new suspected memory leak|"
-    r"turning off the locking correctness validator|unregister_netdevice: waiting"
-)
 
 
 @dataclass(frozen=True)
@@ -166,19 +159,7 @@ class Guest:
 
     def reports(self) -> list[str]:
         """Return the first line of each kernel report in this test that is not excused."""
-        found = []
-        excused = False
-        for line in self.dmesg().splitlines():
-            if not KERNEL_REPORT.search(line) or "cut here" in line:
-                continue
-            if any(re.search(pattern, line) for pattern in self._allowed):
-                excused = True
-            elif "Call Trace:" not in line:
-                found.append(line)
-                excused = True
-            elif not excused:
-                found.append(line)
-        return found
+        return reports.first_lines(self.dmesg(), self._allowed)
 
     def next_test(self) -> None:
         """Forget the log and the excuses of the test that has ended."""

@@ -36,7 +36,10 @@ class Test:
         """Return what each guest runs, or raise Skip."""
         if not self.topology.wiring and not self.lustre:
             return []
-        systems = [kernels.system(lustre=self.lustre, only=self.kernel)] * len(self.topology.wiring)
+        only = self.kernel
+        if self.lustre and only == "plain" and set(kernels.lustre_trees()) == {"debug"}:
+            only = None  # Slow is better than skipped.
+        systems = [kernels.system(lustre=self.lustre, only=only)] * len(self.topology.wiring)
         if self.foreign_peer:
             systems[-1] = kernels.foreign_peer()
         module = FABRIC_MODULES[self.fabric]

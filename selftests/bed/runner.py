@@ -10,10 +10,11 @@ from pathlib import Path
 
 from . import adapters, builds, qemu
 from .cluster import Bed, log_directory
-from .guest import FABRIC_MODULES, KERNEL_REPORT, Guest, Hardware
+from .guest import FABRIC_MODULES, Guest, Hardware
 from .kernels import System
 from .ktap import Outcome, Report
 from .registry import Test
+from .reports import KERNEL_REPORT, lustres_locking
 from .util import BedError, Skip, Timeout, parallel, say, setting
 
 CONSOLE_LINES = 40
@@ -193,8 +194,11 @@ class Runner:
             outcome = _attempt(test, self._prepare(test, systems))
         except BedError as error:
             outcome = Outcome(test.name, _verdict(self._bed, error) if self._bed else str(error))
+        unchecked = [guest.name for guest in self._bed or () if lustres_locking(guest.dmesg())]
+        for name in unchecked:
+            self._report.note(f"lockdep reported Lustre's own locking in {name}, and was then off")
         self._report.add(outcome)
-        if outcome.problem or test.spoils:
+        if outcome.problem or test.spoils or unchecked:
             self._discard()
         for guest in self._bed or ():
             guest.next_test()

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """The test bed itself: what the other tests take for granted."""
 
-from bed import BOND, RAILS, ROUTER, Timeout, test, wait_for
+from bed import BOND, NO_GUESTS, RAILS, ROUTER, Timeout, reports, test, wait_for
 
 
 def reaches(guest, address):
@@ -34,6 +34,23 @@ def kernel_reports_are_noticed(bed):
     a.wait_log("made up")
     assert len(a.reports()) == 1
     a.allow("made up by this test")
+
+
+@test(topology=NO_GUESTS)
+def only_lustres_locking_is_excused(_bed):
+    """A report of lockdep's counts unless Lustre is in it, and our driver is not."""
+    head = "WARNING: possible circular locking dependency detected"
+    lnet, theirs = " lnet_notify+0x8a/0x200 [lnet]", " kiblnd_shutdown+0x9/0xe9 [ko2iblnd]"
+    ours, core = " _RNvCs1_8ko2iblnd4stop+0x1/0x2 [ko2iblnd]", " rdma_destroy_id+0x16/0x30"
+    for frames, found in (
+        ((lnet, core), []),
+        ((theirs,), []),
+        ((lnet, ours), [head]),
+        ((core,), [head]),
+    ):
+        log = "\n".join((head, "Call Trace:", " <TASK>", *frames, " </TASK>"))
+        assert reports.first_lines(log, ()) == found
+        assert reports.first_lines(f"{log}\nBUG: KASAN", ()) == [*found, "BUG: KASAN"]
 
 
 @test(topology=RAILS)

@@ -10,8 +10,6 @@ from lustre import Node, filesystem
 WRITER = Path(__file__).with_name("writer.py")
 TIMEOUTS = "timeout=20 bulk_timeout=20"
 """Seconds. Short, so that Lustre soon repeats an RPC that a fault has lost."""
-LOCKDEP = "WARNING: (?:possible [a-zA-Z >-]*lock|inconsistent lock state|bad unlock balance)"
-"""Lustre's own locking draws one of these, after which lockdep is off in that guest."""
 
 
 class Files:
@@ -20,8 +18,6 @@ class Files:
     def __init__(self, client: Node, server: Node, seed: int) -> None:
         self._client, self._server = client, server
         self._logs = {node.guest: node.guest.mark() for node in (client, server)}
-        for guest in self._logs:
-            guest.allow(LOCKDEP)
         filesystem.serve(server)
         filesystem.mount(client, server)
         for node in (client, server):
@@ -37,9 +33,6 @@ class Files:
         logs = "".join(guest.dmesg(mark) for guest, mark in self._logs.items())
         if wrong := self._outcomes("wrong") + re.findall("(?i).*bad.*checksum.*", logs):
             raise BedError("the file system had wrong data:\n" + "\n".join(wrong))
-        for report in re.findall(f"{LOCKDEP}.*?</TASK>", logs, re.S):
-            if "[ko2iblnd]" in report:
-                raise BedError(f"lockdep names the driver:\n{report}")
         # Lustre hides every fault from the application, unless the server gives up on the client.
         if (failed := self._outcomes("failed")) and "evicted" not in logs:
             raise BedError(f"I/O failed without an eviction: {failed[0]}")
