@@ -93,7 +93,7 @@ static bool allocate_pages(struct standin_buffer *b)
 			get_page(b->pages[0]);
 			continue;
 		}
-		b->pages[i] = alloc_page(GFP_NOFS | (unchecked ? __GFP_ZERO : 0));
+		b->pages[i] = alloc_page(STANDIN_GFP | (unchecked ? __GFP_ZERO : 0));
 		if (!b->pages[i])
 			return false;
 	}
@@ -127,7 +127,7 @@ static void describe(struct standin_buffer *b)
 
 struct standin_buffer *standin_buffer_new(u64 shape, u32 len, bool sink)
 {
-	struct standin_buffer *b = kzalloc(sizeof(*b), GFP_NOFS);
+	struct standin_buffer *b = kzalloc(sizeof(*b), STANDIN_GFP);
 	struct cursor c = {};
 	size_t end = 0;
 
@@ -143,8 +143,9 @@ struct standin_buffer *standin_buffer_new(u64 shape, u32 len, bool sink)
 		end = c.pos + c.len;
 	b->margin = shape & SHAPE_HUGE ? HUGE_MARGIN : 0;
 	b->npages = DIV_ROUND_UP(end, PAGE_SIZE) + !!b->margin;
-	b->pages = kvcalloc(b->npages, sizeof(*b->pages), GFP_KERNEL);
-	b->vec = kvmalloc_array(b->fragments + 2 * b->margin, sizeof(*b->vec), GFP_KERNEL);
+	b->pages = kvcalloc(b->npages, sizeof(*b->pages), GFP_KERNEL | __GFP_MEMALLOC);
+	b->vec = kvmalloc_array(b->fragments + 2 * b->margin, sizeof(*b->vec),
+				GFP_KERNEL | __GFP_MEMALLOC);
 	if (!b->pages || !b->vec || !allocate_pages(b)) {
 		buffer_free(b);
 		return NULL;

@@ -41,7 +41,7 @@ static struct standin_msg *lookup(const struct o2ib_msg *handle)
 
 struct standin_msg *standin_msg_new(struct o2ib_ni *ni, u64 peer, u32 type)
 {
-	struct standin_msg *msg = kzalloc(sizeof(*msg), GFP_NOFS | __GFP_NOFAIL);
+	struct standin_msg *msg = kzalloc(sizeof(*msg), STANDIN_GFP | __GFP_NOFAIL);
 
 	kref_get(&ni->ref);
 	msg->ni = ni;
@@ -61,7 +61,7 @@ struct o2ib_msg *standin_msg_lend(struct standin_msg *msg)
 	atomic_inc(&msg->ni->owed);
 	standin_count(COUNT_OWED, 1);
 	WARN_ON(xa_alloc_cyclic(&lent, &msg->id, msg, xa_limit_31b, &next_id,
-				GFP_NOFS | __GFP_NOFAIL) < 0);
+				STANDIN_GFP | __GFP_NOFAIL) < 0);
 	return (struct o2ib_msg *)((unsigned long)msg->id << ID_SHIFT);
 }
 

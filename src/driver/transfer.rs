@@ -8,7 +8,8 @@ use crate::base::frags::RemoteKey;
 use crate::base::time::Instant;
 use crate::lnet::log::log;
 use crate::lnet::{Msg, Ni};
-use crate::os::{alloc, Counted, Gauge, Node, PageOwner, Result};
+use crate::os::alloc::{self, Reclaim};
+use crate::os::{Counted, Gauge, Node, PageOwner, Result};
 use crate::proto::channel::Request;
 use crate::proto::conn::Tx;
 use crate::proto::outcome::{Failure, Outcome};
@@ -19,20 +20,20 @@ use crate::rdma::{Access, Direction, Initiator, Region, Remote, Revoked, Target,
 
 pub(super) static TRANSFERS: Gauge = Gauge::new();
 
-/// While there are more transfers than this, the node is a busy server or router, and waits for memory
-/// like any other user. Each needs at most 17 KiB.
+/// While there are more transfers than this, the node is a busy server or router, and the next fails
+/// if reclaim finds no memory. Each needs at most 17 KiB.
 const RESERVED_TRANSFERS: usize = 512;
 /// The same for a payload of over 12 KiB, which may need 40.
 const RESERVED_LARGE_TRANSFERS: usize = 128;
-const LARGE: usize = 12 << 10;
+const LARGE: u32 = 12 << 10;
 
-/// Runs `work`, which allocates for one message, such that it succeeds even if all memory is dirty:
-/// sending the message is then what frees some.
-fn for_writeback<R>(work: impl FnOnce() -> R) -> R {
-    if TRANSFERS.get() > RESERVED_TRANSFERS {
-        return work();
+/// Whether one more message may allocate, if up to `reserved` of them can draw on the kernel's
+/// reserves. They need to if all memory is dirty: sending them is then what frees some.
+fn admit(reserved: usize) -> Result {
+    if TRANSFERS.get() > reserved {
+        alloc::check_free(Reclaim::WhileItHelps)?;
     }
-    alloc::with_reserves(work)
+    Ok(())
 }
 
 /// It ends in [`Transfer::finish`]. The methods that take a [`Pools`] may sleep.
@@ -87,7 +88,7 @@ pub(super) fn finalize(
 ) {
     if outcome.is_err_and(|failure| describe(header, routed, &msg).fails_with_reply(failure)) {
         // It may have its reply already, and LNet may refuse one.
-        let _ = for_writeback(|| msg.expect_reply(ni));
+        let _ = alloc::with_reserves(|| msg.expect_reply(ni));
     }
     msg.finalize(ni, outcome);
 }
@@ -99,7 +100,10 @@ impl Transfer {
         routed: bool,
         msg: Msg,
     ) -> core::result::Result<Node<Self>, Msg> {
-        let empty = for_writeback(|| {
+        if admit(RESERVED_TRANSFERS).is_err() {
+            return Err(msg);
+        }
+        let empty = alloc::with_reserves(|| {
             Node::with(|| Self {
                 header,
                 routed,
@@ -139,11 +143,17 @@ impl Transfer {
             || matches!(send.header.kind(), Some(LnetType::Put | LnetType::Reply));
         let len = if carries_data { send.len } else { 0 };
         self.request = (request, len);
+        let large = request == Request::Immediate && len > LARGE;
+        admit(if large {
+            RESERVED_LARGE_TRANSFERS
+        } else {
+            RESERVED_TRANSFERS
+        })
+        .map_err(Failure::blameless)?;
         match request {
             Request::Immediate if len > 0 => self.copy_payload(pools),
-            Request::Get => {
-                for_writeback(|| msg.expect_reply(ni)).and_then(|()| self.register_sink(pools))
-            }
+            Request::Get => alloc::with_reserves(|| msg.expect_reply(ni))
+                .and_then(|()| self.register_sink(pools)),
             Request::Pull => {
                 if !self.register_source(pools) {
                     self.request.0 = Request::Put;
@@ -158,11 +168,7 @@ impl Transfer {
     fn copy_payload(&mut self, pools: &Pools) -> Result {
         let pages = self.msg.as_ref().ok_or(Errno::EINVAL)?.pages();
         let len = pages.len() as usize;
-        let mut buffer = if len > LARGE && TRANSFERS.get() > RESERVED_LARGE_TRANSFERS {
-            pools.buffer(len)?
-        } else {
-            for_writeback(|| pools.buffer(len))?
-        };
+        let mut buffer = alloc::with_reserves(|| pools.buffer(len))?;
         buffer.fill(len, |at, part| pages.read(at, part))?;
         self.data = TxData::Payload(buffer);
         Ok(())
@@ -177,21 +183,20 @@ impl Transfer {
     /// Lets the peer write the message's pages.
     pub(super) fn register_sink(&mut self, pools: &Pools) -> Result {
         let seamless = self.is_seamless();
-        let region = pools.region(seamless)?;
-        let register = || self.register(pools, region, Access::RemoteWrite, seamless);
-        // Bounce pages are too much for the reserves.
-        if seamless {
-            for_writeback(register)
-        } else {
-            register()
+        if !seamless {
+            // Bounce pages are too much for the reserves alone.
+            alloc::check_free(Reclaim::WhileItHelps)?;
         }
+        let region = pools.region(seamless)?;
+        self.register(pools, region, Access::RemoteWrite, seamless)
     }
 
     /// Lets the peer read the message's pages, if that needs no copy and no new region.
     fn register_source(&mut self, pools: &Pools) -> bool {
         let region = self.is_seamless().then(|| pools.spare_region()).flatten();
         region.is_some_and(|region| {
-            for_writeback(|| self.register(pools, region, Access::RemoteRead, true)).is_ok()
+            self.register(pools, region, Access::RemoteRead, true)
+                .is_ok()
         })
     }
 
@@ -203,12 +208,12 @@ impl Transfer {
         seamless: bool,
     ) -> Result {
         let msg = self.msg.take().ok_or(Errno::EINVAL)?;
-        let target =
-            Target::new(region, msg, access, seamless).map_err(|(region, msg, errno)| {
-                pools.keep_region(region);
-                self.msg = Some(msg);
-                errno
-            })?;
+        let target = || Target::new(region, msg, access, seamless);
+        let target = alloc::with_reserves(target).map_err(|(region, msg, errno)| {
+            pools.keep_region(region);
+            self.msg = Some(msg);
+            errno
+        })?;
         self.data = TxData::Target(target);
         Ok(())
     }
@@ -223,6 +228,7 @@ impl Transfer {
         memory: &Descriptor<'_>,
         width: u32,
     ) -> Result {
+        admit(RESERVED_TRANSFERS)?;
         let (attrs, reads) = (&pools.pd.device().attrs, direction == Direction::Read);
         let remote = Remote {
             key: memory.key,
@@ -237,14 +243,14 @@ impl Transfer {
         if reads && attrs.iwarp {
             self.register_sink(pools)?;
             return match &mut self.data {
-                TxData::Target(target) => for_writeback(|| target.read_from(remote)),
+                TxData::Target(target) => alloc::with_reserves(|| target.read_from(remote)),
                 _ => Err(Errno::EINVAL),
             };
         }
         let msg = self.msg.take().ok_or(Errno::EINVAL)?;
         let spare = || pools.spare_region();
         let initiator = || Initiator::new(&pools.pd, msg, len, direction, remote, spare);
-        let initiator = for_writeback(initiator).map_err(|(msg, errno)| {
+        let initiator = alloc::with_reserves(initiator).map_err(|(msg, errno)| {
             self.msg = Some(msg);
             errno
         })?;

@@ -162,3 +162,30 @@ pub(crate) fn with_reserves<R>(work: impl FnOnce() -> R) -> R {
     unsafe { c::o2ib_memalloc_noreclaim_restore(saved) };
     result
 }
+
+/// How hard reclaim is tried.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reclaim {
+    /// For what can be done without.
+    Once,
+    WhileItHelps,
+}
+
+/// Fails if reclaim finds no page. An ordinary allocation would wait instead: for ever, if only this
+/// thread can finish the writes that free some.
+pub(crate) fn check_free(reclaim: Reclaim) -> Result {
+    // SAFETY: It has no preconditions beyond the context.
+    let page = unsafe { c::o2ib_get_free_page(reclaim == Reclaim::WhileItHelps) };
+    if page == 0 {
+        return Err(Errno::ENOMEM);
+    }
+    // SAFETY: It is the page that we have just been given.
+    unsafe { c::o2ib_free_page(page) };
+    Ok(())
+}
+
+/// Runs `work`, which allocates a few pages at most, if [`check_free`] allows. Neither waits for long.
+pub(crate) fn unless_exhausted<R>(reclaim: Reclaim, work: impl FnOnce() -> Result<R>) -> Result<R> {
+    check_free(reclaim)?;
+    with_reserves(work)
+}

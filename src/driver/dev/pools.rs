@@ -6,7 +6,7 @@
 
 use super::idle::{Age, Idle};
 use crate::base::errno::Errno;
-use crate::os::alloc::{self, NumaNode, Slice};
+use crate::os::alloc::{self, NumaNode, Reclaim, Slice};
 use crate::os::{new_spinlock, params, pin_data, pin_init, Arc, Result, SpinLock};
 use crate::proto::wire::{MAX_EAGER, MAX_HEAD, MAX_MESSAGE, MAX_PAYLOAD};
 use crate::rdma::{Buffer, Pd, Region, ToDevice, BUFFER_SIZE, HEAD_SIZE, MAX_CHAIN};
@@ -80,9 +80,16 @@ impl Pools {
             .inspect_err(|_| self.floor.store(had, Relaxed))
     }
 
+    fn new_region(&self, gaps: bool) -> Result<Region> {
+        alloc::unless_exhausted(Reclaim::WhileItHelps, || {
+            Region::new(&self.pd, MAX_PAYLOAD, gaps)
+        })
+    }
+
     fn make_regions(&self, count: usize) -> Result {
         (0..count).try_for_each(|_| {
-            Region::new(&self.pd, MAX_PAYLOAD, false).map(|region| self.keep_region(region))
+            self.new_region(false)
+                .map(|region| self.keep_region(region))
         })
     }
 
@@ -105,7 +112,7 @@ impl Pools {
     pub(crate) fn region(&self, seamless: bool) -> Result<Region> {
         let gaps = !seamless && params::use_fastreg_gaps() == 1 && self.pd.device().attrs.gaps;
         let idle = self.regions_of(gaps).lock().pop();
-        idle.map_or_else(|| Region::new(&self.pd, MAX_PAYLOAD, gaps), Ok)
+        idle.map_or_else(|| self.new_region(gaps), Ok)
     }
 
     /// A region for a transfer that can do without, so writeback never waits for one to be made.

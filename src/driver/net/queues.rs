@@ -112,7 +112,7 @@ impl Polling {
         } else if let Some(item) = bell.turn.rest(item) {
             bell.run_queue.push(item);
         }
-        // Memory may be slow to come, so the others go on meanwhile. What fails is tried again.
+        // That takes a while, so the others go on meanwhile. What fails is tried again.
         if let Some((srq, pass)) = low {
             bell.run_queue.hand_over();
             let _ = srq.follow_load();
