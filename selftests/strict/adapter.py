@@ -48,7 +48,11 @@ class State:
     waiting: dict[str, int]
     """Calls that are being delayed now."""
     registrations: int
+    gap_maps: int
+    """Uses of a region that allows gaps."""
     invalidations: int
+    fenced_sends: int
+    """SENDs posted right behind a signalled invalidation, at which hfi1 holds the queue."""
     writes: int
     unsignalled_writes: int
     peak_write_bytes: int

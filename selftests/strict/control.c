@@ -17,7 +17,9 @@ struct command {
 
 static const char *const count_names[COUNT_COUNT] = {
 	[COUNT_REGISTRATIONS] = "registrations",
+	[COUNT_GAP_MAPS] = "gap_maps",
 	[COUNT_INVALIDATIONS] = "invalidations",
+	[COUNT_FENCED_SENDS] = "fenced_sends",
 	[COUNT_WRITES] = "writes",
 	[COUNT_UNSIGNALLED_WRITES] = "unsignalled_writes",
 	[COUNT_PEAK_WRITE_BYTES] = "peak_write_bytes",

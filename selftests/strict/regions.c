@@ -105,9 +105,10 @@ static int map_mr_sg(struct ib_mr *ibmr, struct scatterlist *list, int count, un
 	ibmr->type = IB_MR_TYPE_MEM_REG;
 	mr->nbuf = 0;
 	strict_dma_expose(sg_dma_address(list), mr->elem.index);
-	if (!mr->page_mask)
-		return add_with_gaps(mr, list, count, skip ? xchg(skip, 0) : 0);
-	return ib_sg_to_pages(ibmr, list, count, skip, add_page);
+	if (mr->page_mask)
+		return ib_sg_to_pages(ibmr, list, count, skip, add_page);
+	strict_count(ibmr->device, COUNT_GAP_MAPS);
+	return add_with_gaps(mr, list, count, skip ? xchg(skip, 0) : 0);
 }
 
 void strict_regions_ops(struct ib_device_ops *ops)

@@ -20,6 +20,9 @@ static void occupy(struct strict_qp *qp, const struct ib_send_wr *wr)
 		strict_count(device, COUNT_REGISTRATIONS);
 	if (wr->opcode == IB_WR_LOCAL_INV)
 		strict_count(device, COUNT_INVALIDATIONS);
+	if (wr->opcode == IB_WR_LOCAL_INV && slot->signalled && wr->next &&
+	    wr->next->opcode == IB_WR_SEND)
+		strict_count(device, COUNT_FENCED_SENDS);
 	if (wr->opcode != IB_WR_RDMA_WRITE)
 		return;
 

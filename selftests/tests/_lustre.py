@@ -4,6 +4,12 @@
 from bed import Skip
 from lustre import Node
 
+PROMPT_ROUTER = (
+    "tiny_router_buffers=512 small_router_buffers=4096 large_router_buffers=256 "
+    "alive_router_check_interval=3 router_ping_timeout=20"
+)
+"""LNet's options for the fewest buffers. A router starts to forward after the sum of the times."""
+
 
 def on_rhel_8(guest):
     return guest.system.kernel.release.startswith("4.18")

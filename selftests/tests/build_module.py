@@ -11,6 +11,8 @@ import standin
 from bed import Skip, host, test, wait_for
 from install import put, scratch
 
+from ._standin import TRACING
+
 NEIGHBOUR = """//! Another Rust module.
 kernel::macros::module! { type: Neighbour, name: "neighbour", description: "", license: "GPL", }
 struct Neighbour;
@@ -84,6 +86,21 @@ def portable_build_loads_beside_other_rust(bed):
     a, b = standin.start(bed)
     a.put(b.nid, 1 << 20).check()
     b.put(a.nid, 1 << 20).check()
+
+
+@test()
+def unload_waits_for_senders(bed):
+    """LNet does not pin the module for a send, so unloading waits for every preempted task."""
+    guest = bed[0]
+    if "CONFIG_TASKS_RCU=y" not in (guest.system.kernel.build / ".config").read_text():
+        raise Skip("this kernel preempts no task, and its own unloading waits for the running ones")
+    guest.load()
+    guest.write(f"{TRACING}/kprobe_events", "p:unload/waits synchronize_rcu_tasks\n")
+    guest.write(f"{TRACING}/events/unload/enable", "1")
+    guest.sh("rmmod ko2iblnd")
+    assert " rmmod-" in guest.read(f"{TRACING}/trace")
+    guest.write(f"{TRACING}/events/unload/enable", "0")
+    guest.write(f"{TRACING}/kprobe_events", "")
 
 
 def load_edited(guest, name, old, new):

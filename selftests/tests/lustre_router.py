@@ -4,11 +4,10 @@
 from bed import ROUTER, Skip, parallel, release, test
 from lustre import Node, Session, both_ways
 
+from ._lustre import PROMPT_ROUTER
+
 KIB = 1 << 10
 MIB = 1 << 20
-FEWEST_ROUTER_BUFFERS = "tiny_router_buffers=512 small_router_buffers=4096 large_router_buffers=256"
-# A router starts to forward after the sum of these.
-PROMPT_ROUTER = "alive_router_check_interval=3 router_ping_timeout=20"
 KINDS = {
     "in-the-middle": ("c", "rust", "c"),
     "at-the-ends": ("rust", "c", "rust"),
@@ -20,14 +19,13 @@ KINDS = {
 
 def load(guest, kind):
     node = Node(guest, "c" if kind == "c" else "rust")
-    options = f"{FEWEST_ROUTER_BUFFERS} {PROMPT_ROUTER}"
     if kind == "release":
         if not guest.system.lustre_version.startswith("2.17.0"):
             raise Skip(f"{release.NAME} is tested with Lustre 2.17.0 only")
         module = release.module(guest.system.kernel, guest.lustre)
-        node.options(lnet=options)
+        node.options(lnet=PROMPT_ROUTER)
         guest.sh(f"modprobe -a lnet rdma_cm && insmod {module}")
-    node.load("features=255" if kind == "rust" else "", lnet=options)
+    node.load("features=255" if kind == "rust" else "", lnet=PROMPT_ROUTER)
     return node
 
 

@@ -6,6 +6,9 @@ import re
 from bed import test, wait_for
 from lustre import Flow, Node, Session, start, verify
 from lustre.network import add_dummy
+from peer import start_peer
+
+from ._lustre import PROMPT_ROUTER
 
 RUST_AND_C = ("rust", "c")
 MTU = 4096
@@ -78,6 +81,40 @@ def debug_log(bed):
 
 
 @test(lustre=True)
+def console_is_spared(bed):
+    """With neterror on the console, as sites set it, a hundred refusals still take a few lines."""
+    (a,) = start([bed[0]], ["rust"])
+    a.lctl("set_param debug=+neterror printk=+neterror")
+    peer = start_peer(bed, bed[1], bed[0])
+    for _ in range(100):
+        peer.refusal(b"")
+    assert sum(entry["count"] for entry in a.state("history")["history"]) == 100
+    assert 1 < a.guest.dmesg().count("bad magic") < 25
+
+
+@test(lustre=True)
+def large_nid_beyond_a_router(bed):
+    """A message for an IPv6 NID, which the wire cannot carry, fails, and the log says why."""
+    a, b = start(bed, ("rust", "rust"), lnet=f"avoid_asym_router_failure=0 {PROMPT_ROUTER}")
+    a.needs("2.17", "routes to IPv6 NIDs")
+    b.lnetctl("set routing 1")
+    a.lnetctl(f"route add --net tcp --gateway {b.nid}")
+    a.ping(b.nid)
+    refusal = "to fd00::1@tcp: the o2ib protocol carries only IPv4 NIDs"
+
+    def refused():
+        assert not a.reaches("fd00::1@tcp", timeout=2)
+        return refusal in a.guest.dmesg()
+
+    wait_for(refused, "the route to be used", 30, 1)
+    for _ in range(10):
+        refused()
+    assert a.guest.dmesg().count(refusal) < 8
+    assert not b.counters().routed + b.counters().dropped
+    a.ping(b.nid)
+
+
+@test(lustre=True)
 def drop_rules(bed):
     """A rule's health error fails the send, and LNet counts it against the side named."""
     a, b = start(bed, RUST_AND_C)
@@ -117,6 +154,7 @@ def fail_loc_short_map(bed):
 @test(lustre=True)
 def failed_add_names_its_cause(bed):
     """Each missing piece is named, and the same command works once it is there."""
+    bed[0].use_soft_roce()  # For the squatter.
     a = Node(bed[0], "rust")
     guest = a.guest
     a.load()

@@ -7,8 +7,8 @@ from bed import test, wait_for
 from standin import MIB, Shape, start
 from strict import Adapter, on_profiles
 
-from ._standin import causes, netem
-from ._strict import GATHER_ENTRIES
+from ._standin import SMP, causes, netem
+from ._strict import GATHER_ENTRIES, PROMPT
 
 HOLES = Shape(offset=100, fragment=3000, holes=True)
 
@@ -58,7 +58,47 @@ def gap_regions(bed):
     a, b = start(bed, use_fastreg_gaps=1)
     sink = Shape(offset=100, fragment=3000, holes=True, gpu=True)
     a.get(b.nid, 70_000, local=sink).check()
+    # They are slower, so no other sink gets one.
+    a.get(b.nid, 70_000, count=8, depth=4).check()
+    b.put(a.nid, 70_000, count=8, depth=4).check()
+    assert Adapter(bed[0]).state().gap_maps == 1
     a.run(b.nid, "mix", MIB // 4, count=40, depth=8).check()
+
+
+@test(adapter="mlx5", **SMP)
+def bulk_is_shared(bed):
+    """While one scheduler readies a single large sink, another serves the same connection."""
+    a, b = start(bed, use_fastreg_gaps=1)
+    b.reach(a.nid)
+    adapter = Adapter(bed[0])
+    puts = a.counters().puts
+    # The first sink with holes has to make its region.
+    with adapter.stuck("alloc_mr"):
+        bulk = b.send(a.nid, "put", MIB // 2, remote=Shape(fragment=4000, holes=True))
+        adapter.wait(lambda state: state.waiting["alloc_mr"], "a stuck call")
+        b.put(a.nid, 1, ack=False).check()
+        wait_for(lambda: a.counters().puts > puts, "the small PUT", PROMPT)
+    bulk.wait().check()
+
+
+@test(adapter="hfi1")
+def invalidations_hold_up_no_send(bed):
+    """The completion that an invalidation needs is asked of a SEND behind it, if there is one."""
+    # As with a C peer, each node invalidates its own keys.
+    a, b = start(bed, features=0, direct_get=1)
+    a.reach(b.nid)
+    # The SENDs that wait for credit leave as the answers come.
+    a.get(b.nid, 8192, count=200, depth=32, greedy=True).check()
+    state = Adapter(bed[0]).state()
+    assert (state.invalidations, state.fenced_sends) == (200, 0)
+
+
+@test(adapter="hfi1")
+def scattered_source_is_one_write(bed):
+    """A MiB of scattered pages leaves in one write. Omni-Path's TID RDMA needs 256 KiB."""
+    a, b = start(bed)
+    a.put(b.nid, MIB, local=Shape(unchecked=True), remote=Shape(unchecked=True)).check()
+    assert Adapter(bed[0]).state().writes == 1
 
 
 @test(adapter="mlx5")
