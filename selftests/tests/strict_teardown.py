@@ -2,6 +2,7 @@
 """Teardown ends whatever a verb answers, and frees nothing that the adapter can still reach."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from bed import RAILS, parallel, test, wait_for
@@ -162,6 +163,30 @@ def queue_pair_that_will_not_stop(bed):
     assert adapter.state().running_qps == 1
     b.release()
     adapter.unplug(timeout=PROMPT)
+
+
+@test(adapter="bnxt_re", **PINNING)
+def net_goes_though_a_queue_pair_runs(bed):
+    """A net can be deleted around a queue pair that never stops, once that can reach no page."""
+    a, b = leaky_pair(bed)
+    adapter = Adapter(bed[0])
+    job = held_gets(a, b)
+    with ThreadPoolExecutor() as pool:
+        with adapter.stalled():
+            b.send(a.nid, "get", 65536)
+            adapter.wait(lambda state: state.writes, "a write")
+            for verb in "modify_qp", "destroy_qp":
+                adapter.fail(verb)
+            a.disconnect()
+            deletion = pool.submit(a.down)
+            # The write's pages are the adapter's until it has carried that out.
+            assert not job.poll(4).outcomes
+        assert deletion.result() < 4 + PROMPT
+    assert adapter.state().running_qps == 1
+    assert not a.counters().owed
+    assert job.wait(PROMPT).failed == 4
+    b.release()
+    leave(a, adapter)
 
 
 @test(adapter="qedr", cases={"at_once": 0, "after_a_pause": 1}, **TEARDOWN)

@@ -106,6 +106,14 @@ impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
         self.posted.checked_sub(1)
     }
 
+    /// The operations that have not been retired, in no order.
+    pub fn iter<'a>(&'a self) -> impl Iterator<Item = &'a T>
+    where
+        T: 'a,
+    {
+        self.slots.iter().flatten()
+    }
+
     /// The oldest operation, if it has completed.
     pub fn retire(&mut self) -> Option<T> {
         if self.retired >= self.done {

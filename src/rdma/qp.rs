@@ -344,6 +344,11 @@ impl<H: Owner> Qp<H> {
         unsafe { self.sends.abandon() }
     }
 
+    /// Whether [`Qp::give_up`] would cost a message its pages.
+    pub(crate) fn holds_pages(&self) -> bool {
+        self.sends.holds_pages()
+    }
+
     /// Leaves one that will not [`Qp::halt`] to the adapter, with all that it can reach. Its domain
     /// is then sealed and lost.
     pub(crate) fn give_up(&mut self) {

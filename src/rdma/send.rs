@@ -396,6 +396,12 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         self.ring.is_done()
     }
 
+    /// Whether an operation has a message's own pages, and not just a copy.
+    pub(super) fn holds_pages(&self) -> bool {
+        let mut lent = self.ring.iter().map(|operation| &operation.data);
+        lent.any(|data| matches!(data, TxData::Initiator(_) | TxData::Target(_)))
+    }
+
     /// Whether nothing more will complete, well or badly, if `latest` was the last to.
     pub(super) fn ends_with(&self, latest: Option<u64>) -> bool {
         latest >= self.ring.last_posted()

@@ -257,7 +257,13 @@ impl Conn {
             if refusals == PATIENCE {
                 log!(Error, "{local}: the RDMA device will not stop the queue pair to {peer}, so its messages cannot end; reset the adapter");
             }
-            if refusals < PATIENCE || !(pd.device().is_leaving() || self.net.is_closing()) {
+            let cannot_wait = pd.device().is_leaving() || self.net.is_closing();
+            // LNet finishes deleting a net only once it has every message back.
+            let mut frees_net = || {
+                let deleting = !self.net.ni.is_active();
+                deleting && !qp.holds_pages() && remains.as_mut().map_or(true, Self::fence)
+            };
+            if refusals < PATIENCE || !(cannot_wait || frees_net()) {
                 return false;
             }
             qp.give_up();
@@ -271,11 +277,7 @@ impl Conn {
                 transfer.restore(data);
             }
         }
-        let exposed = remains
-            .items()
-            .map(|transfer| transfer.fence())
-            .filter(|fenced| !fenced);
-        if exposed.count() == 0 || pd.is_lost() {
+        if Self::fence(remains) || pd.is_lost() {
             return true;
         }
         if refusals >= PATIENCE && !pd.is_sealed() {
@@ -284,6 +286,12 @@ impl Conn {
             self.net.shared.monitor.wake();
         }
         false
+    }
+
+    /// Puts every sink out of the peer's reach, and says whether that worked. Sleeps.
+    fn fence(remains: &mut Remains) -> bool {
+        let fenced = remains.items().map(|transfer| transfer.fence());
+        fenced.filter(|fenced| !fenced).count() == 0
     }
 
     /// What did complete is reported so, and shared buffers go back to their queue. Says whether
