@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 """Choosing and building the strict adapter, which takes soft-RoCE's place in a guest."""
 
-import os
 from functools import cache
 from pathlib import Path
 
@@ -36,12 +35,9 @@ def module(kernel: Kernel) -> Path:
     def make(out: Path) -> None:
         say(f"building the strict adapter for the {kernel.name} kernel")
         tree = CACHE / "builds" / name
-        llvm = (
-            ["LLVM=1"] if "CONFIG_CC_IS_CLANG=y" in (kernel.build / ".config").read_text() else []
-        )
         with locked(name):
             builds.update_copy(tree, sources)
-            host("make", f"-j{os.process_cpu_count()}", "-C", kernel.build, f"M={tree}", *llvm)
+            builds.kbuild(kernel, tree)
             host("strip", "--strip-debug", "-o", out / "rdma_rxe.ko", tree / "rdma_rxe.ko")
 
     key = (sources, builds.stamp(kernel.build / "Module.symvers", kernel.image))

@@ -183,10 +183,11 @@ class Guest:
 
     def use(self, driver: Driver | None) -> None:
         """Make `modprobe ko2iblnd` load `driver`. Lustre's other modules come with it."""
-        self.driver = driver
         if self.adapter:
             # Lustre's C driver syncs no message buffer, and leaves keys live.
-            self.write("/sys/module/rdma_rxe/parameters/lenient", str(int(driver == "c")))
+            c_runs = self.driver == "c" and "ko2iblnd " in self.read("/proc/modules")
+            self.write("/sys/module/rdma_rxe/parameters/lenient", str(int(driver == "c" or c_runs)))
+        self.driver = driver
         source = builds.modules_directory(self.system, driver)
         if source != self._modules:
             self._modules = None

@@ -25,7 +25,6 @@
  * counters  totals since the module was loaded
  * events    takes the latest finalisations and peer-down notices
  * kept      free=; whether any kept buffer has changed
- * exhaust   ms=; takes all free memory, until a request is dropped
  * set       fail_sends= health= short_maps= no_replies= gpu= lnd_timeout= verbose=
  */
 #include <linux/debugfs.h>
@@ -64,7 +63,6 @@ static const struct {
 	{ "counters", standin_cmd_counters },
 	{ "events", standin_cmd_events },
 	{ "kept", standin_cmd_kept },
-	{ "exhaust", standin_cmd_exhaust },
 	{ "set", standin_cmd_set },
 };
 
@@ -229,7 +227,6 @@ void o2ib_shim_unregister(void)
 {
 	debugfs_remove_recursive(directory);
 	cancel_delayed_work_sync(&patrol_work);
-	standin_exhaust_exit();
 	standin_receive_exit();
 	destroy_workqueue(standin_wq);
 	standin_jobs_exit();

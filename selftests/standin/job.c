@@ -237,7 +237,7 @@ static void randomise(struct request *rq, struct rnd_state *random)
 
 static void issue(struct lane *lane, const struct request *rq, u64 number)
 {
-	struct standin_op *op = kzalloc(sizeof(*op), STANDIN_GFP | __GFP_NOFAIL);
+	struct standin_op *op = standin_zalloc(sizeof(*op));
 	u64 seed = FIELD_PREP(SHAPE_SEED, rq->remote + number);
 	struct job *job = lane->job;
 	struct standin_msg *msg;

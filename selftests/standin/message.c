@@ -41,7 +41,7 @@ static struct standin_msg *lookup(const struct o2ib_msg *handle)
 
 struct standin_msg *standin_msg_new(struct o2ib_ni *ni, u64 peer, u32 type)
 {
-	struct standin_msg *msg = kzalloc(sizeof(*msg), STANDIN_GFP | __GFP_NOFAIL);
+	struct standin_msg *msg = standin_zalloc(sizeof(*msg));
 
 	kref_get(&ni->ref);
 	msg->ni = ni;
@@ -60,8 +60,7 @@ struct o2ib_msg *standin_msg_lend(struct standin_msg *msg)
 	msg->timeout = o2ib_drv_timeout();
 	atomic_inc(&msg->ni->owed);
 	standin_count(COUNT_OWED, 1);
-	WARN_ON(xa_alloc_cyclic(&lent, &msg->id, msg, xa_limit_31b, &next_id,
-				STANDIN_GFP | __GFP_NOFAIL) < 0);
+	WARN_ON(xa_alloc_cyclic(&lent, &msg->id, msg, xa_limit_31b, &next_id, STANDIN_GFP) < 0);
 	return (struct o2ib_msg *)((unsigned long)msg->id << ID_SHIFT);
 }
 

@@ -2,8 +2,7 @@
 """One guest that runs the driver over the fixture."""
 
 import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -17,9 +16,6 @@ from .records import Counters, Event, Health, Interface, Outcome, Report, Shape
 DEBUGFS = "/sys/kernel/debug/ko2iblnd"
 PARAMETERS = "/sys/module/ko2iblnd/parameters"
 WAIT = 120.0
-MIN_FREE = "/proc/sys/vm/min_free_kbytes"
-RESERVES_KIB = 128 << 10
-"""Enough for the fixture's buffers and soft-RoCE's packets, which a real client does not need."""
 
 type Operation = Literal["put", "get", "mix"]
 
@@ -264,24 +260,6 @@ class Node:
     def wait_parked(self, count: int, timeout: float = 60) -> None:
         """Wait until at least `count` receives are held."""
         wait_for(lambda: self.counters().parked >= count, f"{count} parked receives", timeout)
-
-    @contextmanager
-    def without_memory(self, peer: "Node", seconds: float) -> Iterator[None]:
-        """Leave only the kernel's reserves meanwhile, which must be less than `seconds`.
-
-        The guest may answer no command in that time, so `peer` ends it.
-        """
-        guest = self.guest
-        usual, mark = guest.read(MIN_FREE), guest.mark()
-        guest.write(MIN_FREE, str(RESERVES_KIB))
-        self.control("exhaust", ms=_ms(seconds))
-        guest.wait_log("memory has run out", WAIT, mark)
-        yield
-        if "memory is back" in guest.dmesg(mark):
-            raise Timeout(f"{self} had memory again before the traffic ended")
-        peer.put(self.nid, ack=False, remote=Shape(unmatched=True))
-        guest.wait_log("memory is back", WAIT, mark)
-        guest.write(MIN_FREE, usual)
 
     # What happened
 

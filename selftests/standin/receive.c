@@ -144,8 +144,9 @@ void standin_receive_done(struct standin_msg *msg, bool intact)
 /* A parked message holds a use of its NI, so shutdown cannot begin with one left. */
 static bool park(const struct arrival *arrival, const struct policy *p)
 {
-	struct arrival *a = kmemdup(arrival, sizeof(*a), STANDIN_GFP | __GFP_NOFAIL), *other;
+	struct arrival *a = standin_zalloc(sizeof(*a)), *other;
 
+	*a = *arrival;
 	a->held = p->mode == MODE_HOLD;
 	a->due = jiffies + p->delay;
 	if (p->eager)

@@ -5,7 +5,9 @@ import re
 import time
 
 from bed import test
+from exhaust import exhausted
 from lustre import filesystem, start
+from lustre.exerciser import Exerciser
 from lustre.filesystem import MIB, MOUNT
 from lustre.pressure import keep_resident, kills, out_of_memory
 
@@ -13,6 +15,18 @@ DRIVERS = {"rust": "rust", "c": "c"}
 DROP_LOCKS = "lctl set_param ldlm.namespaces.*.lru_size=clear"
 PATIENCE = 100
 """Seconds for one step. A bulk transfer that is lost takes this long to time out."""
+
+
+# The C driver is no control here: LNet allocates for each arrival, and with C waits for memory.
+@test(lustre=True)
+def bulk_is_fetched(bed):
+    """With nothing free but the kernel's reserves, LNet answers a burst of a server's GETs."""
+    nodes = start(bed, ("rust", "c"), "peer_credits=64")
+    client, server = (Exerciser(node, 0) for node in nodes)
+    assert server.run(client.node.nid, "get", MIB).good == 1
+    with exhausted(bed[0]):
+        report = server.run(client.node.nid, "get", (MIB // 128, MIB // 8), 256, depth=64)
+    assert (report.good, report.wrong) == (256, 0)
 
 
 def mounted(bed, driver):

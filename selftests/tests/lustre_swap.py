@@ -50,6 +50,7 @@ def while_mounted(bed):
         node.guest.sh(f"set -e\n{procedure()}", 300)
         changed = time.monotonic() - began
         node.prove_driver()
+        node.guest.use(driver)  # A strict adapter need forgive the C driver no longer.
         progress()
         role = "client" if node is client else "server"
         bed.note(f"{role} to {driver}: {changed:.0f} s, {time.monotonic() - began:.0f} s to go on")

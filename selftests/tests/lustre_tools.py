@@ -95,7 +95,8 @@ def console_is_spared(bed):
 @test(lustre=True)
 def large_nid_beyond_a_router(bed):
     """A message for an IPv6 NID, which the wire cannot carry, fails, and the log says why."""
-    a, b = start(bed, ("rust", "rust"), lnet=f"avoid_asym_router_failure=0 {PROMPT_ROUTER}")
+    options = f"{PROMPT_ROUTER} router_ping_timeout=3 avoid_asym_router_failure=0"
+    a, b = start(bed, ("rust", "rust"), lnet=options)
     a.needs("2.17", "routes to IPv6 NIDs")
     b.lnetctl("set routing 1")
     a.lnetctl(f"route add --net tcp --gateway {b.nid}")
@@ -106,7 +107,7 @@ def large_nid_beyond_a_router(bed):
         assert not a.reaches("fd00::1@tcp", timeout=2)
         return refusal in a.guest.dmesg()
 
-    wait_for(refused, "the route to be used", 30, 1)
+    wait_for(refused, "the route to be used", 60, 1)
     for _ in range(10):
         refused()
     assert a.guest.dmesg().count(refusal) < 8

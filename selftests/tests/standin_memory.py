@@ -5,12 +5,11 @@ import errno
 import time
 
 from bed import test, wait_for
+from exhaust import exhausted
 from standin import MIB, Health, Shape, start
 
 from ._standin import causes
 
-PATIENCE = 60
-"""Seconds without memory, after which the traffic has failed to end by itself."""
 KIB = 1 << 10
 REFUSED = {(errno.ENOMEM, Health.REMOTE_ERROR)}
 
@@ -29,9 +28,9 @@ def writeback_after_idling(bed, use_srq):
     time.sleep(22)
     before = served(server)
     server.policy("hold", count=4)
-    own = client.send(server.nid, "mix", 128 * KIB, count=64, depth=4, patience=2 * PATIENCE)
+    own = client.send(server.nid, "mix", 128 * KIB, count=64, depth=4, patience=120)
     server.wait_parked(4)
-    with client.without_memory(server, PATIENCE):
+    with exhausted(client.guest):
         server.release()
         for size in 2 * KIB, 32 * KIB, MIB:
             server.get(client.nid, size, count=8, depth=8).check()
@@ -49,7 +48,7 @@ def shared_queue_cannot_grow(bed, policy):
         node.up(peer_credits=32)
     server.put(client.nid, 1, count=8).check()
     client.policy(policy, seconds=0.2)
-    with client.without_memory(server, PATIENCE):
+    with exhausted(client.guest):
         server.put(client.nid, 1, count=512, depth=128, greedy=True).check()
         server.get(client.nid, MIB).check()
     assert not causes(client)
@@ -63,7 +62,7 @@ def beyond_the_reserve(bed):
     server.policy("hold", count=600)
     own = client.send(server.nid, "put", 1, count=600, depth=600, greedy=True, ack=False)
     server.wait_parked(1)
-    with client.without_memory(server, PATIENCE):
+    with exhausted(client.guest):
         refused = server.get(client.nid, MIB, count=4, depth=4)
         assert (refused.failed, refused.errors) == (4, REFUSED)
         server.policy("accept")
@@ -75,3 +74,15 @@ def beyond_the_reserve(bed):
     own.wait().check()
     assert not causes(client)
     assert not client.counters().local_faults
+
+
+@test()
+def dialling_waits_for_nothing(bed):
+    """The thread that runs every timer gives up an attempt for which there is no memory."""
+    client, server = start(bed)
+    client.reach(server.nid)
+    stranger = client.send("10.0.0.99@o2ib", "put", 1, seconds=3600)
+    with exhausted(client.guest):
+        client.guest.wait_log("cannot make a connection")
+        server.get(client.nid, MIB).check()
+    assert not stranger.stop().ok

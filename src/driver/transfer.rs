@@ -8,8 +8,7 @@ use crate::base::frags::RemoteKey;
 use crate::base::time::Instant;
 use crate::lnet::log::log;
 use crate::lnet::{Msg, Ni};
-use crate::os::alloc::{self, Reclaim};
-use crate::os::{Counted, Gauge, Node, PageOwner, Result};
+use crate::os::{reclaim, Counted, Gauge, Node, PageOwner, Result};
 use crate::proto::channel::Request;
 use crate::proto::conn::Tx;
 use crate::proto::outcome::{Failure, Outcome};
@@ -21,7 +20,7 @@ use crate::rdma::{Access, Direction, Initiator, Region, Remote, Revoked, Target,
 pub(super) static TRANSFERS: Gauge = Gauge::new();
 
 /// While there are more transfers than this, the node is a busy server or router, and the next fails
-/// if reclaim finds no memory. Each needs at most 17 KiB.
+/// if memory has run out. Each needs at most 17 KiB.
 const RESERVED_TRANSFERS: usize = 512;
 /// The same for a payload of over 12 KiB, which may need 40.
 const RESERVED_LARGE_TRANSFERS: usize = 128;
@@ -31,7 +30,7 @@ const LARGE: u32 = 12 << 10;
 /// reserves. They need to if all memory is dirty: sending them is then what frees some.
 fn admit(reserved: usize) -> Result {
     if TRANSFERS.get() > reserved {
-        alloc::check_free(Reclaim::WhileItHelps)?;
+        reclaim::wait_for_memory()?;
     }
     Ok(())
 }
@@ -88,7 +87,7 @@ pub(super) fn finalize(
 ) {
     if outcome.is_err_and(|failure| describe(header, routed, &msg).fails_with_reply(failure)) {
         // It may have its reply already, and LNet may refuse one.
-        let _ = alloc::with_reserves(|| msg.expect_reply(ni));
+        let _ = reclaim::with_reserves(|| msg.expect_reply(ni));
     }
     msg.finalize(ni, outcome);
 }
@@ -103,7 +102,7 @@ impl Transfer {
         if admit(RESERVED_TRANSFERS).is_err() {
             return Err(msg);
         }
-        let empty = alloc::with_reserves(|| {
+        let empty = reclaim::with_reserves(|| {
             Node::with(|| Self {
                 header,
                 routed,
@@ -152,7 +151,7 @@ impl Transfer {
         .map_err(Failure::blameless)?;
         match request {
             Request::Immediate if len > 0 => self.copy_payload(pools),
-            Request::Get => alloc::with_reserves(|| msg.expect_reply(ni))
+            Request::Get => reclaim::with_reserves(|| msg.expect_reply(ni))
                 .and_then(|()| self.register_sink(pools)),
             Request::Pull => {
                 if !self.register_source(pools) {
@@ -168,7 +167,7 @@ impl Transfer {
     fn copy_payload(&mut self, pools: &Pools) -> Result {
         let pages = self.msg.as_ref().ok_or(Errno::EINVAL)?.pages();
         let len = pages.len() as usize;
-        let mut buffer = alloc::with_reserves(|| pools.buffer(len))?;
+        let mut buffer = reclaim::with_reserves(|| pools.buffer(len))?;
         buffer.fill(len, |at, part| pages.read(at, part))?;
         self.data = TxData::Payload(buffer);
         Ok(())
@@ -183,10 +182,6 @@ impl Transfer {
     /// Lets the peer write the message's pages.
     pub(super) fn register_sink(&mut self, pools: &Pools) -> Result {
         let seamless = self.is_seamless();
-        if !seamless {
-            // Bounce pages are too much for the reserves alone.
-            alloc::check_free(Reclaim::WhileItHelps)?;
-        }
         let region = pools.region(seamless)?;
         self.register(pools, region, Access::RemoteWrite, seamless)
     }
@@ -209,7 +204,7 @@ impl Transfer {
     ) -> Result {
         let msg = self.msg.take().ok_or(Errno::EINVAL)?;
         let target = || Target::new(region, msg, access, seamless);
-        let target = alloc::with_reserves(target).map_err(|(region, msg, errno)| {
+        let target = reclaim::with_reserves(target).map_err(|(region, msg, errno)| {
             pools.keep_region(region);
             self.msg = Some(msg);
             errno
@@ -228,7 +223,6 @@ impl Transfer {
         memory: &Descriptor<'_>,
         width: u32,
     ) -> Result {
-        admit(RESERVED_TRANSFERS)?;
         let (attrs, reads) = (&pools.pd.device().attrs, direction == Direction::Read);
         let remote = Remote {
             key: memory.key,
@@ -243,14 +237,14 @@ impl Transfer {
         if reads && attrs.iwarp {
             self.register_sink(pools)?;
             return match &mut self.data {
-                TxData::Target(target) => alloc::with_reserves(|| target.read_from(remote)),
+                TxData::Target(target) => reclaim::with_reserves(|| target.read_from(remote)),
                 _ => Err(Errno::EINVAL),
             };
         }
         let msg = self.msg.take().ok_or(Errno::EINVAL)?;
         let spare = || pools.spare_region();
         let initiator = || Initiator::new(&pools.pd, msg, len, direction, remote, spare);
-        let initiator = alloc::with_reserves(initiator).map_err(|(msg, errno)| {
+        let initiator = reclaim::with_reserves(initiator).map_err(|(msg, errno)| {
             self.msg = Some(msg);
             errno
         })?;

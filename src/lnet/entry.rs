@@ -11,7 +11,7 @@ use super::{tunables, Exported, Msg, Ni, NiRequest, Outbound, Startup};
 use crate::base::errno::Errno;
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::netdev::Namespace;
-use crate::os::{alloc, check, Arc, Foreign, Gate, KBox, Result};
+use crate::os::{alloc, check, reclaim, Arc, Foreign, Gate, KBox, Result};
 use crate::proto::nid::Nid;
 use crate::proto::wire::{LnetHeader, LnetType};
 use core::ffi::CStr;
@@ -149,7 +149,7 @@ pub(crate) unsafe fn send<D: Exported>(
     // Once the message is finalised nothing holds off the shutdown, so take a reference.
     // SAFETY: Until then the message holds the interface.
     let net = unsafe { net::<D>(data) }.clone();
-    alloc::without_io(|| D::send(&net, outbound));
+    reclaim::without_io(|| D::send(&net, outbound));
     0
 }
 
@@ -163,13 +163,13 @@ pub(crate) unsafe fn recv<D: Exported>(
     let rx = unsafe { D::Rx::from_foreign(rx) };
     // SAFETY: The message is ours to finalise, and `buf` describes it.
     let msg = msg.map(|msg| unsafe { Msg::new(msg, buf, false) });
-    alloc::without_io(|| D::receive(rx, msg));
+    reclaim::without_io(|| D::receive(rx, msg));
 }
 
 pub(crate) unsafe fn eager_recv<D: Exported>(rx: *mut c_void) -> *mut c_void {
     // SAFETY: LNet has the pointer to itself, and keeps the result in its place.
     let rx = unsafe { D::Rx::from_foreign(rx) };
-    alloc::without_io(|| D::park(rx)).into_foreign()
+    reclaim::without_io(|| D::park(rx)).into_foreign()
 }
 
 pub(crate) unsafe fn peer_at<D: Exported>(

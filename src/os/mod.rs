@@ -13,6 +13,7 @@ pub(crate) mod netdev;
 mod pages;
 pub(crate) mod params;
 mod queue;
+pub(crate) mod reclaim;
 mod text;
 mod thread;
 mod timers;

@@ -2,7 +2,7 @@
 
 //! Kernel threads that are joined on drop.
 
-use super::{alloc, check_ptr, fault, KBox, Result, Text};
+use super::{alloc, check_ptr, fault, reclaim, KBox, Result, Text};
 use crate::bindings::{self as c, ffi::c_void};
 use core::fmt;
 use core::marker::PhantomData;
@@ -43,7 +43,7 @@ impl Thread {
         unsafe extern "C" fn run<F: FnMut(&Running)>(body: *mut c_void) -> i32 {
             // SAFETY: By the contract.
             let body = unsafe { &mut *body.cast::<F>() };
-            alloc::without_io(|| body(&Running(PhantomData)));
+            reclaim::without_io(|| body(&Running(PhantomData)));
             0
         }
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Whether a message from LNet travels inside a SEND or by RDMA.
+//! Whether a message from LNet travels inside a SEND or by RDMA, and what its portal says of it.
 
 use super::channel::Request;
 use super::outcome::Failure;
@@ -12,6 +12,14 @@ const PING_PORTAL: u32 = 0;
 /// Where object, metadata and management servers and `lnet_selftest` fetch bulk data. They know its
 /// length.
 const BULK_PORTALS: [u32; 4] = [8, 14, 33, 52];
+
+/// Where Lustre's servers take requests.
+const SERVICE_PORTALS: [u32; 13] = [6, 7, 12, 13, 17, 23, 24, 26, 28, 29, 30, 31, 32];
+
+/// Whether it is a request to one of Lustre's servers.
+pub fn is_for_a_server(header: LnetHeader<'_>) -> bool {
+    header.kind() == Some(LnetType::Put) && SERVICE_PORTALS.contains(&header.put_portal())
+}
 
 /// Which GETs go directly to a peer that may lose a short reply, and so fail if they get one.
 #[derive(Clone, Copy, Debug)]

@@ -8,7 +8,7 @@ use crate::base::errno::Errno;
 use crate::base::time::Span;
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::netdev::Namespace;
-use crate::os::{alloc, check, check_ptr, fault, Arc, Counted, Result};
+use crate::os::{alloc, check, check_ptr, fault, reclaim, Arc, Counted, Result};
 use core::marker::PhantomData;
 use core::mem::ManuallyDrop;
 use core::net::SocketAddrV4;
@@ -76,7 +76,7 @@ pub(super) unsafe extern "C" fn dispatch<H: Handler>(
     let handler = ManuallyDrop::new(unsafe { Arc::from_raw((*id).context.cast::<H>()) });
     // SAFETY: This is a handler call, so the core holds the handler's lock.
     let (locked, cm_event) = unsafe { (Locked::new(id), read_event(id, event)) };
-    alloc::without_io(|| H::event(&handler, &locked, cm_event));
+    reclaim::without_io(|| H::event(&handler, &locked, cm_event));
     // Anything else would have the core destroy an identifier that has an owner.
     0
 }

@@ -6,11 +6,12 @@ use super::buffer::MAX_CHAIN;
 use super::quarantine::Object;
 use super::recv::RecvQueue;
 use super::{Buffer, FromDevice, Pd, Plain};
-use crate::base::errno::Errno;
 use crate::base::level::Level;
 use crate::bindings::{self as c, ffi::c_void};
-use crate::os::alloc::{self, NumaNode, Reclaim};
-use crate::os::{check_ptr, fault, new_spinlock, pin_data, pin_init, Arc, Result, SpinLock};
+use crate::os::alloc::{self, NumaNode};
+use crate::os::{
+    check_ptr, fault, new_spinlock, pin_data, pin_init, reclaim, Arc, Result, SpinLock,
+};
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -72,8 +73,6 @@ pub(crate) struct Srq<N> {
     #[pin]
     state: SpinLock<State<N>>,
     ran_low: AtomicBool,
-    /// A buffer could not be made, so only [`Srq::fill`] tries again.
-    cannot_grow: AtomicBool,
     node: NumaNode,
     capacity: u32,
     /// The buffers in each request.
@@ -112,7 +111,6 @@ impl<N: Default + Send> Srq<N> {
             raw,
             state <- new_spinlock!(state, "ko2iblnd::srq"),
             ran_low: AtomicBool::new(false),
-            cannot_grow: AtomicBool::new(false),
             node,
             capacity,
             chain,
@@ -172,24 +170,16 @@ impl<N: Default + Send> Srq<N> {
         }
     }
 
-    fn add(&self, spare: Option<Buffer<FromDevice<N>>>) -> Result {
+    fn add(&self, spare: impl FnOnce() -> Option<Buffer<FromDevice<N>>>) -> Result {
         let count = self.chain as usize;
-        self.post(Buffer::chain(&self.pd().dma, self.node, count, spare)?)
-    }
-
-    /// Runs `add` for a scheduler, which has better things to do than to reclaim memory.
-    fn grow(&self, add: impl FnOnce() -> Result) -> Result {
-        if self.cannot_grow.load(Relaxed) {
-            return Err(Errno::ENOMEM);
-        }
-        alloc::unless_exhausted(Reclaim::Once, add)
-            .inspect_err(|_| self.cannot_grow.store(true, Relaxed))
+        let chain = || Buffer::chain(&self.pd().dma, self.node, count, spare());
+        self.post(reclaim::unless_exhausted(chain)?)
     }
 
     /// Posts another in the place of one that will be away for long, made in part of what that
     /// does not need. May sleep.
     pub(crate) fn replace(&self, away: &mut Buffer<FromDevice<N>>) -> Result {
-        self.grow(|| self.add(away.trim()))
+        self.add(|| away.trim())
     }
 
     /// Makes all that are missing, and from now on keeps at least `floor`. May sleep.
@@ -198,11 +188,7 @@ impl<N: Default + Send> Srq<N> {
         state.floor = floor;
         let missing = state.waiting()..state.wanted();
         drop(state);
-        for _ in missing {
-            alloc::unless_exhausted(Reclaim::WhileItHelps, || self.add(None))?;
-        }
-        self.cannot_grow.store(false, Relaxed);
-        Ok(())
+        missing.into_iter().try_for_each(|_| self.add(|| None))
     }
 
     pub(crate) fn has_run_low(&self) -> bool {
@@ -211,17 +197,16 @@ impl<N: Default + Send> Srq<N> {
 
     /// Deepens a queue that has run low. Those that are away will make up the rest. May sleep.
     pub(crate) fn follow_load(&self) -> Result {
-        if !self.ran_low.swap(false, Relaxed) || self.cannot_grow.load(Relaxed) {
+        if !self.ran_low.swap(false, Relaxed) {
             return Ok(());
         }
+        reclaim::wait_for_memory()?;
         let mut state = self.state.lock();
         let floor = state.floor;
         state.level.raise(floor);
         let missing = state.waiting()..state.wanted().saturating_sub(state.wanted() / 4);
         drop(state);
-        let added = missing
-            .into_iter()
-            .try_for_each(|_| self.grow(|| self.add(None)));
+        let added = missing.into_iter().try_for_each(|_| self.add(|| None));
         self.ran_low.store(false, Relaxed);
         added
     }

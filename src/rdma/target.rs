@@ -13,7 +13,7 @@ use crate::base::errno::Errno;
 use crate::base::frags::{Frag, RemoteKey};
 use crate::bindings as c;
 use crate::os::alloc::{self, Block, NumaNode, Slice};
-use crate::os::{Arc, KBox, PageOwner, Result, PAGE_SIZE};
+use crate::os::{reclaim, Arc, KBox, PageOwner, Result, PAGE_SIZE};
 
 /// The adapter's word that a peer's message has invalidated a key.
 pub(crate) struct Revoked {
@@ -89,7 +89,9 @@ impl<O: PageOwner> Exposed<O> {
             return Err(Errno::EMSGSIZE);
         }
         let len = pages.len() as usize;
-        let bounce = Slice::try_new(len.div_ceil(PAGE_SIZE), || Block::new(NumaNode::ANY))?;
+        // They are too much for the reserves.
+        let block = || reclaim::unless_exhausted(|| Block::new(NumaNode::ANY));
+        let bounce = Slice::try_new(len.div_ceil(PAGE_SIZE), block)?;
         // SAFETY: The mapping is dropped before the blocks, both here and in the result.
         let mut mapping = unsafe { Mapping::of_blocks(&pd, &bounce) }?;
         let request = region.map(&mut mapping, access)?;

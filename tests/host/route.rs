@@ -6,7 +6,7 @@ use crate::support::lnet_header;
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::proto::channel::Request::{self, Get, Immediate, Pull, Put};
 use ko2iblnd::proto::outcome::{Failure, Health};
-use ko2iblnd::proto::route::{DirectGet, Send};
+use ko2iblnd::proto::route::{is_for_a_server, DirectGet, Send};
 use ko2iblnd::proto::terms::Terms;
 use ko2iblnd::proto::wire::{Features, LnetHeader};
 
@@ -141,4 +141,19 @@ fn a_failed_get_takes_a_reply_with_it_unless_that_would_cost_a_small_one_its_res
             "{send:?}"
         );
     }
+}
+
+#[test]
+fn only_puts_to_a_service_are_for_a_server() {
+    let is = |kind, portal: u32| {
+        let mut bytes = lnet_header(kind, 0);
+        bytes[64..68].copy_from_slice(&portal.to_le_bytes());
+        is_for_a_server(LnetHeader(&bytes))
+    };
+    // Object I/O and metadata requests.
+    assert!(is(PUT, 6) && is(PUT, 12));
+    // A client's replies, bulk data and lock callbacks.
+    assert!(![4, 8, 10, 15].into_iter().any(|portal| is(PUT, portal)));
+    // There a GET has its length.
+    assert!(!is(GET, 6));
 }

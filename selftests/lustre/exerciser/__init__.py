@@ -75,8 +75,7 @@ def module(system: System) -> Path:
     def make(out: Path) -> None:
         for source in sources:
             shutil.copy(source, out)
-        llvm = ["LLVM=1"] if "CONFIG_CC_IS_CLANG=y" in (build / ".config").read_text() else []
-        host("make", "-C", build, f"M={out}", f"LUSTRE={system.lustre}", *llvm)
+        builds.kbuild(system.kernel, out, f"LUSTRE={system.lustre}")
         host("strip", "--strip-debug", out / "exerciser.ko")
 
     against = builds.stamp(build / "Module.symvers", Path(f"{system.lustre}/lnet/lnet/lnet.ko"))

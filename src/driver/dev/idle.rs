@@ -2,8 +2,8 @@
 
 //! A stack of idle objects, which knows how many of them traffic has not needed.
 
-use crate::os::alloc::{self, Slice};
-use crate::os::SpinLock;
+use crate::os::alloc::Slice;
+use crate::os::{reclaim, SpinLock};
 
 const FIRST_CAPACITY: usize = 32;
 
@@ -66,7 +66,7 @@ impl<T> Idle<T> {
             drop(guard);
             let capacity = len.saturating_mul(2).max(FIRST_CAPACITY).min(limit);
             // This is on the way to finishing a message, and takes a few words for each object.
-            match alloc::with_reserves(|| Slice::new(capacity)) {
+            match reclaim::with_reserves(|| Slice::new(capacity)) {
                 Ok(larger) => spare = larger,
                 Err(_) => return,
             }

@@ -6,8 +6,8 @@
 
 use super::idle::{Age, Idle};
 use crate::base::errno::Errno;
-use crate::os::alloc::{self, NumaNode, Reclaim, Slice};
-use crate::os::{new_spinlock, params, pin_data, pin_init, Arc, Result, SpinLock};
+use crate::os::alloc::{self, NumaNode, Slice};
+use crate::os::{new_spinlock, params, pin_data, pin_init, reclaim, Arc, Result, SpinLock};
 use crate::proto::wire::{MAX_EAGER, MAX_HEAD, MAX_MESSAGE, MAX_PAYLOAD};
 use crate::rdma::{Buffer, Pd, Region, ToDevice, BUFFER_SIZE, HEAD_SIZE, MAX_CHAIN};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -81,9 +81,7 @@ impl Pools {
     }
 
     fn new_region(&self, gaps: bool) -> Result<Region> {
-        alloc::unless_exhausted(Reclaim::WhileItHelps, || {
-            Region::new(&self.pd, MAX_PAYLOAD, gaps)
-        })
+        reclaim::unless_exhausted(|| Region::new(&self.pd, MAX_PAYLOAD, gaps))
     }
 
     fn make_regions(&self, count: usize) -> Result {

@@ -78,9 +78,9 @@ fn members<T>(
 
 fn total_flow(conns: impl Iterator<Item = Arc<Conn>>) -> Flow {
     let mut total = Flow::default();
-    conns
-        .filter_map(|conn| conn.status().flow)
-        .for_each(|flow| total.add(&flow));
+    for conn in conns {
+        conn.status().flow.inspect(|flow| total.add(flow));
+    }
     total
 }
 
@@ -181,8 +181,11 @@ fn show_peer(item: &mut Record<'_>, (net, peer): &(Arc<Net>, Arc<Peer>)) -> Resu
     let conns = peer.conns();
     let mut flow = total_flow(
         conns
+            .as_deref()
+            .unwrap_or_default()
             .iter()
-            .flat_map(|conns| conns.iter().flatten().cloned()),
+            .flatten()
+            .cloned(),
     );
     let summary = peer.summary();
     flow.tally.add(&peer.past());

@@ -14,7 +14,7 @@ use crate::driver::report::stats::Count;
 use crate::driver::settings;
 use crate::lnet::log::log;
 use crate::os::alloc::Slice;
-use crate::os::{self, params, Arc, Fifo};
+use crate::os::{self, params, reclaim, Arc, Fifo};
 use crate::proto::conn::{Action, Call, Ends, Local, Origin};
 use crate::proto::dial::RESOLVE_TIMEOUT;
 use crate::proto::handshake::{Agreement, Host, Offer, Refusal};
@@ -90,8 +90,11 @@ impl Conn {
             .device()
             .attrs
             .iwarp;
-        let made = Self::new(net, peer, Origin::Dialled(offer), |this| {
-            CmId::new(&net.dev.namespace, this)
+        // Every connection's timers would wait with this thread.
+        let made = reclaim::wait_for_memory().and_then(|()| {
+            Self::new(net, peer, Origin::Dialled(offer), |this| {
+                CmId::new(&net.dev.namespace, this)
+            })
         });
         let (this, id) = made.map_err(local("make a connection"))?;
         let resolving = id.locked(|id| this.resolve_address(id, iwarp));

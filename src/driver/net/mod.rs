@@ -35,8 +35,8 @@ use crate::lnet::log::log;
 use crate::lnet::{Ni, Outbound};
 use crate::os::alloc::{self, Slice};
 use crate::os::{
-    self, new_mutex, pin_data, pin_init, Arc, Broadcast, Gauge, Mutex, Node, Queue, Result,
-    RunQueue, RwLock, Timers, Wakeup,
+    self, new_mutex, pin_data, pin_init, reclaim, Arc, Broadcast, Gauge, Mutex, Node, Queue,
+    Result, RunQueue, RwLock, Timers, Wakeup,
 };
 use crate::proto::nid::{Endpoint, Incarnation, Nid};
 use crate::proto::outcome::Failure;
@@ -271,11 +271,14 @@ impl Net {
             if let Some(peer) = self.find(nid) {
                 return Ok(peer);
             }
-            if let Some(wanted) = self.peers.read(Table::wants) {
-                let buckets = Slice::new(wanted)?;
-                drop(self.peers.write(|peers| peers.grow(buckets)));
-            }
-            let peer = Peer::new(self, nid, self.cpt_of(nid)?)?;
+            // A router's scheduler comes here when it forwards.
+            let peer = reclaim::unless_exhausted(|| {
+                if let Some(wanted) = self.peers.read(Table::wants) {
+                    let buckets = Slice::new(wanted)?;
+                    drop(self.peers.write(|peers| peers.grow(buckets)));
+                }
+                Peer::new(self, nid, self.cpt_of(nid)?)
+            })?;
             // A record that has expired already would be found, and never taken out.
             if self.peers.write(|peers| {
                 !self.closing.load(SeqCst)

@@ -7,12 +7,13 @@ use crate::base::errno::Errno;
 use crate::driver::settings;
 use crate::driver::transfer::Transfer;
 use crate::lnet::Msg;
-use crate::os::{Arc, Node, PageOwner};
+use crate::os::{reclaim, Arc, Node, PageOwner};
 use crate::proto::channel::{Answer, Bulk, Delivery, Request, RxToken};
 use crate::proto::conn::{Tx, TOO_LATE};
 use crate::proto::outcome::Failure;
 use crate::proto::reason::Reason;
-use crate::proto::wire::{LNET_HEADER_SIZE, PAYLOAD_AT};
+use crate::proto::route;
+use crate::proto::wire::{LnetHeader, LNET_HEADER_SIZE, PAYLOAD_AT};
 use crate::rdma::{Buffer, Direction, FromDevice};
 
 /// Says what a buffer is for while LNet has it. The peer's credit is withheld all that time.
@@ -55,7 +56,15 @@ impl Conn {
         rdma: bool,
     ) {
         rx.context_mut().0 = Some((this.clone(), token));
-        match this.net.ni.parse(header, this.peer.nid, rdma, rx) {
+        let parse = || this.net.ni.parse(header, this.peer.nid, rdma, rx);
+        // LNet allocates for each arrival. A client's follow from its own writes, so they are few and
+        // must not wait. A server is slowed by waiting, and so queues no more than it has room for.
+        let parsed = if route::is_for_a_server(LnetHeader(header)) {
+            parse()
+        } else {
+            reclaim::with_reserves(parse)
+        };
+        match parsed {
             Ok(()) => {}
             Err((_, Errno::ESHUTDOWN)) => this.close(Reason::Shutdown),
             Err((_, errno)) => this.close(Reason::Unparsable(errno)),

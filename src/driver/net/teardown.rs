@@ -253,11 +253,11 @@ impl Conn {
         }
         let (qp, pd) = (&mut transport.qp, &transport.pools.pd);
         let (local, peer) = (self.net.local.nid, self.peer.nid);
+        let cannot_wait = pd.device().is_leaving() || self.net.is_closing();
         if !qp.halt() {
             if refusals == PATIENCE {
                 log!(Error, "{local}: the RDMA device will not stop the queue pair to {peer}, so its messages cannot end; reset the adapter");
             }
-            let cannot_wait = pd.device().is_leaving() || self.net.is_closing();
             // LNet finishes deleting a net only once it has every message back.
             let mut frees_net = || {
                 let deleting = !self.net.ni.is_active();
@@ -277,7 +277,7 @@ impl Conn {
                 transfer.restore(data);
             }
         }
-        if Self::fence(remains) || pd.is_lost() {
+        if Self::fence(remains) || (pd.is_lost() && cannot_wait) {
             return true;
         }
         if refusals >= PATIENCE && !pd.is_sealed() {

@@ -192,6 +192,11 @@ impl LnetHeader<'_> {
         self.word(56)
     }
 
+    /// The portal that a PUT writes to.
+    pub fn put_portal(self) -> u32 {
+        self.word(64)
+    }
+
     /// The bytes that a GET asks for, or that any other message brings.
     pub fn bulk_len(self) -> u32 {
         match self.kind() {

@@ -2,19 +2,29 @@
 /*
  * A node whose memory is all dirty: nothing is free above the kernel's
  * reserves, reclaim finds nothing, and no process is killed. An ordinary
- * allocation waits until that ends, and so may every process. It is therefore
- * ended from outside, by a request that matches nothing, and told of in the log.
+ * allocation waits until that ends, and so may every process.
+ *
+ * Writing the parameter "seconds" begins it. An NMI ends it sooner. The log
+ * tells of both.
  */
 #include <linux/delay.h>
 #include <linux/mm.h>
+#include <linux/module.h>
 #include <linux/oom.h>
-
-#include "standin.h"
+#include <linux/sizes.h>
+#include <asm/nmi.h>
 
 /* Taken from the reserves too, so that what traffic frees does not end it. */
 #define OVERDRAFT (SZ_16M / PAGE_SIZE)
 
-static unsigned long limit;
+static unsigned int seconds;
+static bool released;
+
+static int release(unsigned int type, struct pt_regs *regs)
+{
+	WRITE_ONCE(released, true);
+	return NMI_HANDLED;
+}
 
 static int spare_processes(struct notifier_block *block, unsigned long unused, void *freed)
 {
@@ -37,7 +47,6 @@ static void take(struct list_head *pages, gfp_t gfp, unsigned long most)
 
 static void exhaust(struct work_struct *work)
 {
-	s64 dropped = standin_counted(COUNT_DROPPED);
 	struct page *page, *next;
 	unsigned long deadline;
 	LIST_HEAD(pages);
@@ -45,15 +54,15 @@ static void exhaust(struct work_struct *work)
 	register_oom_notifier(&oom_notifier);
 	take(&pages, GFP_KERNEL | __GFP_RETRY_MAYFAIL, ULONG_MAX);
 	take(&pages, GFP_NOWAIT | __GFP_MEMALLOC, OVERDRAFT);
-	pr_info("standin: memory has run out\n");
+	pr_info("exhaust: memory has run out\n");
 
-	deadline = jiffies + limit;
-	while (standin_counted(COUNT_DROPPED) == dropped && time_before(jiffies, deadline)) {
+	deadline = jiffies + seconds * HZ;
+	while (!READ_ONCE(released) && time_before(jiffies, deadline)) {
 		take(&pages, GFP_NOWAIT, ULONG_MAX);
 		msleep(20);
 	}
 
-	pr_info("standin: memory is back\n");
+	pr_info("exhaust: memory is back\n");
 	list_for_each_entry_safe(page, next, &pages, lru) {
 		__free_page(page);
 		cond_resched();
@@ -63,16 +72,30 @@ static void exhaust(struct work_struct *work)
 
 static DECLARE_DELAYED_WORK(exhaust_work, exhaust);
 
-int standin_cmd_exhaust(struct standin_cmd *cmd)
+static int begin(const char *text, const struct kernel_param *param)
 {
-	limit = msecs_to_jiffies(standin_arg_int(cmd, "ms", 0));
-	if (standin_args_bad(cmd))
-		return -EINVAL;
-	/* The caller needs memory to read the answer. */
-	return queue_delayed_work(standin_wq, &exhaust_work, HZ / 2) ? 0 : -EBUSY;
+	int err = param_set_uint(text, param);
+
+	/* The writer needs memory to say that it has written. */
+	if (!err)
+		queue_delayed_work(system_unbound_wq, &exhaust_work, HZ / 2);
+	return err;
 }
 
-void standin_exhaust_exit(void)
+module_param_call(seconds, begin, NULL, &seconds, 0200);
+
+static int __init exhaust_init(void)
+{
+	return register_nmi_handler(NMI_LOCAL, release, 0, KBUILD_MODNAME);
+}
+
+static void __exit exhaust_exit(void)
 {
 	cancel_delayed_work_sync(&exhaust_work);
+	unregister_nmi_handler(NMI_LOCAL, KBUILD_MODNAME);
 }
+
+module_init(exhaust_init);
+module_exit(exhaust_exit);
+MODULE_DESCRIPTION("Takes all free memory, for tests");
+MODULE_LICENSE("GPL");
