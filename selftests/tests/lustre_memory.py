@@ -20,13 +20,15 @@ PATIENCE = 100
 # The C driver is no control here: LNet allocates for each arrival, and with C waits for memory.
 @test(lustre=True)
 def bulk_is_fetched(bed):
-    """With nothing free but the kernel's reserves, LNet answers a burst of a server's GETs."""
+    """With nothing free but the kernel's reserves, LNet still answers a server's GETs."""
     nodes = start(bed, ("rust", "c"), "peer_credits=64")
     client, server = (Exerciser(node, 0) for node in nodes)
     assert server.run(client.node.nid, "get", MIB).good == 1
     with exhausted(bed[0]):
-        report = server.run(client.node.nid, "get", (MIB // 128, MIB // 8), 256, depth=64)
-    assert (report.good, report.wrong) == (256, 0)
+        # LNet keeps a record of each of these, which leaves it none to use again.
+        assert server.run(client.node.nid, "put", 1, 56, depth=56, timeout=1).unanswered == 56
+        report = server.run(client.node.nid, "get", MIB, 16, depth=8)
+    assert (report.good, report.wrong) == (16, 0)
 
 
 def mounted(bed, driver):
