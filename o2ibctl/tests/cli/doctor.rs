@@ -94,6 +94,11 @@ fn peers_with_one_finding_share_it_and_their_own_faults_fail_no_health_check() {
             1,
             "MTU is 4096 here, but 1024 on",
         ),
+        (
+            "loss_cause=local_error loss_seconds=3",
+            1,
+            "unstable (here)",
+        ),
         (&dead, 0, "10.1.0.2@o2ib and others"),
     ] {
         finds(&Site::new(9, &[facts; 5]), status, phrase);
