@@ -352,6 +352,7 @@ static int shim_send(struct lnet_ni *ni, void *private, struct lnet_msg *msg)
 	struct o2ib_send send = {
 		.target = lnet_nid_to_nid4(&msg->msg_target.nid),
 		.routed = msg->msg_routing || msg->msg_target_is_router,
+		.vmflush = msg->msg_vmflush,
 		.buf.gpu = in_gpu(msg->msg_md),
 	};
 

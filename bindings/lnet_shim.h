@@ -98,6 +98,7 @@ struct o2ib_send {
 	u8 hdr[O2IB_HDR_SIZE];	/* the LNet header in wire form */
 	u64 target;		/* next hop */
 	bool routed;		/* being forwarded, or the next hop is a router */
+	bool vmflush;		/* sent in order to free memory */
 	/* The payload. For a GET that is not routed, the whole sink. */
 	struct o2ib_buf buf;
 };

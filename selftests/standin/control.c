@@ -17,7 +17,7 @@
  *           conns_per_peer peer= value=
  * send      starts a job: from= to= op=put|get|mix size= ack= count= ms= depth=
  *           local=SHAPE remote=SHAPE portal= routed= dest= greedy= workers=
- *           seed= patience_ms= wait_ms=
+ *           vmflush= seed= patience_ms= wait_ms=
  * wait      job= ms= stop=; reports on a job, and forgets it once it is done
  * policy    what happens to arriving PUTs and GETs:
  *           mode=accept|delay|hold|drop|refuse ms= peer= count= eager=

@@ -48,7 +48,7 @@ struct job {
 	struct request request;
 	u64 to, dest;
 	u32 portal;
-	bool mix, greedy, workers;
+	bool mix, greedy, workers, vmflush;
 	unsigned long patience;
 	struct rnd_state random;
 	u64 count;
@@ -257,6 +257,7 @@ static void issue(struct lane *lane, const struct request *rq, u64 number)
 	msg->len = rq->size;
 	msg->routed = rq->routed;
 	msg->greedy = job->greedy;
+	msg->vmflush = job->vmflush;
 	msg->hdr.dest_nid = cpu_to_le64(job->dest);
 	msg->hdr.match_bits = cpu_to_le64((rq->remote & ~SHAPE_SEED) | seed);
 	if (rq->get) {
@@ -373,6 +374,7 @@ static int read_job(struct standin_cmd *cmd, struct job *job)
 	job->dest = standin_arg_nid(cmd, "dest", job->to);
 	job->portal = standin_arg_int(cmd, "portal", 1);
 	job->greedy = standin_arg_int(cmd, "greedy", 0);
+	job->vmflush = standin_arg_int(cmd, "vmflush", 0);
 	job->workers = standin_arg_int(cmd, "workers", 0);
 	job->patience = msecs_to_jiffies(standin_arg_int(cmd, "patience_ms",
 							 o2ib_drv_timeout() * MSEC_PER_SEC));

@@ -66,7 +66,11 @@ struct o2ib_msg *standin_msg_lend(struct standin_msg *msg)
 
 static void transmit(struct standin_msg *msg)
 {
-	struct o2ib_send send = { .target = msg->peer, .routed = msg->routed };
+	struct o2ib_send send = {
+		.target = msg->peer,
+		.routed = msg->routed,
+		.vmflush = msg->vmflush,
+	};
 	bool get = le32_to_cpu(msg->hdr.type) == TYPE_GET;
 	struct o2ib_ni *ni = msg->ni;
 	struct o2ib_msg *handle;

@@ -36,6 +36,8 @@ class Options(TypedDict, total=False):
     remote: Shape
     portal: int
     routed: bool
+    vmflush: bool
+    """Marked as sent in order to free memory."""
     dest: str
     """The final destination in the LNet header, if not the next hop."""
     greedy: bool

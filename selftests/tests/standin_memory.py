@@ -76,6 +76,24 @@ def beyond_the_reserve(bed):
     assert not client.counters().local_faults
 
 
+@test(cases={"ordinary": False, "vmflush": True})
+def marked_by_reclaim(bed, vmflush):
+    """Beyond 512 messages, those that LNet says are to free memory are still sent."""
+    client, server = start(bed)
+    client.reach(server.nid)
+    before = served(server)
+    server.policy("hold", count=8)
+    options = {"greedy": True, "ack": False, "patience": 120, "vmflush": vmflush}
+    own = client.send(server.nid, "put", 1, count=1100, depth=1000, **options)
+    server.wait_parked(1)
+    with exhausted(client.guest):
+        server.policy("accept")
+        server.release()
+        wait_for(lambda: served(server) >= before + 1000, "the first thousand")
+    errors = own.wait().errors
+    assert errors == (set() if vmflush else {(errno.ENOMEM, Health.OK)})
+
+
 @test()
 def dialling_waits_for_nothing(bed):
     """The thread that runs every timer gives up an attempt for which there is no memory."""

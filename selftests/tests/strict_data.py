@@ -87,9 +87,17 @@ def invalidations_hold_up_no_send(bed):
     # As with a C peer, each node invalidates its own keys.
     a, b = start(bed, features=0, direct_get=1)
     a.reach(b.nid)
-    # The SENDs that wait for credit leave as the answers come.
-    a.get(b.nid, 8192, count=200, depth=32, greedy=True).check()
-    state = Adapter(bed[0]).state()
+    adapter = Adapter(bed[0])
+    b.policy("hold")
+    job = a.send(b.nid, "get", 8192, count=200, depth=32, greedy=True)
+    b.wait_parked(4)
+    # The answers, and the credits that the other requests wait for, are then seen together.
+    with adapter.masked():
+        b.policy("accept")
+        b.release()
+        time.sleep(1)
+    job.wait().check()
+    state = adapter.state()
     assert (state.invalidations, state.fenced_sends) == (200, 0)
 
 

@@ -17,6 +17,7 @@ pub mod passes;
 pub mod posted;
 pub mod queues;
 pub mod ring;
+pub mod shortage;
 pub mod text;
 pub mod time;
 pub mod timer_wheel;

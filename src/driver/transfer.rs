@@ -24,12 +24,13 @@ pub(super) static TRANSFERS: Gauge = Gauge::new();
 const RESERVED_TRANSFERS: usize = 512;
 /// The same for a payload of over 12 KiB, which may need 40.
 const RESERVED_LARGE_TRANSFERS: usize = 128;
-const LARGE: u32 = 12 << 10;
+const LARGE: usize = 12 << 10;
 
 /// Whether one more message may allocate, if up to `reserved` of them can draw on the kernel's
-/// reserves. They need to if all memory is dirty: sending them is then what frees some.
-fn admit(reserved: usize) -> Result {
-    if TRANSFERS.get() > reserved {
+/// reserves. They need to if all memory is dirty: sending them is then what frees some. One
+/// that LNet marks `vmflush` always can.
+fn admit(reserved: usize, vmflush: bool) -> Result {
+    if !vmflush && TRANSFERS.get() > reserved {
         reclaim::wait_for_memory()?;
     }
     Ok(())
@@ -40,6 +41,7 @@ pub(crate) struct Transfer {
     /// LNet's header, for a message that we send.
     pub(super) header: [u8; LNET_HEADER_SIZE],
     routed: bool,
+    vmflush: bool,
     request: (Request, u32),
     queued: Instant,
     /// `None` while an initiator or a target holds it.
@@ -97,15 +99,17 @@ impl Transfer {
     pub(super) fn new(
         header: [u8; LNET_HEADER_SIZE],
         routed: bool,
+        vmflush: bool,
         msg: Msg,
     ) -> core::result::Result<Node<Self>, Msg> {
-        if admit(RESERVED_TRANSFERS).is_err() {
+        if admit(RESERVED_TRANSFERS, vmflush).is_err() {
             return Err(msg);
         }
         let empty = reclaim::with_reserves(|| {
             Node::with(|| Self {
                 header,
                 routed,
+                vmflush,
                 request: (Request::Immediate, 0),
                 queued: Instant::PAST,
                 msg: None,
@@ -142,19 +146,15 @@ impl Transfer {
             || matches!(send.header.kind(), Some(LnetType::Put | LnetType::Reply));
         let len = if carries_data { send.len } else { 0 };
         self.request = (request, len);
-        let large = request == Request::Immediate && len > LARGE;
-        admit(if large {
-            RESERVED_LARGE_TRANSFERS
-        } else {
-            RESERVED_TRANSFERS
-        })
-        .map_err(Failure::blameless)?;
+        let vmflush = self.vmflush;
+        let admitted = || admit(RESERVED_TRANSFERS, vmflush);
         match request {
             Request::Immediate if len > 0 => self.copy_payload(pools),
-            Request::Get => reclaim::with_reserves(|| msg.expect_reply(ni))
+            Request::Get => admitted()
+                .and_then(|()| reclaim::with_reserves(|| msg.expect_reply(ni)))
                 .and_then(|()| self.register_sink(pools)),
             Request::Pull => {
-                if !self.register_source(pools) {
+                if admitted().is_err() || !self.register_source(pools) {
                     self.request.0 = Request::Put;
                 }
                 Ok(())
@@ -167,7 +167,12 @@ impl Transfer {
     fn copy_payload(&mut self, pools: &Pools) -> Result {
         let pages = self.msg.as_ref().ok_or(Errno::EINVAL)?.pages();
         let len = pages.len() as usize;
-        let mut buffer = reclaim::with_reserves(|| pools.buffer(len))?;
+        let reserved = if len > LARGE {
+            RESERVED_LARGE_TRANSFERS
+        } else {
+            RESERVED_TRANSFERS
+        };
+        let mut buffer = pools.buffer(len, || admit(reserved, self.vmflush))?;
         buffer.fill(len, |at, part| pages.read(at, part))?;
         self.data = TxData::Payload(buffer);
         Ok(())

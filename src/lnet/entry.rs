@@ -144,6 +144,7 @@ pub(crate) unsafe fn send<D: Exported>(
         header: send.hdr,
         target: Nid(send.target),
         routed: send.routed,
+        vmflush: send.vmflush,
         msg,
     };
     // Once the message is finalised nothing holds off the shutdown, so take a reference.

@@ -30,6 +30,8 @@ pub(crate) struct Outbound {
     pub(crate) target: Nid,
     /// Being forwarded, or bound for a router.
     pub(crate) routed: bool,
+    /// Sent in order to free memory, by a task that may use the kernel's reserves.
+    pub(crate) vmflush: bool,
     pub(crate) msg: Msg,
 }
 

@@ -7,16 +7,13 @@
 
 use super::{now, Result};
 use crate::base::errno::Errno;
-use crate::base::time::{Instant, Span};
+use crate::base::shortage::Shortage;
 use crate::bindings as c;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// How long `kswapd` is given to end a shortage, and how often that is looked at.
-const PATIENCE: Span = Span::secs(1);
+/// How often a waiting thread looks for memory.
 const PAUSE_MILLIS: u32 = 4;
 
-/// When the present shortage was first met, or 0.
-static SHORT_SINCE: AtomicU64 = AtomicU64::new(0);
+static SHORTAGE: Shortage = Shortage::new();
 
 /// Runs `work` such that no allocation in it starts I/O: we may be what writeback is waiting for.
 pub(crate) fn without_io<R>(work: impl FnOnce() -> R) -> R {
@@ -48,20 +45,16 @@ fn is_free() -> bool {
     page != 0
 }
 
-/// Waits for memory outside the reserves, but fails once a shortage has lasted for [`PATIENCE`].
+/// Waits for memory outside the reserves, but fails once a [`Shortage`] has lasted too long.
 pub(crate) fn wait_for_memory() -> Result {
     while !is_free() {
-        let now = now();
-        let first = SHORT_SINCE.compare_exchange(0, now.0, Relaxed, Relaxed);
-        if first.is_err_and(|since| now.since(Instant(since)) >= PATIENCE) {
+        if !SHORTAGE.is_worth_waiting(now()) {
             return Err(Errno::ENOMEM);
         }
         // SAFETY: It has no preconditions beyond the context.
         unsafe { c::o2ib_msleep(PAUSE_MILLIS) };
     }
-    if SHORT_SINCE.load(Relaxed) != 0 {
-        SHORT_SINCE.store(0, Relaxed);
-    }
+    SHORTAGE.end();
     Ok(())
 }
 

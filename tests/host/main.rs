@@ -23,6 +23,7 @@ mod queue;
 mod reason;
 mod ring;
 mod route;
+mod shortage;
 mod sim;
 mod sizing;
 mod support;

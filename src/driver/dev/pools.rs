@@ -97,13 +97,18 @@ impl Pools {
         classes.find(|(_, size)| *size >= count)
     }
 
-    /// Memory for a payload of `len` bytes.
-    pub(crate) fn buffer(&self, len: usize) -> Result<Buffer<ToDevice>> {
+    /// Memory for a payload of `len` bytes. If none is idle, `admit` may forbid making it.
+    pub(crate) fn buffer(
+        &self,
+        len: usize,
+        admit: impl FnOnce() -> Result,
+    ) -> Result<Buffer<ToDevice>> {
         let (class, size) = self
             .class(len.div_ceil(BUFFER_SIZE))
             .ok_or(Errno::EMSGSIZE)?;
         let idle = class.idle.lock().pop();
-        idle.map_or_else(|| Buffer::chain(&self.pd.dma, self.node, size, None), Ok)
+        let make = || Buffer::chain(&self.pd.dma, self.node, size, None);
+        idle.map_or_else(|| admit().and_then(|()| reclaim::with_reserves(make)), Ok)
     }
 
     /// A region for a sink, which has holes unless it is `seamless`.

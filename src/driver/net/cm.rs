@@ -91,13 +91,13 @@ impl Conn {
             .attrs
             .iwarp;
         // Every connection's timers would wait with this thread.
-        let made = reclaim::wait_for_memory().and_then(|()| {
+        let made = reclaim::unless_exhausted(|| {
             Self::new(net, peer, Origin::Dialled(offer), |this| {
                 CmId::new(&net.dev.namespace, this)
             })
         });
         let (this, id) = made.map_err(local("make a connection"))?;
-        let resolving = id.locked(|id| this.resolve_address(id, iwarp));
+        let resolving = id.locked(|id| reclaim::with_reserves(|| this.resolve_address(id, iwarp)));
         this.close_on(resolving.map_err(failed(Call::ResolveAddress)));
         Ok(())
     }

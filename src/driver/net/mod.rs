@@ -232,9 +232,10 @@ impl Net {
             header,
             target,
             routed,
+            vmflush,
             msg,
         } = outbound;
-        match Transfer::new(header, routed, msg) {
+        match Transfer::new(header, routed, vmflush, msg) {
             Ok(transfer) => this.dispatch(target, transfer),
             Err(msg) => {
                 let failure = Failure::blameless(Errno::ENOMEM);

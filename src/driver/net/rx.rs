@@ -103,7 +103,8 @@ impl Conn {
 
     /// Answers a PUT_REQ with a sink, a GET_REQ with data, or a PULL_REQ with reads.
     fn start_bulk(&self, rx: Rx, token: RxToken, msg: Option<Msg>, len: u32) {
-        match msg.map(|msg| Transfer::new([0; LNET_HEADER_SIZE], false, msg)) {
+        let (header, routed, vmflush) = ([0; LNET_HEADER_SIZE], false, false);
+        match msg.map(|msg| Transfer::new(header, routed, vmflush, msg)) {
             Some(Ok(transfer)) => self.start(rx, token, transfer, len),
             failed => {
                 self.answer(rx, token, Answer::Decline(Err(Errno::ENOMEM)));
