@@ -4,6 +4,8 @@
  * a completion at or behind it has been polled. Registrations and
  * invalidations are done once, and do not wait for the requests before them.
  */
+#include <linux/sched/mm.h>
+
 #include "strict.h"
 
 static void occupy(struct strict_qp *qp, const struct ib_send_wr *wr)
@@ -158,6 +160,17 @@ int strict_sender(struct rxe_qp *qp)
 	if (!strict_profile->fenced_invalidation && !qp->req.need_retry)
 		invalidate_at_once(qp);
 	return rxe_sender(qp);
+}
+
+/* Soft-RoCE stops a queue pair if it has no memory for a packet. Hardware needs none. */
+struct sk_buff *strict_init_packet(struct rxe_dev *rxe, struct rxe_av *av, u32 length,
+				   struct rxe_pkt_info *packet)
+{
+	unsigned int saved = memalloc_noreclaim_save();
+	struct sk_buff *skb = rxe_init_packet(rxe, av, length, packet);
+
+	memalloc_noreclaim_restore(saved);
+	return skb;
 }
 
 /* A stalled adapter still receives and acknowledges. */

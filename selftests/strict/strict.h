@@ -170,6 +170,7 @@ typeof(ib_get_eth_speed) strict_get_eth_speed;
 typeof(rxe_alloc_wq) strict_init;
 typeof(rxe_destroy_wq) strict_exit;
 typeof(rxe_sender) strict_sender;
+typeof(rxe_init_packet) strict_init_packet;
 typeof(rxe_reg_fast_mr) strict_reg_fast_mr;
 typeof(rxe_invalidate_mr) strict_invalidate_mr;
 typeof(rxe_cq_post) strict_cq_post;
