@@ -91,6 +91,7 @@ ALSO_ON_DEBUG = [
         "standin_extensions.eager",
         "peer_misbehave.malformed",
         "peer_misbehave.out_of_turn",
+        "strict_self.queue_events:srq",
         "strict_teardown.reset_with_live_keys",
         "strict_teardown.removal_under_rtnl",
     )

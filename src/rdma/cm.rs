@@ -141,7 +141,10 @@ impl<H: Handler> CmId<H> {
         result
     }
 
-    /// Tells the core that data has overtaken the last packet of the handshake. Any context.
+    /// Tells the core that data has overtaken the last packet of the handshake.
+    ///
+    /// Does not sleep, but is not for interrupts: under the lock that it takes, the core takes
+    /// others that leave them enabled.
     ///
     /// Says whether the core now counts the handshake as complete. Its event may be yet to come.
     pub(crate) fn notify_established(&self) -> bool {

@@ -2,7 +2,7 @@
 
 //! A queue pair's owner, and the events that the adapter raises for it.
 
-use super::{CmId, Handler};
+use super::Handler;
 use crate::base::passes::Passes;
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::{alloc, pin_data, pin_init, Arc, PageOwner, Result, WaitQueue};
@@ -31,11 +31,10 @@ pub(crate) trait Owner: Handler {
 ///
 /// # Invariants
 ///
-/// Both pointers are valid while a pass from `calls` is held.
+/// `owner` is valid while a pass from `calls` is held.
 #[pin_data]
 pub(super) struct Hook<H: Owner> {
     owner: NonNull<H>,
-    id: NonNull<CmId<H>>,
     calls: Passes,
     /// The queue pair has failed, and will take no more from its shared receive queue.
     quiet: AtomicBool,
@@ -46,7 +45,7 @@ pub(super) struct Hook<H: Owner> {
     pub(super) changed: WaitQueue,
 }
 
-// SAFETY: The pointers stand for shared references to `Sync` types.
+// SAFETY: The pointer stands for a shared reference to a `Sync` type.
 unsafe impl<H: Owner> Send for Hook<H> {}
 // SAFETY: Likewise.
 unsafe impl<H: Owner> Sync for Hook<H> {}
@@ -56,11 +55,10 @@ impl<H: Owner> Hook<H> {
     ///
     /// # Safety
     ///
-    /// If [`event`] is ever given the result, both arguments live until [`Hook::close`] has returned.
-    pub(super) unsafe fn new(owner: &H, id: &CmId<H>) -> Result<Arc<Self>> {
+    /// If [`event`] is ever given the result, `owner` lives until [`Hook::close`] has returned.
+    pub(super) unsafe fn new(owner: &H) -> Result<Arc<Self>> {
         alloc::shared(pin_init!(Self {
             owner: NonNull::from(owner),
-            id: NonNull::from(id),
             calls: Passes::default(),
             quiet: AtomicBool::new(false),
             srq_failed: AtomicBool::new(false),
@@ -72,11 +70,10 @@ impl<H: Owner> Hook<H> {
         self.quiet.load(Ordering::SeqCst)
     }
 
-    fn call(&self, work: impl FnOnce(&H, &CmId<H>)) {
+    fn call(&self, work: impl FnOnce(&H)) {
         if self.calls.enter() {
             // SAFETY: By the invariant.
-            let (owner, id) = unsafe { (self.owner.as_ref(), self.id.as_ref()) };
-            work(owner, id);
+            work(unsafe { self.owner.as_ref() });
             if self.calls.leave() {
                 self.changed.wake();
             }
@@ -99,8 +96,9 @@ impl<H: Owner> Hook<H> {
 pub(super) unsafe extern "C" fn event<H: Owner>(event: *mut c::ib_event, context: *mut c_void) {
     // SAFETY: By the contract.
     let (hook, event) = unsafe { (&*context.cast::<Hook<H>>(), (*event).event) };
-    hook.call(|owner, id| match event {
-        c::IB_EVENT_COMM_EST => _ = id.notify_established(),
+    hook.call(|owner| match event {
+        // The owner tells the connection manager, from a thread.
+        c::IB_EVENT_COMM_EST => owner.completion(),
         c::IB_EVENT_QP_LAST_WQE_REACHED => {
             hook.quiet.store(true, Ordering::SeqCst);
             hook.changed.wake();

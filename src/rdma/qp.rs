@@ -90,7 +90,7 @@ impl<H: Owner> Qp<H> {
         // An honest peer can send more NOOPs than it was promised buffers for.
         let mailbox = Mailbox::new(owner, private.transpose()?, sizes.completions())?;
         // SAFETY: `drop` closes it, before the mailbox lets go of the owner.
-        let hook = unsafe { Hook::new(&**owner, id) }?;
+        let hook = unsafe { Hook::new(&**owner) }?;
 
         let mut attr = c::ib_qp_init_attr::zero();
         attr.event_handler = Some(events::event::<H>);
