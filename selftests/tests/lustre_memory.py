@@ -21,7 +21,8 @@ PATIENCE = 100
 @test(lustre=True)
 def bulk_is_fetched(bed):
     """With nothing free but the kernel's reserves, LNet still answers a server's GETs."""
-    nodes = start(bed, ("rust", "c"), "peer_credits=64")
+    # On mlx5 the C driver lowers a connection's credits to 31, and each held PUT keeps one.
+    nodes = start(bed, ("rust", "c"), "peer_credits=64 conns_per_peer=4")
     client, server = (Exerciser(node, 0) for node in nodes)
     assert server.run(client.node.nid, "get", MIB).good == 1
     with exhausted(bed[0]):
