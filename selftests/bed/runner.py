@@ -168,6 +168,10 @@ class Runner:
             builds.module(system, "rust" if test.lustre else "standin")
             if test.adapter:
                 adapters.module(system.kernel)
+        leaves_strict = self._bed and self._bed.adapter and not test.adapter
+        if leaves_strict and systems[0].kernel.name == "debug":
+            # Lockdep remembers a removal under RTNL. Other drivers take those locks the other way.
+            self._discard()
         start = time.monotonic()
         booting = not self._bed
         if not self._bed:

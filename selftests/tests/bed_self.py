@@ -52,6 +52,12 @@ def only_lustres_locking_is_excused(_bed):
         assert reports.first_lines(log, ()) == found
         assert reports.first_lines(f"{log}\nBUG: KASAN", ()) == [*found, "BUG: KASAN"]
 
+    head = "BUG: sleeping function called from invalid context at kernel/locking/mutex.c:586"
+    known = "Call Trace:\n LNetPeerDiscovered+0x1/0x6\n ptlrpc_connect_import_locked+0x9/0x29"
+    known, other = (f"{head}\n{body}\n </TASK>\n" for body in (known, f"Call Trace:\n{lnet}"))
+    for log, found in (known, []), (other, [head]), (known + other, [head]):
+        assert reports.first_lines(log, ()) == found
+
 
 @test(topology=RAILS)
 def carrier(bed):

@@ -101,7 +101,8 @@ def doctor(bed):
     a.guest.carrier(0, up=True)
 
 
-@test(timeout=900, spoils=True, on_request=True)
+# Under KASAN the first peers are forgotten before the last have been made.
+@test(kernel="plain", timeout=900, spoils=True, on_request=True)
 def many_peers(bed):
     """With 10,000 peers, traffic goes on while o2ibctl reads, and the host answers within 1 s."""
     monitoring.Tool(bed[0])
