@@ -107,7 +107,8 @@ class Session:
 
     def wait(self, timeout: float = 240) -> None:
         """Wait for the batch to end."""
-        query = f"query b{self._batch}"
+        # The query waits behind the batch's bulk, under KASAN for longer than its usual 5 s.
+        query = f"query --timeout 60 b{self._batch}"
         wait_for(lambda: "is stopped" in self._lst(query), "the lst batch to end", timeout, 0.5)
         self._running = False
 
