@@ -3,7 +3,7 @@
 
 from errno import ENETDOWN, ERANGE
 
-from bed import test
+from bed import test, wait_for
 from standin import Node, attach, nid, start
 
 from ._standin import SMP, exchange, refusal
@@ -129,6 +129,7 @@ def namespace(bed):
     b.up("eth1")
     # Soft-iWARP makes outgoing sockets in the first namespace, so b dials.
     exchange(b, blue)
+    wait_for(lambda: not blue.interfaces()[0].fatal, "the link's carrier")
     changes = blue.interfaces()[0].fatal_changes
     a.guest.sh("ip link add eth1 type dummy; ip link set eth1 up; ip link delete eth1")
     assert blue.interfaces()[0].fatal_changes == changes
