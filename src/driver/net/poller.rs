@@ -15,12 +15,13 @@ use crate::lnet::Msg;
 use crate::os::alloc::Slice;
 use crate::os::{self, Arc, Fifo, Node};
 use crate::proto::channel::{Clock, Finished, Received, Role, RxToken, Tag};
+use crate::proto::conn::pass::{self, Polled, Steps};
 use crate::proto::conn::Tx;
 use crate::proto::invariant::Invariant;
 use crate::proto::phase::Phase;
 use crate::proto::reason::Reason;
 use crate::proto::wire::{self, Body, LnetHeader, Message, LNET_HEADER_SIZE};
-use crate::rdma::{Completion, Owner, Revoked, BATCH};
+use crate::rdma::{Completion, Owner, Revoked};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// With this much to do, another scheduler may poll the connection meanwhile.
@@ -67,33 +68,22 @@ pub(crate) struct Jobs {
 
 impl Jobs {
     pub(crate) fn new() -> os::Result<Self> {
-        // Each completion can bring a message, and finish several.
         Ok(Self {
-            slots: Slice::new(2 * BATCH)?,
+            slots: Slice::new(pass::BUDGET)?,
             len: 0,
         })
     }
 
-    /// Adds what `next` makes for as long as there is room. Says whether it ran out of room.
-    fn fill(
-        &mut self,
-        mut next: impl FnMut() -> Result<Option<Job>, Reason>,
-    ) -> Result<bool, Reason> {
-        while let Some(slot) = self.slots.get_mut(self.len) {
-            *slot = next()?;
-            if slot.is_none() {
-                return Ok(false);
-            }
+    /// A pass keeps within the room. Only a sign of life can be left out, and so lost.
+    fn push(&mut self, job: Job) {
+        if let Some(slot) = self.slots.get_mut(self.len) {
+            *slot = Some(job);
             self.len = self.len.saturating_add(1);
         }
-        Ok(true)
     }
 
     pub(super) fn show_life(&mut self, conn: &Arc<Conn>) {
-        if let Some(slot) = self.slots.get_mut(self.len) {
-            *slot = Some(Job::ShowLife(conn.clone()));
-            self.len = self.len.saturating_add(1);
-        }
+        self.push(Job::ShowLife(conn.clone()));
     }
 
     pub(super) fn run_signs_of_life(&mut self) {
@@ -149,6 +139,46 @@ impl Owner for Conn {
     }
 }
 
+/// One pass of a scheduler over a connection.
+struct Pass<'a, 'b> {
+    open: &'a mut Open<'b>,
+    jobs: &'a mut Jobs,
+    clock: Clock,
+    /// A transfer has ended, which makes room for any backlog.
+    finished: bool,
+}
+
+impl Steps for Pass<'_, '_> {
+    fn poll_one(&mut self) -> Result<Polled, Reason> {
+        let Self { open, clock, .. } = self;
+        let job = match open.transport.qp.next() {
+            None => return Ok(Polled::Empty),
+            Some(Completion::Sent(tag, data)) => {
+                if let Some(transfer) = open.session.handle_sent(tag, *clock) {
+                    transfer.restore(data);
+                }
+                None
+            }
+            Some(Completion::Received(rx, revoked)) => open.arrived(rx, revoked, *clock)?,
+            Some(Completion::Failed(fault)) => return Err(open.session.handle_failure(fault)),
+        };
+        Ok(job.map_or(Polled::Handled, |job| {
+            self.jobs.push(job);
+            Polled::Job
+        }))
+    }
+
+    fn finish_one(&mut self) -> bool {
+        let job = self.open.next_finished(self.clock);
+        self.finished |= job.is_some();
+        job.map(|job| self.jobs.push(job)).is_some()
+    }
+
+    fn pump(&mut self) -> Result<(), Reason> {
+        self.open.pump(self.clock)
+    }
+}
+
 impl Open<'_> {
     /// Handles the mail, and says whether to come back without being called.
     fn poll_batch(&mut self, jobs: &mut Jobs) -> Result<bool, Reason> {
@@ -157,17 +187,19 @@ impl Open<'_> {
         if polled {
             self.session.handle_activity(clock.now);
         }
-        let mut full = jobs.fill(|| self.next_arrival(clock))?;
+        let mut steps = Pass {
+            open: self,
+            jobs,
+            clock,
+            finished: false,
+        };
+        let (full, finished) = (pass::run(&mut steps)?, steps.finished);
         if polled && self.conn.peer.nid != self.conn.net.local.nid {
             let last_heard = &self.conn.peer.net_cpt.last_heard;
             last_heard.store(clock.now.0, Relaxed);
         }
-        self.pump(clock)?;
-        let arrivals = jobs.len;
-        full |= jobs.fill(|| Ok(self.next_finished(clock)))?;
 
-        // What has finished has made room for any backlog.
-        let again = full || (jobs.len > arrivals && !self.session.backlog().is_empty());
+        let again = full || (finished && !self.session.backlog().is_empty());
         if !again && self.session.is_draining() && !self.transport.qp.catch_up() {
             return Ok(true);
         }
@@ -192,26 +224,6 @@ impl Open<'_> {
         Invariant::Batches
             .decrement(self.corks)
             .map_err(Reason::Broken)
-    }
-
-    /// Takes completions until one leaves something to do.
-    fn next_arrival(&mut self, clock: Clock) -> Result<Option<Job>, Reason> {
-        while let Some(completion) = self.transport.qp.next() {
-            match completion {
-                Completion::Sent(tag, data) => {
-                    if let Some(transfer) = self.session.handle_sent(tag, clock) {
-                        transfer.restore(data);
-                    }
-                }
-                Completion::Received(rx, revoked) => {
-                    if let Some(job) = self.arrived(rx, revoked, clock)? {
-                        return Ok(Some(job));
-                    }
-                }
-                Completion::Failed(fault) => return Err(self.session.handle_failure(fault)),
-            }
-        }
-        Ok(None)
     }
 
     fn arrived(

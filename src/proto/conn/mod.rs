@@ -15,6 +15,7 @@
 
 mod cm;
 mod liveness;
+pub mod pass;
 mod session;
 
 use super::channel::{Channel, Clock, Loss, Request, Slot, Wait};

@@ -28,6 +28,7 @@ pub enum Task {
     Device(At),
     Complete(At),
     Receive(At),
+    Pass(At),
     Deliver(At, RxToken, Box<Frame>),
     MapSource(At, RxToken, Box<Frame>, Item),
     Keepalive(usize),
@@ -50,6 +51,7 @@ pub enum Lane {
     Completions,
     Receives,
     Lnet,
+    Scheduler,
 }
 
 pub struct Agenda {
@@ -61,14 +63,14 @@ pub struct Agenda {
     /// Tasks other than timers.
     busy: usize,
     /// The longest delay of each lane of each node, from 1 µs to 4 ms.
-    slowness: [[u64; 5]; 2],
+    slowness: [[u64; 6]; 2],
 }
 
 impl Agenda {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         Self {
-            slowness: [[(); 5]; 2].map(|node| node.map(|()| 1000 << (3 * rng.u32(..5)))),
+            slowness: [[(); 6]; 2].map(|node| node.map(|()| 1000 << (3 * rng.u32(..5)))),
             rng,
             now: Instant(0),
             order: BinaryHeap::new(),
@@ -107,6 +109,11 @@ impl Agenda {
     pub fn soon(&mut self, side: usize, lane: Lane, task: Task) {
         let delay = self.rng.u64(..self.slowness[side][lane as usize]);
         self.after(Span(delay), task);
+    }
+
+    /// Makes this lane the slowest of all.
+    pub fn slow_down(&mut self, side: usize, lane: Lane) {
+        self.slowness[side][lane as usize] = Span::millis(32).0;
     }
 
     pub fn next(&mut self) -> Option<Task> {

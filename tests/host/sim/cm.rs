@@ -139,7 +139,7 @@ impl World {
                 if unread {
                     self.saw(Seen::Drain);
                 }
-                self.end_batch(at);
+                self.schedule(at);
             }
             Some(Action::Close(reason)) => {
                 assert!(

@@ -27,9 +27,10 @@ mod faults;
 mod lnet;
 mod node;
 mod peer;
+mod scheduler;
 mod transfer;
 
-use agenda::{Agenda, Task};
+use agenda::{Agenda, Lane, Task};
 use ko2iblnd::base::queues::Fault;
 use ko2iblnd::base::time::Span;
 use lnet::Ledger;
@@ -69,6 +70,7 @@ enum Seen {
     Echo,
     Silence,
     Goodbye,
+    FullPass,
     /// Allowed but not required: a third NOOP made a message wait for a buffer.
     NoopOverrun,
 }
@@ -147,8 +149,9 @@ impl World {
             }
             Task::Teardown(at) => self.tear_down(at),
             Task::Device(at) => self.run_device(at),
-            Task::Complete(at) => self.complete(at),
-            Task::Receive(at) => self.receive(at),
+            Task::Complete(at) => self.show_completion(at, 0),
+            Task::Receive(at) => self.show_completion(at, 1),
+            Task::Pass(at) => self.pass(at),
             Task::Deliver(at, token, frame) => self.deliver(at, token, &frame),
             Task::MapSource(at, token, frame, item) => self.map_source(at, token, &frame, item),
             Task::Keepalive(side) => self.keep_alive(side),
@@ -198,6 +201,14 @@ impl World {
         self.faulty = self.troubled;
         if self.troubled {
             tasks.extend((0..rng.u32(1..=3)).map(|_| Task::Fault(rng.usize(..2))));
+        }
+        if rng.u8(..32) == 0 {
+            // Enough to refill a deep window several times while one scheduler lags.
+            let (side, depth) = (rng.usize(..2), node::pick(rng, &[32, 64, 128, 255]));
+            self.nodes.iter_mut().for_each(|node| node.deepen(depth));
+            self.agenda.slow_down(1 - side, Lane::Scheduler);
+            let count = 5 * depth as u32;
+            tasks.push(Task::Send { side, count });
         }
         for task in tasks {
             // Often so early that both nodes dial at once, or that a fault meets a handshake.

@@ -124,6 +124,17 @@ impl Node {
             short_of_memory: false,
         }
     }
+
+    /// Gives it `peer_credits`, one connection and otherwise the default tunables.
+    pub fn deepen(&mut self, peer_credits: i32) {
+        let module = Tunables {
+            peer_credits,
+            ..MODULE
+        };
+        self.settings.tunables = UNSET.settle(&module).unwrap();
+        self.settings.send_slots = u32::MAX;
+        self.host.max_depth = sizing::max_depth(&self.settings.tunables, &RXE);
+    }
 }
 
 /// Names one end of a link.
@@ -177,6 +188,10 @@ pub struct End {
     pub timer: Option<Instant>,
     /// It has polled a completion.
     pub has_polled: bool,
+    /// How many of its sends' completions, and of its arrivals, a pass can see by now.
+    pub visible: [usize; 2],
+    /// It is in the run queue.
+    pub scheduled: bool,
 }
 
 impl End {

@@ -13,6 +13,7 @@ use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::frags::{Frag, RemoteKey};
 use ko2iblnd::base::time::Span;
 use ko2iblnd::proto::channel::{Answer, Bulk, Delivery, Received, Request, Role, RxToken, Stall};
+use ko2iblnd::proto::conn::pass::Polled;
 use ko2iblnd::proto::outcome::Failure;
 use ko2iblnd::proto::phase::Side;
 use ko2iblnd::proto::reason::Reason;
@@ -52,11 +53,6 @@ impl World {
         self.pump(at);
     }
 
-    /// Posts what can leave and finishes what has ended, until that makes no more room.
-    pub(super) fn pump(&mut self, at: At) {
-        while self.links[at].is_established() && self.pump_once(at) {}
-    }
-
     fn post<R>(&mut self, at: At, work: impl FnOnce(&mut Session, &mut Poster<'_>) -> R) -> R {
         let (end, peer) = self.links[at.link].both(at.side);
         let mut poster = Poster {
@@ -83,33 +79,24 @@ impl World {
         }
     }
 
-    fn pump_once(&mut self, at: At) -> bool {
+    /// Posts what can leave.
+    pub(super) fn pump(&mut self, at: At) {
+        if !self.links[at].is_established() {
+            return;
+        }
         let link = &self.links[at.link];
         let (extended, end) = (link.extended, &link.ends[at.side]);
         let side = end.conn.as_ref().unwrap().side();
         let must_listen = self.iwarp && extended && side == Side::Accepted && !end.has_polled;
         let clock = self.agenda.clock();
-        let (stall, posted, mut seen) = self.post(at, |session, poster| {
+        let (stall, posted, seen) = self.post(at, |session, poster| {
             let stall = session.pump(poster, clock).expect("no broken invariant");
             (stall, poster.posted, poster.seen)
         });
         assert!(!must_listen || posted == 0, "an iWARP acceptor spoke first");
 
-        let (end, peer) = self.links[at.link].both(at.side);
+        let end = &mut self.links[at];
         let session = end.conn.as_mut().unwrap().open().unwrap();
-        let mut made_room = false;
-        while let Some(done) = session.pop_finished() {
-            let letter = self.ledger.letter(done.item.id);
-            let expected = letter.expected(done.role, extended);
-            assert_eq!(done.outcome, expected, "{:?} of {letter:?}", done.role);
-            match (done.role, done.outcome) {
-                (Role::PutSink, _) => peer.books.spent -= 1,
-                (Role::GetSink, Ok(len @ 1..)) if len < letter.len => seen = Some(Seen::ShortGet),
-                _ => {}
-            }
-            self.ledger.finish(done.item, done.role, done.outcome);
-            made_room = true;
-        }
         if session.take_wakeup() {
             let tick = self.agenda.now.after(ECHO_TIMEOUT.tick());
             self.agenda
@@ -126,26 +113,37 @@ impl World {
         }
         self.audit(at);
         self.audit(at.peer());
-        made_room
     }
 
-    /// What follows each look at the completion queue.
-    pub(super) fn end_batch(&mut self, at: At) {
-        self.pump(at);
-        let end = &mut self.links[at];
-        if end.qp.has_nothing_to_poll() {
-            if let Some(Err(reason)) = end.open().map(|session| session.handle_empty()) {
-                self.close(at, reason);
-            }
+    /// Gives LNet back one transfer that has ended, and says whether there was one.
+    pub(super) fn finish_one(&mut self, at: At) -> bool {
+        let extended = self.links[at.link].extended;
+        let (end, peer) = self.links[at.link].both(at.side);
+        let Some(done) = end.open().unwrap().pop_finished() else {
+            return false;
+        };
+        let letter = self.ledger.letter(done.item.id);
+        let expected = letter.expected(done.role, extended);
+        assert_eq!(done.outcome, expected, "{:?} of {letter:?}", done.role);
+        match (done.role, done.outcome) {
+            (Role::PutSink, _) => peer.books.spent -= 1,
+            (Role::GetSink, Ok(len @ 1..)) if len < letter.len => self.saw(Seen::ShortGet),
+            _ => {}
         }
+        self.ledger.finish(done.item, done.role, done.outcome);
+        true
     }
 
     /// Every one of an end's credits is in exactly one place.
-    fn audit(&self, at: At) {
+    pub(super) fn audit(&self, at: At) {
         let (end, peer) = (&self.links[at], &self.links[at.peer()]);
         let (Some(ours), Some(theirs)) = (end.channel(), peer.channel()) else {
             return;
         };
+        // A finished sink's credit is owed already, but the books learn so only from its job.
+        if theirs.has_finished() {
+            return;
+        }
         let (credits, books, depth) = (ours.credits(), &end.books, ours.agreement().depth);
         let owed = theirs.credits().owed();
         assert_eq!(
@@ -167,20 +165,15 @@ impl World {
 
     pub(super) fn complete(&mut self, at: At) {
         let (end, clock) = (&mut self.links[at], self.agenda.clock());
-        if end.is_established() {
-            let tag = end.qp.poll().unwrap();
-            let session = end.open().unwrap();
-            session.handle_activity(clock.now);
-            session.handle_sent(tag, clock);
-            self.end_batch(at);
-        }
+        let tag = end.qp.poll().unwrap();
+        let session = end.open().unwrap();
+        session.handle_activity(clock.now);
+        session.handle_sent(tag, clock);
     }
 
-    pub(super) fn receive(&mut self, at: At) {
+    pub(super) fn receive(&mut self, at: At) -> Result<Polled, Reason> {
         let end = &mut self.links[at];
-        let Some(session) = end.conn.as_mut().unwrap().open() else {
-            return;
-        };
+        let session = end.conn.as_mut().unwrap().open().unwrap();
         session.handle_activity(self.agenda.now);
         end.has_polled = true;
         let packet = end.qp.arrivals.pop_front().unwrap();
@@ -194,7 +187,7 @@ impl World {
             Err(reason @ Reason::Goodbye(cause)) => {
                 assert_eq!(Some(cause), self.links[at.link].goodbyes[1 - at.side]);
                 self.saw(Seen::Goodbye);
-                return self.close(at, reason);
+                return Err(reason);
             }
             received => received.expect("an honest message"),
         };
@@ -208,6 +201,7 @@ impl World {
                 self.links[at.peer()].books.spent -=
                     u16::from(kind == Type::Noop && !packet.is_free);
                 self.repost(at, packet.is_free);
+                return Ok(Polled::Handled);
             }
             Received::Acked(token, item) => {
                 let task = Task::MapSource(at, token, Box::new(packet.frame), item);
@@ -226,7 +220,7 @@ impl World {
                 }
             }
         }
-        self.end_batch(at);
+        Ok(Polled::Job)
     }
 
     pub(super) fn deliver(&mut self, at: At, token: RxToken, frame: &Frame) {

@@ -1,0 +1,59 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The order and the budget of a scheduler's pass over one connection.
+//!
+//! A pass runs under the connection's lock, and collects *jobs*: calls to LNet, which the scheduler
+//! makes after dropping that lock.
+
+use crate::proto::reason::Reason;
+
+/// The most jobs that one pass collects.
+pub const BUDGET: usize = 64;
+
+/// What came of asking for one completion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Polled {
+    /// No completion is waiting.
+    Empty,
+    /// The completion needs nothing from LNet.
+    Handled,
+    /// The completion is a message that has become a job.
+    Job,
+}
+
+/// An established connection, as a pass works on it.
+pub trait Steps {
+    /// Gives the session one completion. Those of sends come before the peer's messages.
+    fn poll_one(&mut self) -> Result<Polled, Reason>;
+
+    /// Makes a job of one transfer that has ended, and says whether there was one.
+    fn finish_one(&mut self) -> bool;
+
+    /// Posts all that can leave.
+    fn pump(&mut self) -> Result<(), Reason>;
+}
+
+/// Runs one pass, and says whether the connection needs another without further news.
+///
+/// A transfer keeps its slot until it has become a job, although the peer has its answer and may have
+/// sent the next request. So no arrival is taken while a transfer has ended: it might find no slot.
+pub fn run(steps: &mut impl Steps) -> Result<bool, Reason> {
+    let mut room = BUDGET;
+    while room > 0 {
+        let polled = if steps.finish_one() {
+            Polled::Job
+        } else {
+            steps.poll_one()?
+        };
+        match polled {
+            Polled::Empty => break,
+            Polled::Handled => {}
+            Polled::Job => room = room.saturating_sub(1),
+        }
+    }
+    steps.pump()?;
+    while room > 0 && steps.finish_one() {
+        room = room.saturating_sub(1);
+    }
+    Ok(room == 0)
+}
