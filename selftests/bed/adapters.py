@@ -8,7 +8,7 @@ from . import builds
 from .kernels import FLAVOURS, Kernel
 from .util import CACHE, TOP, host, locked, say, setting
 
-PROFILES = ("mlx5", "hfi1", "irdma", "bnxt_re", "qedr")
+PROFILES = ("mlx5", "mlx5_ib", "hfi1", "irdma", "bnxt_re", "qedr")
 SOURCES = TOP / "selftests/strict"
 
 

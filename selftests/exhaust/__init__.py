@@ -27,13 +27,14 @@ def module(kernel: Kernel) -> Path:
 
 
 @contextmanager
-def exhausted(guest: Guest, seconds: int = 60) -> Iterator[None]:
+def exhausted(guest: Guest, seconds: int = 60, *, reclaimable: bool = False) -> Iterator[None]:
     """Leave only the kernel's reserves meanwhile, which must be less than `seconds`.
 
-    The guest may answer no command in that time.
+    The guest may answer no command in that time. If the memory is `reclaimable`, direct reclaim
+    gets it back, but kswapd does not.
     """
     usual, mark = guest.read(MIN_FREE), guest.mark()
-    guest.sh(f"insmod {module(guest.system.kernel)}")
+    guest.sh(f"insmod {module(guest.system.kernel)} reclaimable={reclaimable:d}")
     guest.write(MIN_FREE, str(RESERVES_KIB))
     guest.write("/sys/module/exhaust/parameters/seconds", str(seconds))
     guest.wait_log("memory has run out", 120, mark)

@@ -34,3 +34,22 @@ def silenced(guest: Guest, link: int = 0) -> Iterator[None]:
     guest.sh(f"tc qdisc add dev eth{link} root netem loss 100%")
     yield
     guest.sh(f"tc qdisc del dev eth{link} root")
+
+
+class Shaper:
+    """Disturbs what a guest sends on eth0.
+
+    Soft-RoCE fails a queue pair that sends while a qdisc is added, so make this before any traffic.
+    """
+
+    def __init__(self, guest: Guest) -> None:
+        self._guest = guest
+        guest.sh("tc qdisc add dev eth0 root netem limit 100000")
+
+    @contextmanager
+    def __call__(self, rule: str) -> Iterator[None]:
+        """Apply a netem rule meanwhile."""
+        change = "tc qdisc change dev eth0 root netem limit 100000"
+        self._guest.sh(f"{change} {rule}")
+        yield
+        self._guest.sh(f"{change} delay 0 loss 0 rate 100gbit")

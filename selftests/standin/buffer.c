@@ -19,6 +19,7 @@ struct standin_buffer {
 	u32 fragments;
 	u32 npages;		/* the last one is all guard */
 	struct page **pages;
+	struct page **placeholders;	/* what @vec names instead, for GPU memory */
 	struct bio_vec *vec;
 };
 
@@ -78,6 +79,11 @@ static void buffer_free(struct standin_buffer *b)
 {
 	for (u32 i = 0; b->pages && i < b->npages && b->pages[i]; i++)
 		put_page(b->pages[i]);
+	for (u32 i = 0; b->placeholders && i < b->npages && b->placeholders[i]; i++) {
+		set_page_private(b->placeholders[i], 0);
+		put_page(b->placeholders[i]);
+	}
+	kvfree(b->placeholders);
 	kvfree(b->pages);
 	kvfree(b->vec);
 	kfree(b);
@@ -102,13 +108,36 @@ static bool allocate_pages(struct standin_buffer *b)
 	return true;
 }
 
+/* As with nvidia-fs, a copy by the CPU succeeds and reaches nothing. */
+static bool allocate_placeholders(struct standin_buffer *b)
+{
+	if (!(b->shape & SHAPE_GPU) || !standin_gpu_present())
+		return true;
+	b->placeholders = kvcalloc(b->npages, sizeof(*b->pages), GFP_KERNEL | __GFP_MEMALLOC);
+	if (!b->placeholders)
+		return false;
+	for (u32 i = 0; i < b->npages; i++) {
+		b->placeholders[i] = alloc_page(STANDIN_GFP | __GFP_ZERO);
+		if (!b->placeholders[i])
+			return false;
+		set_page_private(b->placeholders[i], (unsigned long)b->pages[i]);
+	}
+	return true;
+}
+
+struct page *standin_gpu_page(struct page *placeholder)
+{
+	return (struct page *)page_private(placeholder);
+}
+
 static void describe(struct standin_buffer *b)
 {
+	struct page **named = b->placeholders ?: b->pages;
 	struct bio_vec *v = b->vec + b->margin;
 	struct cursor c = {};
 
 	for (; next_fragment(b, &c); v++) {
-		bvec_set_page(v, b->pages[c.pos >> PAGE_SHIFT], c.len, offset_in_page(c.pos));
+		bvec_set_page(v, named[c.pos >> PAGE_SHIFT], c.len, offset_in_page(c.pos));
 		if (!b->sink && !(b->shape & SHAPE_UNCHECKED))
 			memcpy(address(b, c.pos), expected(b, c.done), c.len);
 	}
@@ -120,7 +149,7 @@ static void describe(struct standin_buffer *b)
 	b->vec[b->margin].bv_len += b->vec[b->margin].bv_offset;
 	b->vec[b->margin].bv_offset = 0;
 	for (u32 i = 0; i < b->margin; i++) {
-		bvec_set_page(&b->vec[i], b->pages[b->npages - 1], PAGE_SIZE, 0);
+		bvec_set_page(&b->vec[i], named[b->npages - 1], PAGE_SIZE, 0);
 		v[i] = b->vec[i];
 	}
 }
@@ -146,7 +175,7 @@ struct standin_buffer *standin_buffer_new(u64 shape, u32 len, bool sink)
 	b->pages = kvcalloc(b->npages, sizeof(*b->pages), GFP_KERNEL | __GFP_MEMALLOC);
 	b->vec = kvmalloc_array(b->fragments + 2 * b->margin, sizeof(*b->vec),
 				GFP_KERNEL | __GFP_MEMALLOC);
-	if (!b->pages || !b->vec || !allocate_pages(b)) {
+	if (!b->pages || !b->vec || !allocate_pages(b) || !allocate_placeholders(b)) {
 		buffer_free(b);
 		return NULL;
 	}

@@ -20,7 +20,7 @@
  *           vmflush= seed= patience_ms= wait_ms=
  * wait      job= ms= stop=; reports on a job, and forgets it once it is done
  * policy    what happens to arriving PUTs and GETs:
- *           mode=accept|delay|hold|drop|refuse ms= peer= count= eager=
+ *           mode=accept|delay|hold|drop|refuse|stall ms= peer= count=
  * release   count= drop=; receives what is held
  * counters  totals since the module was loaded
  * events    takes the latest finalisations and peer-down notices

@@ -245,15 +245,17 @@ class Node:
 
     def policy(
         self,
-        mode: Literal["accept", "delay", "hold", "drop", "refuse"],
+        mode: Literal["accept", "delay", "hold", "drop", "refuse", "stall"],
         *,
         seconds: float | None = None,
         peer: str | None = None,
         count: int | None = None,
-        eager: bool = True,
     ) -> None:
-        """Say what happens to the next `count` PUTs and GETs from `peer`; by default all."""
-        self.control("policy", mode=mode, ms=_ms(seconds), peer=peer, count=count, eager=eager)
+        """Say what happens to the next `count` PUTs and GETs from `peer`; by default all.
+
+        With "stall" the driver's own thread sleeps for `seconds`, as it can inside LNet.
+        """
+        self.control("policy", mode=mode, ms=_ms(seconds), peer=peer, count=count)
 
     def release(self, count: int | None = None, *, drop: bool = False) -> int:
         """Receive, or drop, what is held. Return how many that was."""

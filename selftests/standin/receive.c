@@ -1,19 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Arriving messages: header checks, matching, and the policy that parks or drops them. */
+#include <linux/delay.h>
 #include <linux/slab.h>
 
 #include "standin.h"
 
-enum mode { MODE_ACCEPT, MODE_DELAY, MODE_HOLD, MODE_DROP, MODE_REFUSE };
+enum mode { MODE_ACCEPT, MODE_DELAY, MODE_HOLD, MODE_DROP, MODE_REFUSE, MODE_STALL };
 
-static const char *const mode_names[] = { "accept", "delay", "hold", "drop", "refuse" };
+static const char *const mode_names[] = { "accept", "delay", "hold", "drop", "refuse", "stall" };
 
 struct policy {
 	enum mode mode;
 	u64 peer;
 	u64 count;
 	unsigned long delay;
-	bool eager;
 };
 
 struct arrival {
@@ -149,8 +149,6 @@ static bool park(const struct arrival *arrival, const struct policy *p)
 	*a = *arrival;
 	a->held = p->mode == MODE_HOLD;
 	a->due = jiffies + p->delay;
-	if (p->eager)
-		a->rx = o2ib_drv_eager_recv(a->rx);
 
 	guard(spinlock)(&standin_lock);
 	if (!a->ni->active) {
@@ -269,6 +267,9 @@ int o2ib_shim_parse(struct o2ib_ni *ni, const u8 *hdr, u64 from, void *rx, bool 
 	case MODE_REFUSE:
 		standin_count(COUNT_REFUSED, 1);
 		return -EPROTO;
+	case MODE_STALL:
+		msleep(jiffies_to_msecs(p.delay));
+		fallthrough;
 	case MODE_ACCEPT:
 		deliver(&a);
 		break;
@@ -291,7 +292,6 @@ int standin_cmd_policy(struct standin_cmd *cmd)
 		.peer = standin_arg_nid(cmd, "peer", NID_ANY),
 		.count = standin_arg_int(cmd, "count", -1),
 		.delay = msecs_to_jiffies(standin_arg_int(cmd, "ms", 0)),
-		.eager = standin_arg_int(cmd, "eager", 1),
 	};
 
 	if (mode < 0 || standin_args_bad(cmd))

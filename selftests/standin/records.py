@@ -144,8 +144,8 @@ class Counters:
     gpu_maps: int
     gpu_unmaps: int
     peer_downs: int
-    local_faults: int = 0
-    """Failures for which LNet would lower this node's health. The released fixture lacks it."""
+    local_faults: int
+    """Failures for which LNet would lower this node's health."""
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,11 @@ int o2ib_shim_cpt_bind(u32 cpt)
 	return set_cpus_allowed_ptr(current, o2ib_shim_cpt_mask(cpt));
 }
 
+bool standin_gpu_present(void)
+{
+	return READ_ONCE(gpu) != 0;
+}
+
 /* Software devices have no @dev, and take kernel addresses. */
 int o2ib_shim_gpu_map(struct device *dev, struct scatterlist *sg, int count,
 		      enum dma_data_direction dir)
@@ -88,6 +93,8 @@ int o2ib_shim_gpu_map(struct device *dev, struct scatterlist *sg, int count,
 	standin_needs_thread();
 	if (mode <= 0)
 		return mode;
+	for_each_sg(sg, s, count, i)
+		sg_assign_page(s, standin_gpu_page(sg_page(s)));
 	if (dev) {
 		count = dma_map_sg(dev, sg, count, dir);
 		if (!count)

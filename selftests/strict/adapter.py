@@ -65,6 +65,8 @@ class State:
     qps: int
     running_qps: int
     """Those that can still receive."""
+    slow_rnr_qps: int
+    """Those with a shared receive queue whose RNR timer is 655 ms."""
     srqs: int
     cqs: int
     pds: int
@@ -125,6 +127,19 @@ class Adapter:
         self._command("set", "stalled", 1)
         yield
         self._command("set", "stalled", 0)
+
+    def stall_after(self, sends: int) -> None:
+        """Let so many more SENDs leave, and then stall until `calm`."""
+        self._command("set", "sends_left", sends)
+        self._command("set", "stalled", 0)
+
+    def cut(self) -> None:
+        """From now on, the present queue pairs send only the first packet of each message."""
+        self._command("cut")
+
+    def withhold_flushes(self) -> None:
+        """Report no failed request until `calm`, as if those completions were very late."""
+        self._command("set", "late_flushes", 1)
 
     @contextmanager
     def masked(self) -> Iterator[None]:

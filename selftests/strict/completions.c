@@ -48,6 +48,11 @@ int strict_cq_post(struct rxe_cq *rxe, struct rxe_cqe *cqe, int solicited)
 		strict_sends_retire(cqe->ibwc.qp);
 		return 0;
 	}
+	if (cq->object.consumer && cqe->ibwc.status != IB_WC_SUCCESS &&
+	    READ_ONCE(to_adapter(rxe->ibcq.device)->late_flushes)) {
+		WRITE_ONCE(to_strict_qp(cqe->ibwc.qp)->flush_due, true);
+		return 0;
+	}
 	err = rxe_cq_post(rxe, cqe, solicited);
 	if (!err && atomic_xchg(&cq->armed, 0)) {
 		atomic_set(&cq->pending, 1);
@@ -67,8 +72,7 @@ static int req_notify_cq(struct ib_cq *ibcq, enum ib_cq_notify_flags flags)
 	return strict_rxe.req_notify_cq(ibcq, flags & ~IB_CQ_SOLICITED_MASK);
 }
 
-/* Discards the completions of a queue pair that is being destroyed, as adapters' drivers do. */
-void strict_cq_forget(struct ib_cq *ibcq, struct ib_qp *qp)
+static void change_unpolled(struct ib_cq *ibcq, struct ib_qp *qp, void (*change)(struct ib_wc *))
 {
 	struct rxe_cq *cq = to_rcq(ibcq);
 	struct rxe_queue *queue = cq->queue;
@@ -81,8 +85,31 @@ void strict_cq_forget(struct ib_cq *ibcq, struct ib_qp *qp)
 		struct rxe_cqe *cqe = queue_addr_from_index(queue, index);
 
 		if (cqe->ibwc.qp == qp)
-			cqe->ibwc.qp = NULL;
+			change(&cqe->ibwc);
 	}
+}
+
+static void forget(struct ib_wc *wc)
+{
+	wc->qp = NULL;
+}
+
+/* Discards the completions of a queue pair that is being destroyed, as adapters' drivers do. */
+void strict_cq_forget(struct ib_cq *cq, struct ib_qp *qp)
+{
+	change_unpolled(cq, qp, forget);
+}
+
+static void flush_send(struct ib_wc *wc)
+{
+	if (wc->status == IB_WC_SUCCESS && !(wc->opcode & IB_WC_RECV))
+		wc->status = IB_WC_WR_FLUSH_ERR;
+}
+
+/* Reports as flushed the sends of a queue pair that have succeeded, but have not been polled. */
+void strict_cq_drop_successes(struct ib_cq *cq, struct ib_qp *qp)
+{
+	change_unpolled(cq, qp, flush_send);
 }
 
 static void scramble(struct ib_wc *wc)
@@ -108,6 +135,9 @@ static int poll_cq(struct ib_cq *cq, int wanted, struct ib_wc *wcs)
 	err = strict_enter(cq->device, VERB_POLL_CQ);
 	if (err)
 		return err;
+
+	if (READ_ONCE(to_strict_cq(cq)->dangling))
+		strict_warn("a poll follows a completion's pointer to a destroyed queue pair");
 
 	guard(rcu)();
 	while (count < wanted) {

@@ -69,6 +69,7 @@ static void show_adapter(struct seq_file *file, struct strict_adapter *adapter)
 			   atomic64_read(&adapter->counts[count]));
 	for (int kind = 0; kind < KIND_COUNT; kind++)
 		seq_printf(file, ", \"%ss\": %u", kind_names[kind], strict_live(adapter, kind));
+	seq_printf(file, ", \"slow_rnr_qps\": %u", strict_slow_rnr(adapter));
 	seq_printf(file, ", \"running_qps\": %u, \"regions\": %d, \"mappings\": %d}",
 		   strict_running(adapter, NULL), atomic_read(&adapter->regions),
 		   atomic_read(&adapter->buffers));
@@ -125,6 +126,12 @@ static int run(struct strict_adapter *adapter, const struct command *command)
 		strict_queue_event(adapter, KIND_CQ, STRICT_COMPLETION);
 	} else if (is(command, "flush")) {
 		strict_flush(adapter);
+	} else if (is(command, "cut")) {
+		strict_cut(adapter);
+	} else if (is(command, "set") && !strcmp(command->word, "sends_left")) {
+		atomic_set(&adapter->sends_left, number);
+	} else if (is(command, "set") && !strcmp(command->word, "late_flushes")) {
+		WRITE_ONCE(adapter->late_flushes, number);
 	} else if (is(command, "layout") && layout >= 0) {
 		WRITE_ONCE(adapter->layout, layout);
 	} else if (is(command, "set") && !strcmp(command->word, "active")) {

@@ -8,6 +8,7 @@ const char *const strict_verb_names[VERB_COUNT] = {
 	[VERB_CREATE_CQ] = "create_cq",
 	[VERB_DESTROY_CQ] = "destroy_cq",
 	[VERB_CREATE_SRQ] = "create_srq",
+	[VERB_MODIFY_SRQ] = "modify_srq",
 	[VERB_DESTROY_SRQ] = "destroy_srq",
 	[VERB_CREATE_QP] = "create_qp",
 	[VERB_MODIFY_QP] = "modify_qp",
@@ -66,6 +67,8 @@ void strict_calm(struct strict_adapter *adapter)
 		WRITE_ONCE(adapter->faults[verb].delay_ms, 0);
 	}
 	wake_up_all(&adapter->delays);
+	atomic_set(&adapter->sends_left, -1);
+	WRITE_ONCE(adapter->late_flushes, false);
 	strict_stall(adapter, false);
 	strict_mask(adapter, false);
 	WRITE_ONCE(adapter->layout, LAYOUT_SCATTERED);

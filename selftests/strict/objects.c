@@ -2,6 +2,10 @@
 /* Creating and destroying domains and queues, and keeping lists of the consumer's. */
 #include "strict.h"
 
+/* Codes of the ACK timeout under OpenSM's defaults, and of the longest RNR timer, 655 ms. */
+#define INFINIBAND_ACK_TIMEOUT	19
+#define LONGEST_RNR_TIMER	0
+
 /* Begins a creation. The core names the creator before it calls us. */
 static int begin(struct ib_device *device, struct strict_object *object,
 		 const struct rdma_restrack_entry *res, enum strict_verb verb)
@@ -99,10 +103,23 @@ static int create_srq(struct ib_srq *srq, struct ib_srq_init_attr *init, struct 
 	return err;
 }
 
+static int modify_srq(struct ib_srq *srq, struct ib_srq_attr *attr, enum ib_srq_attr_mask mask,
+		      struct ib_udata *udata)
+{
+	return strict_enter(srq->device, VERB_MODIFY_SRQ) ?:
+	       strict_rxe.modify_srq(srq, attr, mask, udata);
+}
+
 static int destroy_srq(struct ib_srq *srq, struct ib_udata *udata)
 {
 	return delist(srq->device, &to_strict_srq(srq)->object, VERB_DESTROY_SRQ) ?:
 	       strict_rxe.destroy_srq(srq, udata);
+}
+
+static void all_but_last_wqe(struct ib_event *event, void *context)
+{
+	if (event->event != IB_EVENT_QP_LAST_WQE_REACHED)
+		to_strict_qp(event->element.qp)->event_handler(event, context);
 }
 
 static int create_qp(struct ib_qp *ibqp, struct ib_qp_init_attr *init, struct ib_udata *udata)
@@ -124,6 +141,10 @@ static int create_qp(struct ib_qp *ibqp, struct ib_qp_init_attr *init, struct ib
 		strict_rxe.destroy_qp(ibqp, udata);
 		return -ENOMEM;
 	}
+	if (strict_profile->no_last_wqe) {
+		qp->event_handler = ibqp->event_handler;
+		ibqp->event_handler = all_but_last_wqe;
+	}
 	/* Soft-RoCE has rounded it up, which not every adapter does. */
 	init->cap.max_send_wr = qp->size;
 	enlist(ibqp->device, &qp->object, KIND_QP, ibqp);
@@ -132,9 +153,25 @@ static int create_qp(struct ib_qp *ibqp, struct ib_qp_init_attr *init, struct ib
 
 static int modify_qp(struct ib_qp *qp, struct ib_qp_attr *attr, int mask, struct ib_udata *udata)
 {
-	int err = to_strict_qp(qp)->object.consumer ? strict_enter(qp->device, VERB_MODIFY_QP) : 0;
+	enum ib_qp_state next = mask & IB_QP_STATE ? attr->qp_state : IB_QPS_RESET;
+	int err;
 
-	return err ?: strict_rxe.modify_qp(qp, attr, mask, udata);
+	if (!to_strict_qp(qp)->object.consumer)
+		return strict_rxe.modify_qp(qp, attr, mask, udata);
+	err = strict_enter(qp->device, VERB_MODIFY_QP);
+	if (err)
+		return err;
+	if (next == IB_QPS_RTR && qp->srq && strict_profile->broken_srq) {
+		strict_warn("the doorbell of a queue pair with a shared receive queue is null");
+		return -EFAULT;
+	}
+	if (strict_profile->infiniband_timers && mask & IB_QP_STATE) {
+		attr->timeout = INFINIBAND_ACK_TIMEOUT;
+		attr->min_rnr_timer = LONGEST_RNR_TIMER;
+	}
+	if (next == IB_QPS_ERR && strict_profile->stop_drops_successes)
+		strict_cq_drop_successes(qp->send_cq, qp);
+	return strict_rxe.modify_qp(qp, attr, mask, udata);
 }
 
 static int destroy_qp(struct ib_qp *ibqp, struct ib_udata *udata)
@@ -145,6 +182,8 @@ static int destroy_qp(struct ib_qp *ibqp, struct ib_udata *udata)
 
 	if (err || !qp->object.consumer)
 		return err;
+	if (READ_ONCE(qp->flush_due) && strict_profile->stale_completions)
+		WRITE_ONCE(to_strict_cq(ibqp->send_cq)->dangling, true);
 	strict_cq_forget(ibqp->send_cq, ibqp);
 	strict_cq_forget(ibqp->recv_cq, ibqp);
 	/* A poll on another CPU may have taken one of its completions already. */
@@ -160,6 +199,7 @@ void strict_objects_ops(struct ib_device_ops *ops)
 	ops->create_cq = create_cq;
 	ops->destroy_cq = destroy_cq;
 	ops->create_srq = create_srq;
+	ops->modify_srq = modify_srq;
 	ops->destroy_srq = destroy_srq;
 	ops->create_qp = create_qp;
 	ops->modify_qp = modify_qp;
@@ -174,6 +214,21 @@ unsigned int strict_live(struct strict_adapter *adapter, enum strict_kind kind)
 {
 	guard(spinlock_irqsave)(&adapter->lock);
 	return list_count_nodes(&adapter->objects[kind]);
+}
+
+/* Counts the queue pairs that share a receive queue, and make a sender wait 655 ms if it is empty. */
+unsigned int strict_slow_rnr(struct strict_adapter *adapter)
+{
+	struct strict_object *object;
+	unsigned int count = 0;
+
+	guard(spinlock_irqsave)(&adapter->lock);
+	strict_for_each(object, adapter, KIND_QP) {
+		struct rxe_qp *qp = to_rqp(object->verbs);
+
+		count += qp->srq && qp->attr.min_rnr_timer == LONGEST_RNR_TIMER;
+	}
+	return count;
 }
 
 /* Counts the queue pairs through which a peer can reach memory: those of @pd, or all. */

@@ -6,18 +6,25 @@
 #define SLOT_OVERHEAD	132
 #define SLOT_BLOCK	64
 
+#define MLX5				\
+	.driver_id = RDMA_DRIVER_MLX5,	\
+	.max_sge = 30,			\
+	.max_qp_wr = 8192,		\
+	.max_cqe = 4194303,		\
+	.max_srq_wr = 32767,		\
+	.dma = true,			\
+	.gaps = true,			\
+	.regions_hold_pd = true,	\
+	.send_queue_bytes = SZ_2M
+
 static const struct strict_profile profiles[] = {
 	{
 		.name = "mlx5",
-		.driver_id = RDMA_DRIVER_MLX5,
-		.max_sge = 30,
-		.max_qp_wr = 8192,
-		.max_cqe = 4194303,
-		.max_srq_wr = 32767,
-		.dma = true,
-		.gaps = true,
-		.regions_hold_pd = true,
-		.send_queue_bytes = SZ_2M,
+		MLX5,
+	}, {
+		.name = "mlx5_ib",
+		MLX5,
+		.infiniband_timers = true,
 	}, {
 		.name = "hfi1",
 		.driver_id = RDMA_DRIVER_HFI1,
@@ -26,12 +33,14 @@ static const struct strict_profile profiles[] = {
 		.max_cqe = 3145727,
 		.max_srq_wr = 131071,
 		.fenced_invalidation = true,
+		.no_last_wqe = true,
 	}, {
 		.name = "irdma",
 		.driver_id = RDMA_DRIVER_IRDMA,
 		.max_sge = 13,
 		.max_qp_wr = 4063,
 		.max_cqe = 1048574,
+		.stale_completions = true,
 		.dma = true,
 	}, {
 		.name = "bnxt_re",
@@ -42,12 +51,16 @@ static const struct strict_profile profiles[] = {
 		.max_srq_wr = 65534,
 		.dma = true,
 		.lost_id = 0x46454e43,
+		.no_last_wqe = true,
+		.stop_drops_successes = true,
 	}, {
 		.name = "qedr",
 		.driver_id = RDMA_DRIVER_QEDR,
 		.max_sge = 4,
 		.max_qp_wr = 32767,
 		.max_cqe = 8388480,
+		.broken_srq = true,
+		.stale_completions = true,
 		.max_srq_wr = 32767,
 		.dma = true,
 	},
@@ -78,6 +91,8 @@ void strict_profile_limit(struct ib_device_attr *attr)
 	attr->max_recv_sge = strict_profile->max_sge;
 	attr->max_sge_rd = strict_profile->max_sge;
 	attr->max_srq_sge = min(attr->max_srq_sge, strict_profile->max_sge);
+	if (strict_profile->broken_srq)
+		attr->max_srq_sge = 0;
 	attr->max_qp_wr = strict_profile->max_qp_wr;
 	attr->max_cqe = strict_profile->max_cqe;
 	attr->max_srq_wr = strict_profile->max_srq_wr;

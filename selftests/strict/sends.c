@@ -173,6 +173,32 @@ struct sk_buff *strict_init_packet(struct rxe_dev *rxe, struct rxe_av *av, u32 l
 	return skb;
 }
 
+/* The consumer's present queue pairs die in the middle of their next message of several packets. */
+void strict_cut(struct strict_adapter *adapter)
+{
+	struct strict_object *object;
+
+	guard(spinlock_irqsave)(&adapter->lock);
+	strict_for_each(object, adapter, KIND_QP)
+		WRITE_ONCE(container_of(object, struct strict_qp, object)->cut, true);
+}
+
+/* Sends a request's packet, unless the queue pair is cut. Stalls after the SENDs that were allowed. */
+int strict_xmit_packet(struct rxe_qp *qp, struct rxe_pkt_info *packet, struct sk_buff *skb)
+{
+	struct strict_adapter *adapter = to_adapter(qp->ibqp.device);
+	struct strict_qp *strict = to_strict_qp(&qp->ibqp);
+	bool ends_send = packet->mask & RXE_SEND_MASK && packet->mask & RXE_END_MASK;
+
+	if (READ_ONCE(strict->cut) && !(packet->mask & RXE_START_MASK)) {
+		kfree_skb(skb);
+		return 0;
+	}
+	if (strict->object.consumer && ends_send && !atomic_dec_if_positive(&adapter->sends_left))
+		WRITE_ONCE(adapter->stalled, true);
+	return rxe_xmit_packet(qp, packet, skb);
+}
+
 /* A stalled adapter still receives and acknowledges. */
 void strict_stall(struct strict_adapter *adapter, bool stalled)
 {

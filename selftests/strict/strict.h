@@ -25,6 +25,12 @@ struct strict_profile {
 	bool gaps;
 	bool fenced_invalidation;
 	bool regions_hold_pd;	/* a domain cannot be freed with a region in it */
+	bool no_last_wqe;	/* the last-WQE event never comes */
+	bool broken_srq;	/* a queue pair with a shared receive queue crashes at RTR */
+	bool stale_completions;	/* completions outlive their queue pair, and point to it */
+	bool stop_drops_successes;	/* stopping a queue pair flushes what is not yet polled */
+	/* As with NVIDIA's stack: a try lasts 2.15 s, and accepting resets the RNR timer. */
+	bool infiniband_timers;
 	/* If not 0, wide requests fill a send queue of this many bytes before max_qp_wr. */
 	u32 send_queue_bytes;
 	/* If not 0, a send with this identifier never completes. */
@@ -38,6 +44,7 @@ enum strict_verb {
 	VERB_CREATE_CQ,
 	VERB_DESTROY_CQ,
 	VERB_CREATE_SRQ,
+	VERB_MODIFY_SRQ,
 	VERB_DESTROY_SRQ,
 	VERB_CREATE_QP,
 	VERB_MODIFY_QP,
@@ -99,6 +106,8 @@ struct strict_adapter {
 	bool refused;		/* a destruction has failed, so leaks are excused */
 	bool stalled;		/* the consumer's send queues stand still */
 	bool masked;		/* its completion queues do not interrupt */
+	bool late_flushes;	/* its failed requests are not reported */
+	atomic_t sends_left;	/* SENDs that may leave before its send queues stall; or -1 */
 	enum strict_layout layout;
 	u64 lost_id;
 	atomic64_t counts[COUNT_COUNT];
@@ -125,6 +134,7 @@ struct strict_cq {
 	struct strict_object object;
 	struct irq_work interrupt;
 	atomic_t armed;
+	bool dangling;		/* a completion in it points to a destroyed queue pair */
 	atomic_t pending;	/* an interrupt is due, and may be masked */
 };
 
@@ -136,6 +146,9 @@ struct strict_slot {
 struct strict_qp {
 	struct rxe_qp rxe;
 	struct strict_object object;
+	void (*event_handler)(struct ib_event *event, void *context);	/* the core's */
+	bool cut;		/* of each message, only the first packet leaves */
+	bool flush_due;		/* a failed request has yet to be reported */
 
 	spinlock_t lock;	/* for the rest */
 	struct strict_slot *slots;	/* a ring; only the consumer's have one */
@@ -171,6 +184,7 @@ typeof(rxe_alloc_wq) strict_init;
 typeof(rxe_destroy_wq) strict_exit;
 typeof(rxe_sender) strict_sender;
 typeof(rxe_init_packet) strict_init_packet;
+typeof(rxe_xmit_packet) strict_xmit_packet;
 typeof(rxe_reg_fast_mr) strict_reg_fast_mr;
 typeof(rxe_invalidate_mr) strict_invalidate_mr;
 typeof(rxe_cq_post) strict_cq_post;
@@ -180,6 +194,7 @@ void strict_completions_ops(struct ib_device_ops *ops);
 void strict_cq_init(struct strict_cq *cq);
 void strict_mask(struct strict_adapter *adapter, bool masked);
 void strict_cq_forget(struct ib_cq *cq, struct ib_qp *qp);
+void strict_cq_drop_successes(struct ib_cq *cq, struct ib_qp *qp);
 
 /* control.c */
 void strict_control_init(void);
@@ -215,6 +230,7 @@ void strict_calm(struct strict_adapter *adapter);
 /* objects.c */
 void strict_objects_ops(struct ib_device_ops *ops);
 unsigned int strict_live(struct strict_adapter *adapter, enum strict_kind kind);
+unsigned int strict_slow_rnr(struct strict_adapter *adapter);
 unsigned int strict_running(struct strict_adapter *adapter, struct ib_pd *pd);
 void strict_audit(struct strict_adapter *adapter);
 void strict_destroy_all(struct strict_adapter *adapter);
@@ -234,6 +250,7 @@ void strict_region_check_dead(struct strict_adapter *adapter, u32 region, u64 ad
 void strict_sends_ops(struct ib_device_ops *ops);
 void strict_sends_retire(struct ib_qp *qp);
 void strict_stall(struct strict_adapter *adapter, bool stalled);
+void strict_cut(struct strict_adapter *adapter);
 
 /* weak_mr.c */
 typeof(rxe_mr_copy) strict_mr_copy_by_cpu;

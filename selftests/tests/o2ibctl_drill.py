@@ -6,19 +6,12 @@ from contextlib import contextmanager
 
 import monitoring
 from bed import TRIO, test, wait_for
+from lustre.network import Shaper
 from standin import attach
 from strict import Adapter
 
 CROWD = 200
 LIMIT = 15
-
-
-@contextmanager
-def netem(node, rule):
-    """Soft-RoCE fails a queue pair that sends while a qdisc is added, so this only changes one."""
-    node.guest.sh(f"tc qdisc change dev eth0 root netem {rule}")
-    yield
-    node.guest.sh("tc qdisc change dev eth0 root netem delay 0 loss 0")
 
 
 @contextmanager
@@ -44,14 +37,17 @@ def frozen(node):
         yield
 
 
-FAULTS = {
-    "slow": (lambda node: netem(node, "delay 100ms"), "Ko2iblndPathDegraded"),
-    "lossy": (lambda node: netem(node, "loss 20%"), "Ko2iblndPathDegraded"),
-    "starved": (starved, "Ko2iblndPeerStalled"),
-    "mtu": (small_mtu, "Ko2iblndPeerMtu"),
-    "frozen": (frozen, "Ko2iblndPeerDown"),
-    "dead": (lambda node: netem(node, "loss 100%"), "Ko2iblndPeerDown"),
-}
+def faults(patient):
+    """Map each fault to the way to inflict it, and to the alert that it must raise."""
+    netem = Shaper(patient.guest)
+    return {
+        "slow": (netem("delay 100ms"), "Ko2iblndPathDegraded"),
+        "lossy": (netem("loss 20%"), "Ko2iblndPathDegraded"),
+        "starved": (starved(patient), "Ko2iblndPeerStalled"),
+        "mtu": (small_mtu(patient), "Ko2iblndPeerMtu"),
+        "frozen": (frozen(patient), "Ko2iblndPeerDown"),
+        "dead": (netem("loss 100%"), "Ko2iblndPeerDown"),
+    }
 
 
 def gather(node, crowd):
@@ -70,9 +66,8 @@ def drill(bed):
     node, crowd, patient = (attach(bed, guest) for guest in bed)
     node.load(use_privileged_port=0).up()
     crowd.load(use_srq=0)
-    patient.guest.sh("tc qdisc add dev eth0 root netem")
-    # A node that is really frozen closes nothing.
-    patient.load(echo_timeout=0).up()
+    illnesses = faults(patient)
+    patient.load().up()
     patient.policy("delay", seconds=0.02)
     tool = monitoring.Tool(node.guest)
     # An emulated guest on a busy host can itself be 25 ms late.
@@ -97,8 +92,8 @@ def drill(bed):
     assert tool.json("status")["peers"] == {"connected": CROWD + 1}
     monitoring.require_alerts(healthy)
 
-    for kind, (inflict, alert) in FAULTS.items():
-        with inflict(patient):
+    for kind, (illness, alert) in illnesses.items():
+        with illness:
             began, wanted = time.monotonic(), {patient.nid: kind}
             while (found := tool.sick()) != wanted:
                 assert time.monotonic() - began < LIMIT, (kind, found, tool.run("peers -n 5").out)

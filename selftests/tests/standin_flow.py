@@ -40,15 +40,14 @@ def slow_consumer(bed, parameters):
     """A peer whose messages are held waits; another peer does not."""
     a, b = start(bed, **parameters)
     a1, b1 = (node.up(net=1).nid for node in (a, b))
-    for eager in True, False:
-        b.policy("hold", peer=a.nid, eager=eager)
-        job = a.send(b.nid, "put", 100, count=40, depth=40, greedy=True)
-        b.wait_parked(8)
-        a.run(b1, "mix", 16384, source=a1, count=30, depth=8).check()
-        assert b.counters().parked == 8
-        b.policy("accept")
-        assert b.release() == 8
-        job.wait().check()
+    b.policy("hold", peer=a.nid)
+    job = a.send(b.nid, "put", 100, count=40, depth=40, greedy=True)
+    b.wait_parked(8)
+    a.run(b1, "mix", 16384, source=a1, count=30, depth=8).check()
+    assert b.counters().parked == 8
+    b.policy("accept")
+    assert b.release() == 8
+    job.wait().check()
     b.policy("delay", seconds=0.05)
     a.run(b.nid, "mix", 16384, count=30, depth=8).check()
 

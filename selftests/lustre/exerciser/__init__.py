@@ -2,16 +2,13 @@
 """Builds and drives a module whose PUTs and GETs check every byte, and carry on after errors."""
 
 import errno
-import shutil
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Literal, NamedTuple, TypedDict, Unpack
 
 import yaml
 
-from bed import TOP, BedError, builds, host, wait_for
-from bed.kernels import System
+from bed import BedError, wait_for
+from lustre import fixture
 from lustre.node import Node
 
 PARAMETERS = "/sys/module/exerciser/parameters"
@@ -34,6 +31,8 @@ class Options(TypedDict, total=False):
     linger: int
     """Seconds after which a failed operation is unlinked, and counted as held: no wait."""
     seed: int
+    ack: bool
+    """Whether a PUT asks for an ACK: it does."""
 
 
 @dataclass(frozen=True)
@@ -65,24 +64,6 @@ class Received(NamedTuple):
     bytes: int
 
 
-@cache
-def module(system: System) -> Path:
-    """Return exerciser.ko for a kernel and its Lustre."""
-    here = Path(__file__).parent
-    sources = [here / "Kbuild", *sorted(here.glob("*.[ch]")), TOP / "bindings/lustre.mk"]
-    build = system.kernel.build
-
-    def make(out: Path) -> None:
-        for source in sources:
-            shutil.copy(source, out)
-        builds.kbuild(system.kernel, out, f"LUSTRE={system.lustre}")
-        host("strip", "--strip-debug", out / "exerciser.ko")
-
-    against = builds.stamp(build / "Module.symvers", Path(f"{system.lustre}/lnet/lnet/lnet.ko"))
-    inputs = ([source.read_bytes() for source in sources], against)
-    return builds.product("exerciser", inputs, make) / "exerciser.ko"
-
-
 class Exerciser:
     """The module in one node. It answers GETs, takes PUTs, and runs one job at a time."""
 
@@ -92,7 +73,8 @@ class Exerciser:
         """`portal` is for GETs, and must be the same on the peer."""
         self.node = node
         self._guest = node.guest
-        self._guest.sh(f"insmod {module(self._guest.system)} get_portal={portal} check={check:d}")
+        module = fixture.module("exerciser", self._guest.system)
+        self._guest.sh(f"insmod {module} get_portal={portal} check={check:d}")
         self.post(buffers)
 
     def __repr__(self) -> str:
@@ -105,6 +87,10 @@ class Exerciser:
         """Add buffers for PUTs. LNet holds a PUT while all are in use."""
         self._guest.write(f"{PARAMETERS}/target", str(buffers))
 
+    def stall(self, seconds: float) -> None:
+        """For so long, keep inside LNet each of the driver's schedulers that reports an event."""
+        self._guest.write(f"{PARAMETERS}/stall_ms", str(round(seconds * 1000)))
+
     def start(
         self, nid: str, kind: Kind, size: Size, count: int = 0, **options: Unpack[Options]
     ) -> None:
@@ -113,7 +99,7 @@ class Exerciser:
         fields = (
             *(nid, GET_PERCENT[kind], *sizes, options.get("depth", 1), count),
             *(options.get("shortfall", 0), options.get("timeout", 60), options.get("linger", 0)),
-            options.get("seed", self._guest.index),
+            *(options.get("seed", self._guest.index), int(options.get("ack", True))),
         )
         self._guest.write(f"{PARAMETERS}/job", " ".join(map(str, fields)))
 

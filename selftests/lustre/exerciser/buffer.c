@@ -90,11 +90,34 @@ unsigned int sink_wrong(const struct buffer *sink, unsigned int length, unsigned
 	return wrong;
 }
 
+/* Until then, a scheduler of the driver that reports an event sleeps inside LNet. */
+static unsigned long stalled_until = INITIAL_JIFFIES;
+
+static int stall_set(const char *text, const struct kernel_param *param)
+{
+	unsigned int ms;
+	int rc = kstrtouint(text, 10, &ms);
+
+	if (!rc)
+		WRITE_ONCE(stalled_until, jiffies + msecs_to_jiffies(ms));
+	return rc;
+}
+
+module_param_call(stall_ms, stall_set, NULL, NULL, 0200);
+
+static void stall(void)
+{
+	while (time_before(jiffies, READ_ONCE(stalled_until)) &&
+	       !strncmp(current->comm, "kiblnd_sd", strlen("kiblnd_sd")))
+		msleep(20);
+}
+
 /* LNet runs one handler at a time for each descriptor, and the unlink's is the last. */
 static void on_event(struct lnet_event *event)
 {
 	struct descriptor *descriptor = event->md_user_ptr;
 
+	stall();
 	if (event->status) {
 		descriptor->status = descriptor->status ?: event->status;
 	} else if (event->type == LNET_EVENT_PUT || event->type == LNET_EVENT_ACK ||

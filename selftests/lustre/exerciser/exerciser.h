@@ -23,7 +23,7 @@
 
 #define PUT_PORTAL	61
 /* The most operations in flight, and the most posted buffers. */
-#define MAX_DEPTH	128
+#define MAX_DEPTH	256
 /* Overlapping MiBs of the pattern, so that whole ones differ too. */
 #define WINDOWS		16
 #define WINDOW_STEP	(64 << 10)

@@ -24,6 +24,7 @@ struct job {
 	unsigned int timeout;	/* seconds that an operation may take */
 	unsigned int linger;	/* seconds that LNet gets to unlink a failed one */
 	unsigned int seed;
+	unsigned int ack;	/* whether a PUT asks for one */
 };
 
 struct tally {
@@ -39,6 +40,7 @@ struct tally {
 
 struct operation {
 	bool get;
+	bool awaits_answer;
 	unsigned int size;
 	unsigned int expected;	/* the length of a right answer */
 	unsigned int window, offset;
@@ -72,6 +74,7 @@ static void choose(struct sender *sender, struct operation *op)
 					   order_base_2(job.largest ?: 1));
 
 	op->get = between(sender, 0, 99) < job.get_percent;
+	op->awaits_answer = op->get || job.ack;
 	op->size = clamp(between(sender, limit / 2, limit + limit / 8), job.smallest, job.largest);
 	op->expected = op->size - (op->get ? job.shortfall : 0);
 	op->window = between(sender, 0, WINDOWS - 1);
@@ -103,7 +106,7 @@ static int launch(const struct operation *op)
 
 	if (op->get)
 		return LNetGet(self, handle, peer, get_portal, op->window, op->offset, false);
-	return LNetPut(self, handle, LNET_ACK_REQ, peer, PUT_PORTAL, 0, 0,
+	return LNetPut(self, handle, job.ack ? LNET_ACK_REQ : LNET_NOACK_REQ, peer, PUT_PORTAL, 0, 0,
 		       (u64)op->size << 32 | origin(op));
 }
 
@@ -118,7 +121,8 @@ static int perform(struct sender *sender, struct operation *op)
 	struct descriptor *descriptor = &op->descriptor;
 	struct lnet_md md = describe(descriptor,
 				     op->get ? sender->sink.bytes : pattern.bytes + origin(op),
-				     op->size, 2, LNET_MD_TRUNCATE | LNET_MD_NO_TRACK_RESPONSE);
+				     op->size, 1 + op->awaits_answer,
+				     LNET_MD_TRUNCATE | LNET_MD_NO_TRACK_RESPONSE);
 	int rc;
 
 	if (op->get)
@@ -152,7 +156,7 @@ static void record(const struct sender *sender, const struct operation *op, int 
 	} else if (rc) {
 		tally.failed++;
 		tally.errors[min(-rc, MAX_ERRNO_COUNTED)]++;
-	} else if (wrong || !answer->answered || answer->length != op->expected) {
+	} else if (op->awaits_answer && (wrong || !answer->answered || answer->length != op->expected)) {
 		tally.wrong++;
 	} else {
 		tally.good++;
@@ -212,9 +216,9 @@ static bool parse(const char *line, struct job *new)
 {
 	char nid[64];
 
-	if (sscanf(line, "%63s %u %u %u %u %u %u %u %u %u", nid, &new->get_percent, &new->smallest,
-		   &new->largest, &new->depth, &new->count, &new->shortfall, &new->timeout,
-		   &new->linger, &new->seed) != 10)
+	if (sscanf(line, "%63s %u %u %u %u %u %u %u %u %u %u", nid, &new->get_percent,
+		   &new->smallest, &new->largest, &new->depth, &new->count, &new->shortfall,
+		   &new->timeout, &new->linger, &new->seed, &new->ack) != 11)
 		return false;
 	new->peer = libcfs_str2nid(nid);
 	return new->peer != LNET_NID_ANY && new->shortfall <= new->smallest &&
