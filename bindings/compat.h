@@ -39,9 +39,16 @@ static inline unsigned int cpumask_weight_and(const struct cpumask *a, const str
 #define ibdev_to_node(d) ((d)->dev.parent ? dev_to_node((d)->dev.parent) : NUMA_NO_NODE)
 #endif
 
-/* A sender that finds the shared receive queue empty then waits the default 655 ms. */
+/* The timer is then set only once the connection is established. */
 #ifdef O2IB_LACKS_rdma_set_min_rnr_timer
 #define rdma_set_min_rnr_timer(id, timer) (-EOPNOTSUPP)
+#endif
+
+/* Only NVIDIA's stack has this field. On accepting, it overrides rdma_set_min_rnr_timer(). */
+#ifdef O2IB_LACKS_ib_rnr_timeout
+#define conn_param_set_rnr_timer(param, timer) ((void)0)
+#else
+#define conn_param_set_rnr_timer(param, timer) ((param)->min_rnr_timer = (timer))
 #endif
 
 #endif /* O2IB_COMPAT_H */

@@ -415,12 +415,6 @@ static int shim_recv(struct lnet_ni *ni, void *rx, struct lnet_msg *msg, int del
 }
 #endif
 
-static int shim_eager_recv(struct lnet_ni *ni, void *rx, struct lnet_msg *msg, void **new_rx)
-{
-	*new_rx = o2ib_drv_eager_recv(rx);
-	return 0;
-}
-
 int o2ib_shim_parse(struct o2ib_ni *ni, const u8 *wire, u64 from, void *rx, bool rdma)
 {
 	struct lnet_nid hop;
@@ -572,6 +566,7 @@ void o2ib_shim_log(enum o2ib_log level, const char *line)
 
 /* Registration */
 
+/* No lnd_eager_recv: a router drops its locks to call that, and does not recheck what changed. */
 static const struct lnet_lnd shim_lnd = {
 	.lnd_type		= O2IBLND,
 	.lnd_startup		= shim_startup,
@@ -579,7 +574,6 @@ static const struct lnet_lnd shim_lnd = {
 	.lnd_ctl		= shim_ctl,
 	.lnd_send		= shim_send,
 	.lnd_recv		= shim_recv,
-	.lnd_eager_recv		= shim_eager_recv,
 	.lnd_get_dev_prio	= shim_dev_prio,
 #ifdef O2IB_HAVE_GET_TIMEOUT
 	.lnd_get_timeout	= o2ib_drv_timeout,

@@ -126,8 +126,6 @@ int o2ib_drv_send(void *data, struct o2ib_msg *msg, const struct o2ib_send *send
  * message. @buf is never NULL: the wanted bytes, or a direct GET's source.
  */
 void o2ib_drv_recv(void *rx, struct o2ib_msg *msg, const struct o2ib_buf *buf, u32 rlen);
-/* The core is about to park @rx, and must receive the result in its place. */
-void *o2ib_drv_eager_recv(void *rx);
 
 int o2ib_drv_peer_at(void *data, u32 index, u64 *nid, u32 *refs);
 int o2ib_drv_conn_at(void *data, u32 index, u64 *nid, u32 *mtu);

@@ -34,7 +34,6 @@ struct o2ib_param_values o2ib_params = {
 	.fmr_pool_size = 512,
 	.fmr_flush_trigger = 384,
 	.fmr_cache = 1,
-	.pmr_pool_size = 512,
 	.use_privileged_port = 1,
 	.wrq_sge = 2,
 	.tos = -1,
@@ -47,7 +46,6 @@ struct o2ib_param_values o2ib_params = {
 	.max_peer_handshakes = 512,
 	.features = 0xef,
 	.max_eager = 36864,
-	.echo_timeout = 10,
 	.version = O2IB_VERSION,
 	.commit = O2IB_COMMIT,
 };
@@ -78,14 +76,13 @@ PARAM(map_on_demand, int, 0444, "obsolete");
 PARAM(fmr_pool_size, int, 0444, "most idle memory regions to keep (at least ntx / 4)");
 PARAM(fmr_flush_trigger, int, 0444, "obsolete");
 PARAM(fmr_cache, int, 0444, "obsolete");
-PARAM(pmr_pool_size, int, 0444, "obsolete");
 PARAM(dev_failover, int, 0444, "follow an address to another adapter (1: on bonds, 2: always)");
 PARAM(require_privileged_port, int, 0644, "refuse callers whose source port is 1024 or higher");
 PARAM(use_privileged_port, int, 0644, "dial from a port below 1024");
 PARAM(wrq_sge, uint, 0444, "least number of gather entries per write");
 PARAM(tos, int, 0444, "type of service of outgoing connections (-1: none, or 0 to 255)");
 PARAM(persistent_peers, charp, 0444, "NIDs to stay connected to, separated by commas");
-PARAM(use_srq, int, 0444, "share receive queues among connections (-1: except on iWARP, 0 or 1)");
+PARAM(use_srq, int, 0444, "share receive queues (-1: on adapters known to work, 0 or 1)");
 PARAM(busy_poll, uint, 0644, "microseconds a scheduler polls before it sleeps (0 to 1000)");
 PARAM(direct_get, int, 0644, "send GET_REQ to C peers (-1: for bulk data, 0: never, 1: always)");
 PARAM(max_connections, uint, 0644, "connections per interface past which requests are rejected");
@@ -97,7 +94,7 @@ PARAM(max_peer_handshakes, uint, 0644,
       "handshakes with one peer past which its requests are rejected");
 PARAM(features, uint, 0644, "mask of the extensions to offer on new connections (0: none)");
 PARAM(max_eager, uint, 0644, "largest message on new connections, in bytes (4096 to 36864)");
-PARAM(echo_timeout, uint, 0644, "seconds in which a silent peer is noticed (0: only by timeout)");
+PARAM(echo_timeout, uint, 0644, "seconds of silence that close a connection (0: none do)");
 
 #ifdef O2IB_FAULTS
 PARAM(fail_nth, uint, 0644, "fail the Nth next allocation or verb");

@@ -26,7 +26,6 @@ struct o2ib_param_values {
 	int fmr_pool_size;
 	int fmr_flush_trigger;
 	int fmr_cache;
-	int pmr_pool_size;
 	int dev_failover;
 	int require_privileged_port;
 	int use_privileged_port;

@@ -10,6 +10,8 @@ use std::collections::HashMap;
 const RECENT: f64 = 60.0;
 /// A wait that no healthy node or fabric causes.
 const LONG: f64 = 2.0;
+/// Silence, with work outstanding, that outlasts the retries of a RoCE adapter.
+const SILENT: f64 = 8.0;
 /// Late sends that no passing stall of this node explains.
 const LATE_SENDS: f64 = 3.0;
 /// How many times the usual figure stands out, and how many peers it takes to have one.
@@ -135,7 +137,22 @@ fn lost(peer: &Peer) -> Option<Fault> {
     fault(kind, place, remedy.unwrap_or("see both nodes' logs"))
 }
 
-/// Faults above a working fabric. A peer that has gone silent is left to the driver's verdict.
+/// A peer that is still connected, but has answered no echo for a long time.
+fn silent(peer: &Peer) -> Option<Fault> {
+    let is_silent = peer.silence_seconds.is_some_and(|time| time >= SILENT);
+    if !is_silent || peer.connections == 0 {
+        return None;
+    }
+    if peer.echo_acknowledged? {
+        let remedy = "its adapter answers but its driver does not: check its console, its load, and its link for congestion";
+        return fault(Kind::Frozen, Place::Peer, remedy);
+    }
+    let remedy =
+        "nothing reaches it: check that it is up, and its link for an outage or congestion";
+    fault(Kind::Dead, Place::Peer, remedy)
+}
+
+/// Faults above a working fabric. A peer that has just gone silent is not judged yet.
 fn stalled(peer: &Peer) -> Option<Fault> {
     let waits_for = peer.oldest_waits_for.as_deref();
     let waits_for = waits_for.filter(|_| peer.oldest_seconds >= LONG);
@@ -203,6 +220,7 @@ pub fn diagnose(peers: &mut [Peer], interfaces: &[Interface], slow: f64) {
                 mtu(peer, interface)
                     .filter(|_| in_trouble || peer.connections > 0)
                     .or_else(|| lost(peer))
+                    .or_else(|| silent(peer))
                     .or_else(|| stalled(peer))
                     .or_else(|| delayed(peer, usual, slow))
                     .or_else(|| unstable(peer))

@@ -64,6 +64,7 @@ pub struct Peer {
     pub its_timeout: Option<u64>,
     pub its_peer_credits: Option<u64>,
     pub silence_seconds: Option<f64>,
+    pub echo_acknowledged: Option<bool>,
     pub rtt_seconds: Option<f64>,
     pub latency_local_seconds: Option<f64>,
     pub latency_fabric_seconds: Option<f64>,

@@ -10,7 +10,7 @@ from .builds import product, stamp
 from .kernels import Kernel
 from .util import TOP, BedError, Skip, host, say
 
-COMMIT = "f297e60912fbf82958efad258cb9efb037246c02"
+COMMIT = "693f88300da788bb0f187594e8a3e0ff8453853f"
 NAME = COMMIT[:7]
 TIMEOUT = 1800
 """Seconds for a test that may be the one to build it."""

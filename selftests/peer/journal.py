@@ -12,11 +12,6 @@ def listing(node: Node, name: str) -> list[dict[str, Any]]:
     return list(node.state(name)[name] or ())
 
 
-def _identity(entry: dict[str, Any]) -> float:
-    # The entries of our first release do not fold.
-    return float(entry.get("first_time", entry["time"]))
-
-
 class Journal:
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -26,11 +21,11 @@ class Journal:
     def take(self) -> list[dict[str, Any]]:
         """Return the entries since the last call. One that folds repeats comes once for each."""
         before, self._seen = self._seen, listing(self._node, "history")
-        known = {_identity(each): each.get("count", 1) for each in before}
+        known = {each["first_time"]: each["count"] for each in before}
         return [
             each
             for each in self._seen
-            for _ in range(each.get("count", 1) - known.get(_identity(each), 0))
+            for _ in range(each["count"] - known.get(each["first_time"], 0))
         ]
 
     def expect(self, cause: str, phrase: str = "") -> dict[str, Any]:

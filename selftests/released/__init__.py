@@ -14,8 +14,11 @@ import yaml
 from bed import Bed, release, test
 
 RECORD: dict[str, Any] = yaml.safe_load(Path(__file__).with_name("interface.yaml").read_text())
-NEW_DEFAULTS = {"/parameters/use_srq was 'int 444 0', and is 'int 444 -1'"}
-"""Defaults that have changed since, on purpose. Each released value keeps its meaning."""
+CHANGED = {
+    "/parameters/echo_timeout was 'uint 644 10', and is 'uint 644 0'",
+    "/parameters/pmr_pool_size is gone",
+}
+"""What has changed since, on purpose. CHANGELOG.md gives the upgrade step for each."""
 
 
 def missing(promised: object, found: object, where: str = "") -> Iterator[str]:
@@ -35,7 +38,7 @@ def missing(promised: object, found: object, where: str = "") -> Iterator[str]:
 def require_kept(found: dict[str, object]) -> None:
     """Require that these sections hold all that the record's do."""
     changes = missing({name: RECORD[name] for name in found}, found)
-    if lost := [each for each in changes if each not in NEW_DEFAULTS]:
+    if lost := [each for each in changes if each not in CHANGED]:
         raise AssertionError("\n".join([f"{release.NAME} released what is now lost:", *lost]))
 
 

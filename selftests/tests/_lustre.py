@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """What the lustre_* tests share."""
 
-from bed import Skip
+from bed import Skip, parallel, release
 from lustre import Node
 
 PROMPT_ROUTER = (
@@ -32,3 +32,30 @@ def peer_for_losses(guest):
 def skip_fragile_control(bed, driver):
     if driver == "c" and not c_survives_losses(bed[0]):
         raise Skip("the C driver of this Lustre does not survive it")
+
+
+def load(guest, kind, options=""):
+    """Start LNet with the driver "c", "release" or "rust". Only the last gets `options`."""
+    node = Node(guest, "c" if kind == "c" else "rust")
+    if kind == "release":
+        if not guest.system.lustre_version.startswith("2.17.0"):
+            raise Skip(f"{release.NAME} is tested with Lustre 2.17.0 only")
+        module = release.module(guest.system.kernel, guest.lustre)
+        node.options(lnet=PROMPT_ROUTER)
+        guest.sh(f"modprobe -a lnet rdma_cm && insmod {module}")
+    node.load(options if kind == "rust" else "", lnet=PROMPT_ROUTER)
+    return node
+
+
+def routed(bed, kinds, options=""):
+    """Return a node on o2ib, a router, and a node on o2ib1, once the ends reach each other."""
+    a, middle, c = nodes = parallel(lambda n: load(*n, options), zip(bed, kinds, strict=True))
+    gateways = middle.add_net("o2ib", 0), middle.add_net("o2ib1", 1)
+    middle.lnetctl("set routing 1")
+    a.add_net("o2ib")
+    c.nid = c.add_net("o2ib1")
+    a.lnetctl(f"route add --net o2ib1 --gateway {gateways[0]}")
+    c.lnetctl(f"route add --net o2ib --gateway {gateways[1]}")
+    a.wait_reachable(c.nid)
+    c.wait_reachable(a.nid)
+    return nodes

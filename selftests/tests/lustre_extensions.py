@@ -35,9 +35,9 @@ def file_system(bed, options):
     assert all(node.state("interfaces")["interfaces"][0]["eager_sent"] >= 8 for node in nodes)
 
 
-@test(lustre=True, kernel="plain", topology=RAILS, cases={"default": 10, "1s": 1})
+@test(lustre=True, kernel="plain", topology=RAILS, cases={"10s": 10, "1s": 1})
 def dead_rail(bed, limit):
-    """Where the adapter would try for ever, echoes end the wait and the other rail takes over."""
+    """Where the adapter would try for ever, echo_timeout lets the other rail take over."""
     a, b = nodes = start(bed, ("rust", "rust"), f"retry_count=7 echo_timeout={limit}")
     parallel(lambda node: node.add_net("o2ib1", 1), nodes)
     sender, receiver = parallel(Exerciser, nodes)

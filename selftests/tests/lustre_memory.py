@@ -94,3 +94,17 @@ def writeback_after_idling(bed, driver):
     guest.sh(f"cat {MOUNT}/part* | cmp - /run/data")
     assert not re.findall(".*Request sent has (?:timed out|failed).*", guest.dmesg())
     filesystem.stop(client, server)
+
+
+@test(lustre=True, kernel="plain", cases=DRIVERS)
+def debug_log_is_kept(bed, driver):
+    """With memory plentiful, what LNet logs of each arrival stays in its debug log."""
+    nodes = start(bed, (driver, "c"))
+    receiver, sender = map(Exerciser, nodes)
+    assert sender.run(receiver.node.nid, "put", 1).good == 1
+    usual = receiver.node.lctl("get_param -n debug").out.strip() or "0"
+    receiver.node.guest.sh("lctl set_param debug=+net debug_mb=64 && lctl clear")
+    assert sender.run(receiver.node.nid, "get", 1, 1000).good == 1000
+    kept = receiver.node.guest.sh("lctl dk | grep -c 'lnet_parse().*- GET'")
+    receiver.node.lctl(f"set_param debug='{usual}'")
+    assert int(kept) >= 1000

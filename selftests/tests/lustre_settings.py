@@ -113,7 +113,7 @@ SITES = {
     "high-mark": Site("peer_credits=32 peer_credits_hiw=64", depth(32, 31, 32)),
     "many-sends": Site("concurrent_sends=256", {"concurrent_sends": 16}),
     "spellings": Site(
-        "peer_credits=8 peer_credits=0x10 timeout=0101 pmr_pool_size=512 tos=104",
+        "peer_credits=8 peer_credits=0x10 timeout=0101 tos=104",
         depth(16, 8, 16, timeout=65, tos=104),
     ),
 }

@@ -42,3 +42,16 @@ def each_side_dials(bed):
             assert (connection["side"], connection["queue_depth"]) == (side, 8)
             assert not connection["messages_failed"]
         reset(new, old)
+
+
+@test(timeout=release.TIMEOUT)
+def gpu_sink(bed):
+    """The release puts small bulk reads inside messages. They reach a GPU all the same."""
+    old = attach(bed, bed[1]).load(release.module(bed[1].system.kernel))
+    new = attach(bed, bed[0]).load()
+    for node in old, new:
+        node.up()
+    old.reach(new.nid)
+    for size in 1, 4096, 32768:
+        assert old.put(new.nid, size, remote=Shape(gpu=True), portal=8).check().length == size
+    assert (new.counters().rdma_requests, new.counters().gpu_maps) == (0, 3)

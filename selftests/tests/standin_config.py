@@ -47,7 +47,7 @@ def refused_with(node, pattern, *arguments, **settings):
 @test()
 def tunables(bed):
     """One tunable leaves the others alone, and what is shown can be given back."""
-    a = attach(bed, bed[0]).load(map_on_demand=0, pmr_pool_size=64, conns_per_peer=0)
+    a = attach(bed, bed[0]).load(map_on_demand=0, conns_per_peer=0)
     assert a.parameter("map_on_demand") == "0"
     for given, changed in (
         ({}, {}),

@@ -4,9 +4,10 @@
 from errno import EIO, EMSGSIZE, ENODATA
 
 from bed import test, wait_for
-from standin import INLINE_LIMIT, MIB, Health, Shape, start
+from standin import EAGER_LIMIT, INLINE_LIMIT, MIB, Health, Shape, start
+from strict import on_profiles
 
-from ._standin import counter, counting_calls, exchange, on_both_fabrics
+from ._standin import causes, counter, counting_calls, exchange, on_both_fabrics
 
 LAYOUTS = {
     "one byte into the page": (Shape(offset=1), 70_000),
@@ -139,6 +140,44 @@ def gpu_memory(bed):
     assert (a.counters().gpu_maps, a.counters().gpu_unmaps) == (4, 4)
     assert a.control("ioctl", op="dev_prio", value=3)["value"] == 103
     exchange(a, b)
+
+
+GPU_SIZES = (1, INLINE_LIMIT, INLINE_LIMIT + 1, 8192, EAGER_LIMIT)
+OST_BULK_PORTAL = 8
+
+
+@on_both_fabrics
+@on_profiles(("hfi1", "qedr"))
+def gpu_sink_of_a_host_source(bed):
+    """The adapter writes a GPU sink, even with bytes that came inside a message."""
+    a, b = start(bed, use_srq=1)
+    exchange(a, b)
+    before = b.counters().rdma_requests
+    for size in GPU_SIZES:
+        a.put(b.nid, size, remote=Shape(gpu=True), portal=OST_BULK_PORTAL).check()
+    assert b.counters().rdma_requests - before == len(GPU_SIZES)
+    assert b.peers() == [a.nid]
+
+    for size in GPU_SIZES:
+        for shape in Shape(gpu=True), Shape(gpu=True, offset=4095):
+            assert a.put(b.nid, size, remote=shape).check().length == size
+            assert b.get(a.nid, size, local=shape, routed=True).check().length == size
+    assert a.put(b.nid, 3000, remote=Shape(gpu=True, limit=100)).check().length == 100
+    a.put(b.nid, 3000, remote=Shape(gpu=True), count=100, depth=50, greedy=True).check()
+    assert sorted(b.peers()) == [a.nid, b.nid]
+    assert not causes(b)
+
+
+@test()
+def gpu_sink_out_of_reach(bed):
+    """If the adapter cannot write such bytes, the message fails and the log says why."""
+    a, b = start(bed)
+    a.reach(b.nid)
+    b.set(gpu=-EIO)
+    a.put(b.nid, 100, remote=Shape(gpu=True), ack=False).check()
+    b.guest.wait_log("cannot deliver 100 bytes to GPU memory")
+    wait_for(lambda: b.counters().failed == 1, "the message to fail")
+    assert (b.counters().puts, b.counters().local_faults) == (1, 0)
 
 
 @test()

@@ -106,9 +106,9 @@ def frozen(node):
 
 @test(adapter="mlx5", cases={"dead": dead, "frozen": frozen})
 def noticed(bed, fault):
-    """With work outstanding a peer is given up within echo_timeout, by default and at 1 s."""
+    """With work outstanding a peer is given up within echo_timeout, if the site sets that."""
     a, b = start(bed)
-    for limit in int(a.parameter("echo_timeout")), 1:
+    for limit in 5, 1:
         a.tune(echo_timeout=limit)
         exchange(a, b)
         with fault(b):
@@ -148,7 +148,7 @@ def slow_is_not_dead(bed):
 @test()
 def a_stopped_node_blames_nobody(bed):
     """A node that was itself stopped for longer than echo_timeout keeps its connection."""
-    a, b = start(bed, echo_timeout=0)
+    a, b = start(bed)
     a.tune(echo_timeout=1)
     exchange(a, b)
     b.policy("delay", seconds=3)

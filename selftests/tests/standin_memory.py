@@ -4,7 +4,7 @@
 import errno
 import time
 
-from bed import test, wait_for
+from bed import Skip, test, wait_for
 from exhaust import exhausted
 from standin import MIB, Health, Shape, start
 
@@ -104,3 +104,23 @@ def dialling_waits_for_nothing(bed):
         client.guest.wait_log("cannot make a connection")
         server.get(client.nid, MIB).check()
     assert not stranger.stop().ok
+
+
+@test(kernel="plain")
+def only_direct_reclaim_helps(bed):
+    """With the page cache full and kswapd behind, no message of a busy node fails."""
+    if not (bed[0].system.kernel.build / "source/mm/shrinker.c").exists():
+        raise Skip("needs the plain or the debug kernel")
+    client, server = start(bed)
+    client.reach(server.nid)
+    before = served(server)
+    server.policy("hold", count=8)
+    options = {"greedy": True, "ack": False, "patience": 120}
+    own = client.send(server.nid, "put", 1, count=2000, depth=1000, **options)
+    server.wait_parked(1)
+    with exhausted(client.guest, reclaimable=True):
+        server.policy("accept")
+        server.release()
+        server.put(client.nid, MIB // 2, remote=Shape(fragment=4000, holes=True), count=8).check()
+        wait_for(lambda: served(server) == before + 2000, "every message", 30)
+    own.wait().check()

@@ -37,6 +37,19 @@ def port_events_out_of_order(bed):
 
 
 @test(adapter="mlx5")
+def failed_port_query(bed):
+    """A query that fails says nothing about the port, and is repeated."""
+    (a, _), adapter = start(bed), Adapter(bed[0])
+    changes = a.interfaces()[0].fatal_changes
+    adapter.fail("query_port", 3)
+    # A real event would have the RDMA core ask first.
+    a.inject("device", Event.LID_CHANGE)
+    adapter.wait(lambda state: state.failed["query_port"] == 3, "the queries", PROMPT)
+    time.sleep(0.5)
+    assert a.interfaces()[0].fatal_changes == changes
+
+
+@test(adapter="mlx5")
 def slow_creation(bed):
     """Attempts that queue behind each other's slow queue pairs do not time out resolving."""
     a, b = start(bed, up=False)

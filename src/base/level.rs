@@ -36,6 +36,12 @@ impl Level {
         self.extra = self.extra.saturating_add(self.get(floor)).min(self.ceiling);
     }
 
+    /// Wants a buffer beyond the floor for each of `users`. A queue pair takes a buffer at a
+    /// message's first packet and reports it only at the last, so each can hide one.
+    pub fn cover(&mut self, users: u32) {
+        self.extra = self.extra.max(users).min(self.ceiling);
+    }
+
     /// Halves what is beyond the floor, unless a quarter of the level was in use since the last call.
     pub fn relax(&mut self, floor: u32) {
         if core::mem::take(&mut self.demand) < self.get(floor) / 4 {

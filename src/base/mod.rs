@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 #![deny(clippy::arithmetic_side_effects, clippy::indexing_slicing)]
 
+pub mod adapter;
 pub mod cm;
 pub mod errno;
 pub mod fifo;

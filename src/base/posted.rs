@@ -86,8 +86,21 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Posted<S> {
         self.posts.wrapping_sub(self.completed)
     }
 
-    /// The others: those that are being filled, or that went down with a queue pair.
-    pub fn stranded(&self) -> u32 {
+    /// The others: those that are being filled, that have a completion yet to be polled, or that
+    /// went down with a queue pair.
+    pub fn taken(&self) -> u32 {
         self.occupied.saturating_sub(self.waiting())
+    }
+
+    /// The number of the latest post that has completed, for [`Posted::stranded`].
+    pub fn mark(&self) -> u32 {
+        self.completed
+    }
+
+    /// The buffers that had been taken at the time of `mark`, and have still not completed.
+    pub fn stranded(&self, mark: u32) -> usize {
+        let posted = self.slots.iter().filter(|slot| slot.buffer.is_some());
+        let is_older = |slot: &&Slot<T>| mark.wrapping_sub(slot.tag) as i32 > 0;
+        posted.filter(is_older).count()
     }
 }

@@ -121,10 +121,6 @@ impl lnet::Driver for Lnd {
         Conn::receive(rx, msg);
     }
 
-    fn park(rx: Rx) -> Rx {
-        Conn::park(rx)
-    }
-
     fn peer_at(net: &Net, index: u32) -> Result<(Nid, u32)> {
         lctl::peer_at(net, index)
     }

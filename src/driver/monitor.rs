@@ -130,6 +130,8 @@ struct Binding {
     listener: Option<Listener<Address>>,
     /// The adapter's fatal error has been acted on.
     failed: bool,
+    /// Whether the adapter's port was active, and its MTU, when it last answered.
+    port: (bool, u32),
     /// The last net has gone.
     closed: bool,
 }
@@ -227,7 +229,7 @@ impl Address {
     }
 
     fn detach(&self, binding: &mut Binding) {
-        binding.listener = None;
+        (binding.listener, binding.port) = (None, (false, 0));
         let adapter = self.dev.replace_adapter(None);
         self.close_connections();
         drop(adapter);
@@ -264,7 +266,7 @@ impl Address {
     }
 
     /// Brings the listener, the adapter and the nets' link state up to date. Says whether it should
-    /// be called again soon, because there is no listener. Sleeps, and takes RTNL.
+    /// be called again soon, because there is no listener or the port did not answer. Sleeps, and takes RTNL.
     pub(super) fn refresh(this: &Arc<Self>) -> bool {
         let mut interface = None;
         this.dev.namespace.interfaces(|candidate| {
@@ -308,11 +310,16 @@ impl Address {
         drop(binding);
 
         // Some adapters take RTNL to answer.
-        let ask = |adapter: Arc<Adapter>| adapter.pd.open.port(adapter.port).ok();
-        let (active, mtu) = this.dev.adapter().and_then(ask).unwrap_or_default();
-        this.dev.port_mtu.store(mtu, Relaxed);
+        let ask = |adapter: Arc<Adapter>| adapter.pd.open.port(adapter.port);
+        let answer = this.dev.adapter().map(ask);
 
         let mut binding = this.binding.lock();
+        // A query can fail for want of memory, and then says nothing about the port.
+        if let Some(Ok(port)) = answer {
+            binding.port = port;
+        }
+        let (active, mtu) = binding.port;
+        this.dev.port_mtu.store(mtu, Relaxed);
         let adapter = this.dev.adapter();
         let failed = adapter
             .as_ref()
@@ -331,7 +338,7 @@ impl Address {
         if !core::mem::replace(&mut binding.failed, failed) && failed {
             this.close_connections();
         }
-        interface.is_some() && binding.listener.is_none()
+        (interface.is_some() && binding.listener.is_none()) || matches!(answer, Some(Err(_)))
     }
 
     #[cfg(o2ib_faults)]

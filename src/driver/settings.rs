@@ -9,6 +9,7 @@ use crate::lnet::{self, log::log};
 use crate::os::{self, params, Result};
 use crate::proto::channel::Clock;
 use crate::proto::conn::EchoTimeout;
+use crate::proto::dial;
 use crate::proto::nid::Nid;
 use crate::proto::route::DirectGet;
 use crate::proto::tunables::{self, BadValue, Tunables};
@@ -62,6 +63,10 @@ pub(super) fn timeout() -> Span {
     Span::secs(timeout_seconds().into())
 }
 
+pub(super) fn resolve_timeout() -> Span {
+    dial::resolve_timeout((params::timeout() == 0).then(timeout))
+}
+
 pub(super) fn clock() -> Clock {
     Clock {
         now: os::now(),
@@ -94,14 +99,6 @@ pub(super) fn max_message(features: Features) -> u32 {
         params::max_eager().max(least)
     } else {
         least
-    }
-}
-
-/// On iWARP a message that finds a shared receive queue empty ends its connection.
-pub(super) fn use_srq(iwarp: bool) -> bool {
-    match params::use_srq() {
-        -1 => !iwarp,
-        chosen => chosen != 0,
     }
 }
 

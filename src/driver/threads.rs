@@ -3,7 +3,7 @@
 //! The driver's threads. Sites pin and monitor them by name.
 
 use super::monitor::{Address, Monitor};
-use super::net::{Jobs, NetCpt, Peer, Reaper, ReaperRef, Work, Workers};
+use super::net::{run_refiller, Jobs, NetCpt, Peer, Reaper, ReaperRef, Work, Workers};
 use super::settings::{self, SOON};
 use crate::base::errno::Errno;
 use crate::base::time::{Instant, Span};
@@ -11,13 +11,11 @@ use crate::lnet::cpt::Cpt;
 use crate::lnet::log::log;
 use crate::lnet::Ni;
 use crate::os::alloc::Slice;
-use crate::os::{self, params, Arc, Fifo, Node, Queue, Result, RunQueue, Running, Thread};
+use crate::os::{self, params, Arc, Fifo, Node, Queue, Result, RunQueue, Running, Thread, Wakeup};
 use crate::proto::sizing;
 
 /// How often an address's adapter is checked, in case an event was lost.
 const ROUND: Span = Span::secs(10);
-/// How long a shared receive queue must be little used to be let shrink.
-const RELAX: Span = Span::secs(10);
 
 /// The schedulers of one CPU partition.
 struct Schedulers {
@@ -26,16 +24,16 @@ struct Schedulers {
     threads: Queue<Thread>,
 }
 
-/// The threads that take one net's connections apart.
-struct Reapers {
+/// The threads that take one net's connections apart, and the one that refills its receive queues.
+struct NetThreads {
     reaper: Arc<Reaper>,
-    _threads: [Thread; 3],
+    _threads: [Thread; 4],
 }
 
 /// Dropping it stops the threads.
 pub(super) struct Threads {
     partitions: Slice<Schedulers>,
-    reapers: Queue<Reapers>,
+    nets: Queue<NetThreads>,
     watchers: Queue<(Arc<Address>, Thread)>,
     _connd: Thread,
 }
@@ -53,7 +51,7 @@ impl Threads {
         })?;
         Ok(Self {
             partitions,
-            reapers: Queue::default(),
+            nets: Queue::default(),
             watchers: Queue::default(),
             _connd: Thread::spawn(format_args!("kiblnd_connd"), move |running| {
                 connd(&monitor, running)
@@ -64,21 +62,22 @@ impl Threads {
     /// Starts the threads that a new net on `address` needs.
     pub(super) fn workers(&mut self, address: &Arc<Address>, ni: &Ni) -> Result<Workers> {
         self.watch(address)?;
-        Ok(Workers {
-            cpts: self.cpts(address, ni)?,
-            reaper: self.reaper()?,
-        })
+        let wakeup = Wakeup::new()?;
+        let cpts = self.cpts(address, ni, &wakeup)?;
+        let mut each = cpts.iter().cloned();
+        let refilled = Slice::try_new(cpts.len(), move || each.next().ok_or(Errno::EINVAL))?;
+        let refiller = Thread::spawn(format_args!("kiblnd_refill"), move |running| {
+            run_refiller(&refilled, &wakeup, running)
+        })?;
+        let reaper = self.reaper(refiller)?;
+        Ok(Workers { cpts, reaper })
     }
 
     /// Stops the threads of nets and addresses that have gone.
     pub(super) fn tidy(&mut self) {
         let unused = |(address, _): &(Arc<Address>, Thread)| address.nets().next().is_none();
         while self.watchers.remove(unused).is_some() {}
-        while self
-            .reapers
-            .remove(|reapers| reapers.reaper.is_retired())
-            .is_some()
-        {}
+        while self.nets.remove(|net| net.reaper.is_retired()).is_some() {}
     }
 
     fn watch(&mut self, address: &Arc<Address>) -> Result {
@@ -103,7 +102,8 @@ impl Threads {
         Ok(())
     }
 
-    fn reaper(&mut self) -> Result<ReaperRef> {
+    /// Starts a net's closer and reapers, which stop together with its `refiller`.
+    fn reaper(&mut self, refiller: Thread) -> Result<ReaperRef> {
         let reaper = Reaper::create()?;
         let spawn_reaper = || {
             let reaper = Arc::clone(&reaper);
@@ -115,18 +115,23 @@ impl Threads {
         let closer = Thread::spawn(format_args!("kiblnd_closer"), move |running| {
             closer.run_closer(running)
         })?;
-        let reapers = Reapers {
+        let threads = NetThreads {
             reaper: Arc::clone(&reaper),
-            _threads: [closer, spawn_reaper()?, spawn_reaper()?],
+            _threads: [refiller, closer, spawn_reaper()?, spawn_reaper()?],
         };
-        self.reapers.push(Node::with(|| reapers)?);
+        self.nets.push(Node::with(|| threads)?);
         Ok(reaper)
     }
 
     /// Starts any schedulers that are missing, and gives their run queues.
     ///
     /// Partitions without a CPU are left out. If the net has no others, any partition will do.
-    fn cpts(&mut self, address: &Arc<Address>, ni: &Ni) -> Result<Slice<Arc<NetCpt>>> {
+    fn cpts(
+        &mut self,
+        address: &Arc<Address>,
+        ni: &Ni,
+        refiller: &Arc<Wakeup>,
+    ) -> Result<Slice<Arc<NetCpt>>> {
         let staffed = |cpt: Cpt| cpt.cpus() > 0;
         let stranded = !Cpt::all().any(|cpt| staffed(cpt) && ni.uses(cpt));
         let chosen = |cpt: Cpt| staffed(cpt) && (stranded || ni.uses(cpt));
@@ -144,7 +149,7 @@ impl Threads {
             schedulers.grow_to(
                 sizing::schedulers(params::nscheds(), schedulers.cpt.cpus(), devices as u32).max(1),
             )?;
-            NetCpt::new(schedulers.cpt, &schedulers.queue)
+            NetCpt::new(schedulers.cpt, &schedulers.queue, refiller)
         })
     }
 }
@@ -206,7 +211,7 @@ fn connd(monitor: &Monitor, running: &Running) {
 /// Follows one address's link and adapter, and tends the adapter's pools. Any of that can wait for
 /// the adapter's firmware.
 fn watch(address: &Arc<Address>, running: &Running) {
-    let (mut seen, mut look_at, mut relax_at) = (0, Instant::PAST, Instant::PAST);
+    let (mut seen, mut look_at) = (0, Instant::PAST);
     while !running.should_stop() {
         let changed = address
             .monitor
@@ -218,10 +223,5 @@ fn watch(address: &Arc<Address>, running: &Running) {
             look_at = os::now().after(if unsettled { Span(0) } else { ROUND });
         }
         address.dev.adapter().inspect(|adapter| adapter.maintain());
-        let relax = os::now() >= relax_at;
-        if relax {
-            relax_at = os::now().after(RELAX);
-        }
-        address.nets().for_each(|net| net.maintain(relax));
     }
 }

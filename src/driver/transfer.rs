@@ -8,14 +8,16 @@ use crate::base::frags::RemoteKey;
 use crate::base::time::Instant;
 use crate::lnet::log::log;
 use crate::lnet::{Msg, Ni};
-use crate::os::{reclaim, Counted, Gauge, Node, PageOwner, Result};
+use crate::os::{self, reclaim, Counted, Gauge, Node, PageOwner, Result};
 use crate::proto::channel::Request;
 use crate::proto::conn::Tx;
 use crate::proto::outcome::{Failure, Outcome};
-use crate::proto::route::{self, DirectGet};
+use crate::proto::route::{self, DirectGet, LOOPBACK_HEADER};
 use crate::proto::terms::Terms;
 use crate::proto::wire::{Descriptor, LnetHeader, LnetType, LNET_HEADER_SIZE};
-use crate::rdma::{Access, Direction, Initiator, Region, Remote, Revoked, Target, TxData};
+use crate::rdma::{Access, Buffer, Direction, Initiator, Region, Remote, Revoked};
+use crate::rdma::{Target, ToDevice, TxData};
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub(super) static TRANSFERS: Gauge = Gauge::new();
 
@@ -31,9 +33,19 @@ const LARGE: usize = 12 << 10;
 /// that LNet marks `vmflush` always can.
 fn admit(reserved: usize, vmflush: bool) -> Result {
     if !vmflush && TRANSFERS.get() > reserved {
-        reclaim::wait_for_memory()?;
+        reclaim::admit_message()?;
     }
     Ok(())
+}
+
+/// Memory for a payload of `len` bytes that travels inside a message. May sleep.
+pub(super) fn payload_buffer(pools: &Pools, len: usize, vmflush: bool) -> Result<Buffer<ToDevice>> {
+    let reserved = if len > LARGE {
+        RESERVED_LARGE_TRANSFERS
+    } else {
+        RESERVED_TRANSFERS
+    };
+    pools.buffer(len, || admit(reserved, vmflush))
 }
 
 /// It ends in [`Transfer::finish`]. The methods that take a [`Pools`] may sleep.
@@ -42,6 +54,8 @@ pub(crate) struct Transfer {
     pub(super) header: [u8; LNET_HEADER_SIZE],
     routed: bool,
     vmflush: bool,
+    /// It carries a payload that has already arrived to its sink in GPU memory.
+    loopback: bool,
     request: (Request, u32),
     queued: Instant,
     /// `None` while an initiator or a target holds it.
@@ -89,8 +103,22 @@ pub(super) fn finalize(
 ) {
     if outcome.is_err_and(|failure| describe(header, routed, &msg).fails_with_reply(failure)) {
         // It may have its reply already, and LNet may refuse one.
-        let _ = reclaim::with_reserves(|| msg.expect_reply(ni));
+        let _ = reclaim::with_reserves_if_short(|| msg.expect_reply(ni));
     }
+    msg.finalize(ni, outcome);
+}
+
+/// Gives LNet back a received message whose sink is in GPU memory. A failure is no peer's fault, and
+/// is logged at most once a second. May sleep, and may call the driver.
+pub(super) fn finalize_loopback(msg: Msg, ni: &Ni, outcome: Outcome) {
+    static LOGGED: AtomicU64 = AtomicU64::new(0);
+    let outcome = outcome.map_err(|Failure(errno, _)| {
+        let (second, len) = (os::now().since(Instant::PAST).as_secs(), msg.pages().len());
+        if LOGGED.swap(second, Relaxed) != second {
+            log!(Error, "cannot deliver {len} bytes to GPU memory: they came inside a message, and the adapter could not write them over a connection to this node itself ({errno})");
+        }
+        Failure::blameless(errno)
+    });
     msg.finalize(ni, outcome);
 }
 
@@ -110,6 +138,7 @@ impl Transfer {
                 header,
                 routed,
                 vmflush,
+                loopback: false,
                 request: (Request::Immediate, 0),
                 queued: Instant::PAST,
                 msg: None,
@@ -124,6 +153,40 @@ impl Transfer {
         };
         transfer.msg = Some(msg);
         Ok(transfer)
+    }
+
+    /// A transfer in which the adapter writes `payload` to the pages of a received message, over a
+    /// connection to ourselves. Gives the message back if there is no memory. May sleep.
+    pub(super) fn for_loopback(
+        payload: Buffer<ToDevice>,
+        msg: Msg,
+    ) -> core::result::Result<Node<Self>, Msg> {
+        let (routed, vmflush) = (false, false);
+        let mut transfer = Self::new(LOOPBACK_HEADER, routed, vmflush, msg)?;
+        (transfer.loopback, transfer.data) = (true, TxData::Payload(payload));
+        Ok(transfer)
+    }
+
+    pub(super) fn is_loopback(&self) -> bool {
+        self.loopback
+    }
+
+    /// Readies the sink of such a transfer, and writes of up to `width` entries.
+    pub(super) fn prepare_loopback(
+        &mut self,
+        pools: &Pools,
+        width: u32,
+    ) -> core::result::Result<(), Failure> {
+        let payload = core::mem::take(&mut self.data);
+        let registered = self.register_sink(pools);
+        match (registered, payload, &mut self.data) {
+            (Ok(()), TxData::Payload(payload), TxData::Target(sink)) => {
+                self.request = (Request::Get, sink.describe().1.len);
+                reclaim::with_reserves(|| sink.write_from(payload, width))
+            }
+            (registered, ..) => registered.and(Err(Errno::EINVAL)),
+        }
+        .map_err(Failure::blameless)
     }
 
     /// Chooses how the message goes on a connection with these `terms`, and readies its pages.
@@ -151,7 +214,7 @@ impl Transfer {
         match request {
             Request::Immediate if len > 0 => self.copy_payload(pools),
             Request::Get => admitted()
-                .and_then(|()| reclaim::with_reserves(|| msg.expect_reply(ni)))
+                .and_then(|()| reclaim::with_reserves_if_short(|| msg.expect_reply(ni)))
                 .and_then(|()| self.register_sink(pools)),
             Request::Pull => {
                 if admitted().is_err() || !self.register_source(pools) {
@@ -167,12 +230,7 @@ impl Transfer {
     fn copy_payload(&mut self, pools: &Pools) -> Result {
         let pages = self.msg.as_ref().ok_or(Errno::EINVAL)?.pages();
         let len = pages.len() as usize;
-        let reserved = if len > LARGE {
-            RESERVED_LARGE_TRANSFERS
-        } else {
-            RESERVED_TRANSFERS
-        };
-        let mut buffer = pools.buffer(len, || admit(reserved, self.vmflush))?;
+        let mut buffer = payload_buffer(pools, len, self.vmflush)?;
         buffer.fill(len, |at, part| pages.read(at, part))?;
         self.data = TxData::Payload(buffer);
         Ok(())
@@ -278,6 +336,7 @@ impl Transfer {
         let Self {
             header,
             routed,
+            loopback,
             msg,
             data,
             _counted,
@@ -313,6 +372,7 @@ impl Transfer {
             }
         };
         match msg {
+            Some(msg) if loopback => finalize_loopback(msg, ni, outcome),
             Some(msg) => finalize(&header, routed, msg, ni, outcome),
             None => log!(
                 Error,

@@ -167,12 +167,6 @@ pub(crate) unsafe fn recv<D: Exported>(
     reclaim::without_io(|| D::receive(rx, msg));
 }
 
-pub(crate) unsafe fn eager_recv<D: Exported>(rx: *mut c_void) -> *mut c_void {
-    // SAFETY: LNet has the pointer to itself, and keeps the result in its place.
-    let rx = unsafe { D::Rx::from_foreign(rx) };
-    reclaim::without_io(|| D::park(rx)).into_foreign()
-}
-
 pub(crate) unsafe fn peer_at<D: Exported>(
     data: *mut c_void,
     index: u32,

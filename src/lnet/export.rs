@@ -25,7 +25,6 @@ macro_rules! export {
                 o2ib_drv_recv = recv(
                     rx: *mut c_void, msg: Option<NonNull<c::o2ib_msg>>, buf: &c::o2ib_buf, len: u32
                 );
-                o2ib_drv_eager_recv = eager_recv(rx: *mut c_void) -> *mut c_void;
                 o2ib_drv_peer_at = peer_at(
                     data: *mut c_void, index: u32, nid: &mut u64, refs: &mut u32
                 ) -> i32;

@@ -59,9 +59,6 @@ pub(crate) trait Driver: Send + Sync + Sized + 'static {
     /// `msg` is where the payload goes, or for a direct GET where it comes from.
     fn receive(rx: Self::Rx, msg: Option<Msg>);
 
-    /// LNet is going to keep the result, in place of `rx`, for some time.
-    fn park(rx: Self::Rx) -> Self::Rx;
-
     /// A peer's NID and reference count.
     fn peer_at(net: &Self::Net, index: u32) -> Result<(Nid, u32)>;
 

@@ -80,6 +80,10 @@ impl<'a> Pages<'a> {
 
     /// An iterator over `len` of our bytes, starting `at` bytes in.
     fn iter(&self, into_pages: bool, at: usize, len: usize) -> Result<MaybeUninit<c::iov_iter>> {
+        // The CPU would reach only the placeholders that stand for GPU memory.
+        if self.gpu {
+            return Err(Errno::EACCES);
+        }
         if at
             .checked_add(len)
             .map_or(true, |end| end > self.len as usize)

@@ -5,13 +5,16 @@
 //! An ordinary one waits until there is some: for ever, if all of it is dirty and only the waiting
 //! thread can finish the writes.
 
-use super::{now, Result};
+use super::{cond_resched, now, Result};
 use crate::base::errno::Errno;
 use crate::base::shortage::Shortage;
+use crate::base::time::Span;
 use crate::bindings as c;
 
 /// How often a waiting thread looks for memory.
 const PAUSE_MILLIS: u32 = 4;
+/// After this no further round of direct reclaim begins.
+const RECLAIM_TIME: Span = Span::millis(10);
 
 static SHORTAGE: Shortage = Shortage::new();
 
@@ -36,13 +39,42 @@ pub(crate) fn with_reserves<R>(work: impl FnOnce() -> R) -> R {
     result
 }
 
-/// Whether a page is free outside the reserves. If not, `kswapd` has been woken.
-fn is_free() -> bool {
-    // SAFETY: It has no preconditions.
-    let page = unsafe { c::o2ib_get_free_page_nowait() };
+/// Whether a page can be had outside the reserves, after one round of direct reclaim if `reclaims`.
+/// If not, `kswapd` has been woken.
+fn has_page(reclaims: bool) -> bool {
+    // SAFETY: This only allocates, and every caller may sleep.
+    let page = unsafe { c::o2ib_get_unreserved_page(reclaims) };
     // SAFETY: It is the page that we have just been given, or 0, which is ignored.
     unsafe { c::o2ib_free_page(page) };
     page != 0
+}
+
+/// Whether direct reclaim frees a page soon. A round frees only a few dozen, and those first make good
+/// what has been taken from the reserves.
+fn reclaim() -> bool {
+    let deadline = now().after(RECLAIM_TIME);
+    while !has_page(true) {
+        if now() >= deadline {
+            return false;
+        }
+        cond_resched();
+    }
+    true
+}
+
+/// Looks for free memory, and tells [`SHORTAGE`] what it found.
+fn is_free() -> bool {
+    if !has_page(false) {
+        if !SHORTAGE.is_worth_reclaiming(now()) {
+            return false;
+        }
+        if !reclaim() {
+            SHORTAGE.reclaim_failed(now());
+            return false;
+        }
+    }
+    SHORTAGE.end(now());
+    true
 }
 
 /// Waits for memory outside the reserves, but fails once a [`Shortage`] has lasted too long.
@@ -54,8 +86,42 @@ pub(crate) fn wait_for_memory() -> Result {
         // SAFETY: It has no preconditions beyond the context.
         unsafe { c::o2ib_msleep(PAUSE_MILLIS) };
     }
-    SHORTAGE.end();
     Ok(())
+}
+
+/// As [`wait_for_memory`], but cheap enough for every message: it looks at most once a millisecond
+/// while memory is plentiful.
+pub(crate) fn admit_message() -> Result {
+    if SHORTAGE.was_just_free(now()) {
+        return Ok(());
+    }
+    wait_for_memory()
+}
+
+fn is_short() -> bool {
+    let now = now();
+    if !SHORTAGE.was_just_free(now) {
+        is_free();
+    }
+    SHORTAGE.is_acute(now)
+}
+
+/// Runs `work`, which calls LNet, [`with_reserves`] only if memory is short. LNet's debug log gets no
+/// new page for a task that uses the reserves, and overwrites its oldest instead.
+pub(crate) fn with_reserves_if_short<R>(work: impl FnOnce() -> R) -> R {
+    if is_short() {
+        return with_reserves(work);
+    }
+    work()
+}
+
+/// Likewise for `work` that gives LNet a peer's message. Peers decide how many of those there are, so
+/// each shortage has a budget of them, beyond which they wait for memory as with the C driver.
+pub(crate) fn for_arrival<R>(work: impl FnOnce() -> R) -> R {
+    if is_short() && SHORTAGE.admit_arrival() {
+        return with_reserves(work);
+    }
+    work()
 }
 
 /// Runs `work`, which allocates a few pages at most, unless [`wait_for_memory`] fails.

@@ -160,11 +160,6 @@ impl<T> RunQueue<T> {
         self.sleepers.wake();
     }
 
-    /// For one of its threads that will not look for work after all.
-    pub(crate) fn hand_over(&self) {
-        self.sleepers.wake();
-    }
-
     /// As [`Self::push`], but ahead of the others.
     pub(crate) fn push_front(&self, item: Node<T>) {
         self.waiting.with(|waiting| waiting.push_front(item));

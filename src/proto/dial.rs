@@ -12,19 +12,35 @@ const DEMAND_CAP: Span = Span::secs(1);
 const BACKGROUND_CAP: Span = Span::secs(30);
 /// A connection that fails sooner than this counts as a failed attempt.
 const STABLE: Span = Span::secs(2);
-/// The limit for each of address and route resolution.
+/// The usual limit for each of address and route resolution.
 pub const RESOLVE_TIMEOUT: Span = Span::secs(5);
+/// With NVIDIA's stack, InfiniBand first sends a request again after 18.4 s.
+const MIN_HANDSHAKE: Span = Span::secs(20);
 
-/// The limit for the handshake, given the driver's timeout.
-pub fn handshake_timeout(timeout: Span) -> Span {
-    Span(timeout.0 / 4).max(Span::secs(5))
+/// The limit for each of address and route resolution. `lnets` is LNet's figure for a timeout, if the
+/// driver takes that. It does by default with Lustre 2.15, whose C driver gives resolution as much.
+pub fn resolve_timeout(lnets: Option<Span>) -> Span {
+    lnets.map_or(RESOLVE_TIMEOUT, |lnets| {
+        lnets.min(MIN_HANDSHAKE).max(RESOLVE_TIMEOUT)
+    })
+}
+
+/// How long a request may go unanswered. The C driver's limit is a quarter of `timeout`, but it looks
+/// only four times in `timeout`, so its attempts can last twice that.
+pub fn connect_timeout(timeout: Span) -> Span {
+    Span(timeout.0 / 2).max(MIN_HANDSHAKE)
+}
+
+/// How long an acceptance may go unconfirmed. It outlasts the dialler's patience.
+pub fn accept_timeout(timeout: Span) -> Span {
+    timeout.max(MIN_HANDSHAKE)
 }
 
 /// How long a message may wait for a connection.
 pub fn waiting_timeout(timeout: Span) -> Span {
     RESOLVE_TIMEOUT
         .plus(RESOLVE_TIMEOUT)
-        .plus(handshake_timeout(timeout))
+        .plus(connect_timeout(timeout))
 }
 
 /// Why a connection is wanted.

@@ -223,6 +223,14 @@ impl Reason {
         )
     }
 
+    /// Whether messages that arrived before the close should still reach LNet.
+    pub fn keeps_arrivals(self) -> bool {
+        !matches!(
+            self,
+            Self::Shutdown | Self::Protocol(_) | Self::Unparsable(_) | Self::Broken(_)
+        )
+    }
+
     pub fn is_timeout(self) -> bool {
         matches!(self, Self::TimedOut { .. } | Self::Silent { .. })
     }

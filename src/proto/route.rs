@@ -5,7 +5,7 @@
 use super::channel::Request;
 use super::outcome::Failure;
 use super::terms::Terms;
-use super::wire::{Features, LnetHeader, LnetType, MAX_PAYLOAD, PAYLOAD_AT};
+use super::wire::{Features, LnetHeader, LnetType, LNET_HEADER_SIZE, MAX_PAYLOAD, PAYLOAD_AT};
 
 /// LNet's own portal, where a ping is answered with less than was asked for.
 const PING_PORTAL: u32 = 0;
@@ -13,13 +13,13 @@ const PING_PORTAL: u32 = 0;
 /// length.
 const BULK_PORTALS: [u32; 4] = [8, 14, 33, 52];
 
-/// Where Lustre's servers take requests.
-const SERVICE_PORTALS: [u32; 13] = [6, 7, 12, 13, 17, 23, 24, 26, 28, 29, 30, 31, 32];
+/// Where a client takes the data that it reads from an object server: the only portal behind which
+/// Lustre puts GPU memory. The sender cannot tell whether it has.
+const OST_BULK_PORTAL: u32 = 8;
 
-/// Whether it is a request to one of Lustre's servers.
-pub fn is_for_a_server(header: LnetHeader<'_>) -> bool {
-    header.kind() == Some(LnetType::Put) && SERVICE_PORTALS.contains(&header.put_portal())
-}
+/// The header of a GET_REQ that a net sends to itself, and that LNet never sees: a GET of nothing,
+/// from a portal that does not exist.
+pub const LOOPBACK_HEADER: [u8; LNET_HEADER_SIZE] = LnetHeader::empty_get(u32::MAX);
 
 /// Which GETs go directly to a peer that may lose a short reply, and so fail if they get one.
 #[derive(Clone, Copy, Debug)]
@@ -62,7 +62,12 @@ pub struct Send<'a> {
 impl Send<'_> {
     /// Whether its data can travel in a message of `size` bytes.
     fn fits(&self, size: u32) -> bool {
-        self.len == 0 || (self.len <= size.saturating_sub(PAYLOAD_AT as u32) && !self.gpu)
+        let has_room = self.len <= size.saturating_sub(PAYLOAD_AT as u32);
+        self.len == 0 || (has_room && !self.gpu && !self.may_be_for_a_gpu())
+    }
+
+    fn may_be_for_a_gpu(&self) -> bool {
+        self.header.kind() == Some(LnetType::Put) && self.header.put_portal() == OST_BULK_PORTAL
     }
 
     /// Whether a GET that ends in `failure` must be failed together with a reply.

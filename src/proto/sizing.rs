@@ -16,6 +16,10 @@ const MIN_SEND_QUEUE: u32 = 63;
 const WIDTH: u32 = 16;
 /// A completion queue of this size serves about a hundred connections.
 const MAX_COMPLETIONS: u32 = 16383;
+/// Further buffers in a private receive queue. While a connection is held up in LNet, a peer with the
+/// default settings fills three with an echo, its answer to ours and a sign of life. One that has set
+/// `echo_timeout` fills another each time half of that has passed.
+const ECHO_BUFFERS: u32 = 8;
 
 /// The receive buffers that a peer is promised.
 pub fn receives(depth: u16) -> u32 {
@@ -36,7 +40,7 @@ fn send_queue(depth: u16, adapter: &AdapterLimits) -> u32 {
 /// The depth to offer: `peer_credits`, or as near as the adapter allows.
 pub fn max_depth(tunables: &Tunables, adapter: &AdapterLimits) -> u16 {
     let fits = |depth: &u16| {
-        let recv = receives(*depth);
+        let recv = receives(*depth).saturating_add(ECHO_BUFFERS);
         recv <= adapter.max_wr
             && recv.saturating_add(send_queue(*depth, adapter)) <= adapter.max_cqe
     };
@@ -66,7 +70,7 @@ pub fn queues(depth: u16, tunables: &Tunables, wrq_sge: u32, adapter: &AdapterLi
     let sends = limits(depth, tunables).sends;
     Queues {
         send: send_queue(depth.min(sends), adapter),
-        recv: receives(depth),
+        recv: receives(depth).saturating_add(ECHO_BUFFERS),
         messages: u32::from(sends).saturating_add(SPARE_BUFFERS.into()),
         width: wrq_sge.max(WIDTH).min(adapter.max_sge),
     }
@@ -82,6 +86,12 @@ pub fn shared_receives(depth: u16, connections: u32, iwarp: bool) -> u32 {
         return promise.saturating_mul(2).saturating_add(connections);
     }
     promise
+}
+
+/// The size to try after the adapter has refused a completion queue of `entries`, if a smaller one
+/// would do. irdma needs contiguous memory for the whole queue.
+pub fn fewer_completions(entries: u32, needed: u32) -> Option<u32> {
+    (entries > needed).then(|| (entries / 2).max(needed))
 }
 
 /// The entries of a new completion queue that must have `needed`, where others have `existing` in

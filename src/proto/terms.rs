@@ -4,9 +4,6 @@
 
 use super::wire::{Features, Trailer, MAX_EAGER, MAX_MESSAGE};
 
-/// All that a peer without [`Features::VALUES`] knows of.
-const BASIC: Features = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
-
 /// Each side comes to the same terms, but for the directions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
@@ -44,13 +41,5 @@ impl Terms {
 
     pub fn has(&self, features: Features) -> bool {
         self.features.has(features)
-    }
-}
-
-/// The dialler's trailer, which tells the acceptor of nothing that it has not shown it knows.
-pub fn greeting(ours: &Trailer, theirs: &Trailer) -> Trailer {
-    Trailer {
-        features: ours.features.within(theirs.features.with(BASIC)),
-        ..*ours
     }
 }

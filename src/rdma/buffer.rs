@@ -5,6 +5,7 @@
 use super::dma::Mapped;
 use super::{Dma, Pd, Plain, BUFFER_SIZE};
 use crate::base::errno::Errno;
+use crate::base::frags::Frag;
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::alloc::{self, Block, NumaNode};
 use crate::os::{fault, Arc, Foreign, KBox, Result};
@@ -38,6 +39,8 @@ pub(crate) struct FromDevice<N> {
     context: N,
     /// The key that its message invalidated.
     invalidated: Option<u32>,
+    /// The CPU has had it since the device last did, so it must be synced before it is posted.
+    reclaimed: bool,
     /// The next message in [`Arrivals`].
     below: Option<Buffer<Self>>,
 }
@@ -91,20 +94,15 @@ impl<P: Purpose> Buffer<P> {
         Ok(this)
     }
 
-    /// Makes a chain of `count`, of which `spare` is the end. May sleep.
-    pub(crate) fn chain(
-        dma: &Arc<Dma>,
-        node: NumaNode,
-        count: usize,
-        mut spare: Option<Self>,
-    ) -> Result<Self> {
-        let had = spare.as_ref().map_or(0, Self::count);
-        for _ in had..count.min(MAX_CHAIN) {
+    /// Makes a chain of `count`. May sleep.
+    pub(crate) fn chain(dma: &Arc<Dma>, node: NumaNode, count: usize) -> Result<Self> {
+        let mut rest = None;
+        for _ in 0..count.min(MAX_CHAIN) {
             let mut first = Self::new(dma, node)?;
-            *first.next_mut() = spare.take();
-            spare = Some(first);
+            *first.next_mut() = rest.take();
+            rest = Some(first);
         }
-        spare.ok_or(Errno::EINVAL)
+        rest.ok_or(Errno::EINVAL)
     }
 }
 
@@ -251,6 +249,14 @@ impl Buffer<ToDevice> {
         list.get_mut(..count)
     }
 
+    /// Hands the contents to the device, and gives their ranges under the domain's local key.
+    pub(super) fn runs<'a>(&'a self, pd: &'a Pd) -> impl Iterator<Item = Option<Frag>> + 'a {
+        once(self).chain(self.used()).map(|buffer| {
+            let c::ib_sge { addr, length, .. } = buffer.lend(pd, 0, buffer.bytes().len())?;
+            Some(Frag { addr, len: length })
+        })
+    }
+
     /// Takes back what [`Buffer::gather`] handed over.
     pub(super) fn sent(&self, pd: &Pd) {
         once(self)
@@ -277,7 +283,7 @@ impl<N> Buffer<FromDevice<N>> {
         let (mut next, mut count) = (Some(self), 0usize);
         while let Some(buffer) = next {
             // One that the last message did not reach is the device's still.
-            *list.get_mut(count)? = if count == 0 || !buffer.bytes().is_empty() {
+            *list.get_mut(count)? = if core::mem::take(&mut buffer.purpose_mut().reclaimed) {
                 buffer.lend(pd, 0, BUFFER_SIZE)?
             } else {
                 c::ib_sge {
@@ -296,6 +302,7 @@ impl<N> Buffer<FromDevice<N>> {
     pub(super) fn received(&mut self, pd: &Pd, len: usize) {
         let _ = self.spread(len, |buffer, _| {
             buffer.reclaim(pd, 0, BUFFER_SIZE);
+            buffer.purpose_mut().reclaimed = true;
             Ok(())
         });
     }
@@ -307,6 +314,42 @@ impl<N> Buffer<FromDevice<N>> {
             last = last.next_mut().as_mut()?;
         }
         last.next_mut().take()
+    }
+}
+
+/// Single receive buffers that hold no message, from which chains are put together again.
+pub(super) struct Spares<N> {
+    first: Option<Buffer<FromDevice<N>>>,
+    count: usize,
+}
+
+impl<N> Spares<N> {
+    pub(super) const EMPTY: Self = Self {
+        first: None,
+        count: 0,
+    };
+
+    pub(super) fn push(&mut self, chain: Buffer<FromDevice<N>>) {
+        let rest = self.first.take();
+        let mut end = &mut self.first;
+        *end = Some(chain);
+        while let Some(buffer) = end {
+            self.count = self.count.saturating_add(1);
+            end = buffer.next_mut();
+        }
+        *end = rest;
+    }
+
+    /// A chain of `count`, if there are that many.
+    pub(super) fn pop(&mut self, count: usize) -> Option<Buffer<FromDevice<N>>> {
+        self.count = self.count.checked_sub(count)?;
+        let mut chain = self.first.take();
+        let mut end = &mut chain;
+        for _ in 0..count {
+            end = end.as_mut()?.next_mut();
+        }
+        self.first = end.take();
+        chain
     }
 }
 

@@ -80,6 +80,26 @@ impl Drop for RawCq {
     }
 }
 
+/// Stopped queue pairs whose completions may still be in the queue, where the adapter would follow
+/// their pointers. They are destroyed once nothing can poll any more.
+///
+/// # Invariants
+///
+/// We own each of `pairs`, which is in `pd`.
+struct Undrained {
+    pairs: Slice<Option<Object>>,
+    pd: Arc<Pd>,
+}
+
+impl Drop for Undrained {
+    fn drop(&mut self) {
+        for pair in self.pairs.iter_mut().filter_map(Option::take) {
+            // SAFETY: We own the queue pair, which was made for this domain.
+            unsafe { self.pd.destroy(pair) };
+        }
+    }
+}
+
 /// A queue pair's address, which is only ever compared, and its mailbox.
 type Member<H> = (usize, Arc<Mailbox<H>>);
 
@@ -91,9 +111,10 @@ struct State<H: Owner> {
     seats: usize,
     room: u32,
     fault: Option<Fault>,
+    undrained: Undrained,
 }
 
-// SAFETY: The pointers in the batch are never followed.
+// SAFETY: The pointers in the batch are never followed, and any thread may destroy a queue pair.
 unsafe impl<H: Owner> Send for State<H> {}
 
 /// Where the member with this address is, or else where it belongs.
@@ -109,9 +130,10 @@ fn search<H: Owner>(
 /// Dropping it sleeps.
 #[pin_data]
 pub(crate) struct Cq<H: Owner> {
-    raw: RawCq,
+    /// First, so that its undrained queue pairs are destroyed before their queues.
     #[pin]
     state: SpinLock<State<H>>,
+    raw: RawCq,
     /// The receive queue of all its queue pairs, if they share one.
     srq: Option<Arc<Srq<H::RxContext>>>,
     entries: u32,
@@ -129,12 +151,17 @@ impl<H: Owner> Cq<H> {
         let shared = srq.as_ref().map_or(0, |srq| srq.capacity());
         let one_domain = srq.as_ref().map_or(true, |srq| Arc::ptr_eq(srq.pd(), pd));
         let room = entries.checked_sub(shared).filter(|_| one_domain);
+        let keeps_pairs = pd.device().attrs.driver.leaves_stale_completions();
         let state = State {
             batch: Slice::try_new(BATCH, || Ok(c::ib_wc::zero()))?,
             members: Slice::new(MAX_MEMBERS)?,
             seats: MAX_MEMBERS,
             room: room.ok_or(Errno::EINVAL)?,
             fault: None,
+            undrained: Undrained {
+                pairs: Slice::new(if keeps_pairs { MAX_MEMBERS } else { 0 })?,
+                pd: pd.clone(),
+            },
         };
         let hook = alloc::arc(Hook {
             notify,
@@ -155,8 +182,8 @@ impl<H: Owner> Cq<H> {
         let pd = pd.clone();
         let raw = RawCq { raw, hook, pd };
         alloc::shared(pin_init!(Self {
-            raw,
             state <- new_spinlock!(state, "ko2iblnd::cq"),
+            raw,
             srq,
             entries,
         }))
@@ -251,8 +278,18 @@ impl<H: Owner> Cq<H> {
     }
 
     /// Sorts all that is in the queue now.
-    pub(super) fn flush(&self) {
+    pub(crate) fn flush(&self) {
         let _ = (0..=self.entries as usize / BATCH).any(|_| self.catch_up());
+    }
+
+    /// Passes `visit` the owner of each of its queue pairs, with no lock held.
+    pub(crate) fn for_each_owner(&self, mut visit: impl FnMut(&H)) {
+        let after = |key: usize| {
+            let state = self.state.lock();
+            let (key, mailbox) = state.members.iter().flatten().find(|it| it.0 > key)?;
+            Some((*key, mailbox.owner.clone()))
+        };
+        core::iter::successors(after(0), |(key, _)| after(*key)).for_each(|it| visit(&it.1));
     }
 
     /// Asks for [`Notify::completion`], and says whether to dispatch again first. A queue that has
@@ -303,6 +340,21 @@ impl<H: Owner> Seat<H> {
         let gone = place.and_then(|place| place.replace((key, mailbox.clone())));
         drop(state);
         drop(gone);
+    }
+
+    /// Leaves its stopped queue pair to be destroyed along with the completion queue. Only for an
+    /// adapter that leaves stale completions, and only once.
+    ///
+    /// # Safety
+    ///
+    /// The caller gives up `pair`, which was made for the completion queue's domain.
+    pub(super) unsafe fn destroy_with_queue(&mut self, pair: Object) {
+        self.kept = true;
+        let mut state = self.cq.state.lock();
+        // There are as many places as seats, and this seat is never given back.
+        if let Some(place) = state.undrained.pairs.iter_mut().find(|it| it.is_none()) {
+            *place = Some(pair);
+        }
     }
 
     /// Sends `mailbox` what is left for it, and then no more.

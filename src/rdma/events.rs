@@ -38,7 +38,7 @@ pub(super) struct Hook<H: Owner> {
     calls: Passes,
     /// The queue pair has failed, and will take no more from its shared receive queue.
     quiet: AtomicBool,
-    /// bnxt_re tells the queue pairs, not the queue, that their shared receive queue has failed.
+    /// The adapter has told the queue pair, and not its shared receive queue, that this has failed.
     pub(super) srq_failed: AtomicBool,
     /// Woken when it goes quiet, and when the last call has ended.
     #[pin]

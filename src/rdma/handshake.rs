@@ -3,6 +3,7 @@
 //! Connecting and accepting: the steps that need both an identifier and its queue pair.
 
 use super::{Locked, Owner, Plain, Qp};
+use crate::base::adapter::mtu_bytes;
 use crate::base::errno::Errno;
 use crate::bindings as c;
 use crate::os::{check, fault, Result};
@@ -24,21 +25,19 @@ pub(crate) struct ConnParams {
 }
 
 impl Locked<'_> {
-    /// Gives the path's MTU in bytes, after overwriting it with `forced`. iWARP has none.
+    /// Gives the path's [`mtu_bytes`], after overwriting it with `forced`. iWARP has none.
     pub(crate) fn path_mtu<H: Owner>(&self, qp: &Qp<H>, forced: Option<u32>) -> Option<u32> {
         // SAFETY: By `Locked`'s invariant.
         let mtu = NonNull::new(unsafe { c::o2ib_rdma_path_mtu(self.raw()) })
             .filter(|_| qp.belongs_to(self))?;
-        // SAFETY: It takes any value.
-        let bytes = |code: u32| unsafe { c::o2ib_ib_mtu_enum_to_int(code) } as u32;
         if let Some(code) =
-            (c::IB_MTU_256..=c::IB_MTU_4096).find(|code| Some(bytes(*code)) == forced)
+            (c::IB_MTU_256..=c::IB_MTU_4096).find(|code| Some(mtu_bytes(*code)) == forced)
         {
             // SAFETY: The record lives as long as the identifier, and we hold its lock.
             unsafe { mtu.as_ptr().write(code as u8) };
         }
         // SAFETY: Likewise.
-        Some(bytes(unsafe { mtu.as_ptr().read() }.into()))
+        Some(mtu_bytes(unsafe { mtu.as_ptr().read() }.into()))
     }
 
     fn handshake<H: Owner>(
@@ -51,11 +50,13 @@ impl Locked<'_> {
         if !qp.belongs_to(self) {
             return Err(Errno::EINVAL);
         }
+        let mut raw = c::rdma_conn_param::zero();
         if params.short_rnr_wait {
             // SAFETY: By `Locked`'s invariant; the identifier is of a reliable connection.
             unsafe { c::o2ib_rdma_set_min_rnr_timer(self.raw(), SHORT_RNR_TIMER) };
+            // SAFETY: It writes at most one field of `raw`.
+            unsafe { c::o2ib_conn_param_set_rnr_timer(&mut raw, SHORT_RNR_TIMER) };
         }
-        let mut raw = c::rdma_conn_param::zero();
         raw.private_data = data.as_ptr().cast();
         raw.private_data_len = data.len().try_into().map_err(|_| Errno::EINVAL)?;
         raw.flow_control = 1;
@@ -65,6 +66,29 @@ impl Locked<'_> {
         fault::point()?;
         // SAFETY: By `Locked`'s invariant. The borrow keeps the queue pair, and the data is copied.
         check(unsafe { verb(self.raw(), &mut raw) })
+    }
+
+    /// Makes sure that an established queue pair has the timer of [`ConnParams::short_rnr_wait`],
+    /// which not every connection manager sets. Gives the timer's code, if the adapter tells it.
+    pub(crate) fn confirm_short_rnr_wait(&self) -> Option<u8> {
+        // SAFETY: The identifier is live. `Qp::halt` clears this field under the handler's lock, which
+        // we hold, before it destroys the queue pair.
+        let qp = NonNull::new(unsafe { (*self.raw()).qp })?.as_ptr();
+        let mask = c::IB_QP_MIN_RNR_TIMER as i32;
+        let query = || {
+            let (mut attr, mut init) = (c::ib_qp_attr::zero(), c::ib_qp_init_attr::zero());
+            // SAFETY: The queue pair is live while we hold the handler's lock.
+            let status = unsafe { c::ib_query_qp(qp, &mut attr, mask, &mut init) };
+            (status == 0).then_some(attr.min_rnr_timer)
+        };
+        query().filter(|code| *code == SHORT_RNR_TIMER).or_else(|| {
+            let mut attr = c::ib_qp_attr::zero();
+            attr.min_rnr_timer = SHORT_RNR_TIMER;
+            // SAFETY: The queue pair is live while we hold the handler's lock. The mask leaves its
+            // state alone, so one that has stopped stays so.
+            unsafe { c::ib_modify_qp(qp, &mut attr, mask) };
+            query()
+        })
     }
 
     pub(crate) fn connect<H: Owner>(&self, qp: &Qp<H>, params: ConnParams, data: &[u8]) -> Result {

@@ -65,6 +65,6 @@ macro_rules! plain {
 
 plain! {
     ib_client ib_cq_init_attr ib_event_handler ib_port_attr ib_qp_attr ib_qp_init_attr ib_rdma_wr
-    ib_recv_wr ib_reg_wr ib_send_wr ib_sge ib_srq_init_attr ib_wc rdma_cm_event rdma_conn_param
+    ib_recv_wr ib_reg_wr ib_send_wr ib_sge ib_srq_attr ib_srq_init_attr ib_wc rdma_cm_event rdma_conn_param
     scatterlist sockaddr_in
 }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::base::errno::Errno;
 use crate::base::queues::{Fault, Queues};
-use crate::base::time::Span;
+use crate::base::time::{Instant, Span};
 use crate::bindings as c;
 use crate::os::alloc::NumaNode;
 use crate::os::{self, check, fault, Arc, Result};
@@ -36,6 +36,8 @@ enum Life {
     Attached,
     /// The identifier has let go of it, but the adapter has not.
     Refused,
+    /// The identifier has let go of it, and it has stopped. Its completion queue will destroy it.
+    Undrained,
     Destroyed,
 }
 
@@ -52,8 +54,8 @@ pub(crate) struct Qp<H: Owner> {
     running: bool,
     /// A request has failed, so it is in the error state whatever the adapter now answers.
     failed: bool,
-    /// We have moved it to the error state, which only a reset could take it out of.
-    stopped: bool,
+    /// When we moved it to the error state, which only a reset could take it out of.
+    stopped: Option<Instant>,
     hook: Arc<Hook<H>>,
     sends: SendQueue<H::Tag, H::Pages>,
     /// What has been taken from the mailbox: messages, oldest first, and what follows them.
@@ -122,7 +124,7 @@ impl<H: Owner> Qp<H> {
             life: Life::Attached,
             running: true,
             failed: false,
-            stopped: false,
+            stopped: None,
             hook,
             sends,
             inbox: Arrivals::EMPTY,
@@ -227,6 +229,12 @@ impl<H: Owner> Qp<H> {
         emptied && !(fetched || mail.has_messages() || mail.fault.is_some())
     }
 
+    /// Whether a message has come that [`Qp::poll`] has yet to fetch.
+    pub(crate) fn has_messages(&self) -> bool {
+        self.seat.cq.flush();
+        self.mailbox.mail.lock().has_messages()
+    }
+
     /// Whether the peer could have sent a message, and any that it did send has been seen.
     pub(crate) fn is_listening(&self) -> bool {
         self.catch_up() && self.srq().map_or(true, |srq| srq.waiting() > 0)
@@ -261,12 +269,15 @@ impl<H: Owner> Qp<H> {
     pub(crate) fn stop(&mut self) -> bool {
         let mut attr = c::ib_qp_attr::zero();
         attr.qp_state = c::IB_QPS_ERR;
-        if self.life != Life::Destroyed && !self.stopped {
+        if self.life != Life::Destroyed && self.stopped.is_none() {
+            // bnxt_re reports as flushed whatever it has completed and we have yet to poll.
+            self.seat.cq.flush();
             let mask = c::IB_QP_STATE as i32;
-            // SAFETY: By the invariant.
-            self.stopped = unsafe { c::ib_modify_qp(self.raw.as_ptr(), &mut attr, mask) } == 0;
+            // SAFETY: The queue pair is ours, and has not been destroyed.
+            let status = unsafe { c::ib_modify_qp(self.raw.as_ptr(), &mut attr, mask) };
+            self.stopped = (status == 0).then(os::now);
         }
-        self.life == Life::Destroyed || self.stopped
+        self.life == Life::Destroyed || self.stopped.is_some()
     }
 
     /// Whether the adapter has reported every request that was posted to the queue pair itself.
@@ -279,20 +290,21 @@ impl<H: Owner> Qp<H> {
 
     /// Stops it, and waits a little for its last completions, which [`Qp::poll`] then has. Says
     /// `false` if more are due. May sleep.
-    ///
-    /// qedr and irdma follow a completion's pointer to its queue pair even once that is destroyed.
     pub(crate) fn quiesce(&mut self) -> bool {
         if let Some(srq) = self.srq().filter(|_| self.hook.srq_failed.load(SeqCst)) {
             srq.fail();
         }
+        // The last-WQE event lets a half-filled shared buffer be recovered, but hfi1, bnxt_re and iWARP
+        // may never raise it. Its time runs from an earlier stop, so many queue pairs wait at once.
+        let quiet_by = self.stopped.map(|at| at.after(QUIET_TIMEOUT));
         let stopped = self.life == Life::Attached && self.stop();
         let device = self.pd().device();
         if !stopped || device.has_failed() || self.seat.cq.has_failed() {
             self.seat.cq.flush();
             return true;
         }
-        // iWARP has no event to say that it has done with a shared receive queue.
-        let is_quiet = || self.srq().is_none() || device.attrs.iwarp || self.hook.is_quiet();
+        let quiet_by = quiet_by.filter(|_| self.srq().is_some());
+        let is_quiet = || self.hook.is_quiet() || quiet_by.map_or(true, |at| os::now() >= at);
         let deadline = os::now().after(QUIET_TIMEOUT);
         while !(is_quiet() && self.is_drained()) && os::now() < deadline {
             let was_quiet = is_quiet();
@@ -308,6 +320,9 @@ impl<H: Owner> Qp<H> {
         if !self.running {
             return true;
         }
+        let is_unsafe_to_destroy = self.pd().device().attrs.driver.leaves_stale_completions()
+            && !self.is_drained()
+            && self.stop();
         if self.life == Life::Attached {
             // `rdma_destroy_qp` would do the same, but hide whether the adapter agreed.
             self.id.locked(|id| {
@@ -315,18 +330,15 @@ impl<H: Owner> Qp<H> {
                 unsafe { (*id.raw()).qp = ptr::null_mut() }
             });
         }
-        // SAFETY: By the invariant: one that is running has not been destroyed.
-        let destroyed = unsafe { c::o2ib_ib_destroy_qp(self.raw.as_ptr()) == 0 };
-        self.life = if destroyed {
+        self.life = if is_unsafe_to_destroy {
+            Life::Undrained
+        // SAFETY: The queue pair is ours, and one that is running has not been destroyed.
+        } else if unsafe { c::o2ib_ib_destroy_qp(self.raw.as_ptr()) } == 0 {
+            self.pd().device().resources.queue_pairs.sub(1);
             Life::Destroyed
         } else {
             Life::Refused
         };
-        self.pd()
-            .device()
-            .resources
-            .queue_pairs
-            .sub(destroyed.into());
         // Only a queue pair in the error state goes quiet.
         if self.failed || self.hook.is_quiet() || self.stop() {
             self.running = false;
@@ -374,14 +386,19 @@ impl<H: Owner> Drop for Qp<H> {
             }
         }
         self.hook.close();
-        if self.life == Life::Refused {
-            self.seat.kept = true;
-            let object = Object::Qp {
-                raw: self.raw,
-                _context: self.hook.clone(),
-            };
-            // SAFETY: By the invariant. The core will not destroy its other queues first.
-            unsafe { self.pd().destroy(object) };
+        let pair = Object::Qp {
+            raw: self.raw,
+            _context: self.hook.clone(),
+        };
+        match self.life {
+            Life::Refused => {
+                self.seat.kept = true;
+                // SAFETY: The queue pair is still ours. The core will not destroy its queues first.
+                unsafe { self.pd().destroy(pair) };
+            }
+            // SAFETY: The queue pair is still ours, and was made for its completion queue's domain.
+            Life::Undrained => unsafe { self.seat.destroy_with_queue(pair) },
+            Life::Attached | Life::Destroyed => {}
         }
     }
 }

@@ -114,7 +114,7 @@ impl Region {
             // When soft-RoCE retransmits it repeats every later request, and a repeated registration
             // fails the queue pair. It holds an invalidation, and so the registration behind it,
             // until all before it are acknowledged.
-            invalidates_first: self.needs_invalidation || self.pd.device().attrs.soft_roce,
+            invalidates_first: self.needs_invalidation || self.pd.device().attrs.is_soft_roce(),
             access,
             local_key,
             address,

@@ -1,35 +1,64 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! A receive queue that many queue pairs draw on, kept as full as its load asks for.
+//!
+//! Each request is a chain of pages for the largest message. An arrival keeps only the pages that it
+//! has filled, and the rest make new requests at once.
+//!
+//! Completions do not tell how many requests are left: a queue pair takes one at a message's first
+//! packet, and never reports it if the last does not come. The adapter's limit event does tell. After
+//! that event the queue gets a request for each of its queue pairs, which is as many as they can hide.
 
-use super::buffer::MAX_CHAIN;
+use super::buffer::{Spares, MAX_CHAIN};
 use super::quarantine::Object;
 use super::recv::RecvQueue;
 use super::{Buffer, FromDevice, Pd, Plain};
 use crate::base::level::Level;
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::alloc::{self, NumaNode};
-use crate::os::{
-    check_ptr, fault, new_spinlock, pin_data, pin_init, reclaim, Arc, Result, SpinLock,
-};
+use crate::os::{check, check_ptr, fault, new_spinlock, pin_data, pin_init, reclaim};
+use crate::os::{Arc, Result, SpinLock, Wakeup};
 use core::ptr::{self, NonNull};
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+/// What the adapter's events and completions have told. Any context may set the flags.
+struct Signals {
+    /// The queue has reported an error: ever, and since [`Srq::take_error`].
+    failed: AtomicBool,
+    new_error: AtomicBool,
+    /// The limit event has been asked for, and has not come since.
+    armed: AtomicBool,
+    ran_low: AtomicBool,
+    /// Wakes whoever calls [`Srq::refill`].
+    refiller: Arc<Wakeup>,
+}
 
 /// # Safety
 ///
-/// `event` is valid, and `context` points to a live flag.
+/// `event` is valid, and `context` points to live [`Signals`].
 unsafe extern "C" fn event(event: *mut c::ib_event, context: *mut c_void) {
-    // SAFETY: By the contract.
-    let (failed, event) = unsafe { (&*context.cast::<AtomicBool>(), (*event).event) };
-    failed.fetch_or(event == c::IB_EVENT_SRQ_ERR, Relaxed);
+    // SAFETY: The RDMA core passes a valid event, and the context that `Srq::new` gave it.
+    let (signals, event) = unsafe { (&*context.cast::<Signals>(), (*event).event) };
+    match event {
+        c::IB_EVENT_SRQ_ERR => {
+            signals.failed.store(true, SeqCst);
+            signals.new_error.store(true, SeqCst);
+        }
+        c::IB_EVENT_SRQ_LIMIT_REACHED => {
+            signals.ran_low.store(true, SeqCst);
+            signals.armed.store(false, SeqCst);
+        }
+        _ => return,
+    }
+    signals.refiller.wake();
 }
 
 /// # Invariants
 ///
-/// We own `raw`, which is in `pd`, and whose context is `failed`.
+/// We own `raw`, which is in `pd`, and whose context is `signals`.
 struct RawSrq {
     raw: NonNull<c::ib_srq>,
-    failed: Arc<AtomicBool>,
+    signals: Arc<Signals>,
     pd: Arc<Pd>,
 }
 
@@ -42,7 +71,7 @@ impl Drop for RawSrq {
     fn drop(&mut self) {
         let object = Object::Srq {
             raw: self.raw,
-            _context: self.failed.clone(),
+            _context: self.signals.clone(),
         };
         // SAFETY: By the invariant. Its destruction waits for the callback.
         unsafe { self.pd.destroy(object) };
@@ -51,8 +80,13 @@ impl Drop for RawSrq {
 
 struct State<N> {
     queue: RecvQueue<N>,
+    /// Fewer than make a chain.
+    spares: Spares<N>,
     level: Level,
+    /// 0 until the first [`Srq::refill`].
     floor: u32,
+    /// Since the last limit event, every refill has found requests missing.
+    pressed: bool,
 }
 
 impl<N> State<N> {
@@ -72,7 +106,6 @@ pub(crate) struct Srq<N> {
     raw: RawSrq,
     #[pin]
     state: SpinLock<State<N>>,
-    ran_low: AtomicBool,
     node: NumaNode,
     capacity: u32,
     /// The buffers in each request.
@@ -86,6 +119,7 @@ impl<N: Default + Send> Srq<N> {
         capacity: u32,
         chain: u32,
         node: NumaNode,
+        refiller: &Arc<Wakeup>,
     ) -> Result<Arc<Self>> {
         let capacity = capacity.min(pd.device().attrs.max_srq_wr);
         let chain = chain.clamp(1, MAX_CHAIN as u32);
@@ -93,24 +127,31 @@ impl<N: Default + Send> Srq<N> {
             queue: RecvQueue::new(capacity)?,
             // The rest is for those that are stranded.
             level: Level::new(capacity.saturating_sub(capacity / 4)),
+            spares: Spares::EMPTY,
             floor: 0,
+            pressed: false,
         };
         let mut attr = c::ib_srq_init_attr::zero();
         attr.attr.max_wr = capacity;
         attr.attr.max_sge = chain;
-        let failed = alloc::arc(AtomicBool::new(false))?;
+        let signals = alloc::arc(Signals {
+            failed: AtomicBool::new(false),
+            new_error: AtomicBool::new(false),
+            armed: AtomicBool::new(false),
+            ran_low: AtomicBool::new(false),
+            refiller: refiller.clone(),
+        })?;
         attr.event_handler = Some(event);
-        attr.srq_context = ptr::from_ref::<AtomicBool>(&failed).cast_mut().cast();
+        attr.srq_context = ptr::from_ref::<Signals>(&signals).cast_mut().cast();
         fault::point()?;
-        // SAFETY: The domain is live, and the flag outlives the queue.
+        // SAFETY: The domain is live, and the signals outlive the queue.
         let raw = check_ptr(unsafe { c::o2ib_ib_create_srq(pd.raw(), &mut attr) })?;
         pd.device().resources.shared_receive_queues.add(1);
         let pd = pd.clone();
-        let raw = RawSrq { raw, failed, pd };
+        let raw = RawSrq { raw, signals, pd };
         alloc::shared(pin_init!(Self {
             raw,
             state <- new_spinlock!(state, "ko2iblnd::srq"),
-            ran_low: AtomicBool::new(false),
             node,
             capacity,
             chain,
@@ -121,7 +162,7 @@ impl<N: Default + Send> Srq<N> {
         self.raw.raw.as_ptr()
     }
 
-    pub(super) fn pd(&self) -> &Arc<Pd> {
+    pub(crate) fn pd(&self) -> &Arc<Pd> {
         &self.raw.pd
     }
 
@@ -138,77 +179,113 @@ impl<N: Default + Send> Srq<N> {
         self.state.lock().waiting()
     }
 
+    /// The most queue pairs for which it has room to post a request each, beside its floor and the
+    /// stranded ones.
+    pub(crate) fn max_users(&self) -> u32 {
+        self.capacity / 2
+    }
+
     /// Takes note of a failure that the adapter has reported to one of its queue pairs.
     pub(super) fn fail(&self) {
-        self.raw.failed.store(true, Relaxed);
+        self.raw.signals.failed.store(true, SeqCst);
+    }
+
+    /// Whether the adapter has reported an error to the queue itself, since the last call. bnxt_re
+    /// does so when one queue pair has failed, and does not say which.
+    pub(crate) fn take_error(&self) -> bool {
+        self.raw.signals.new_error.swap(false, SeqCst)
     }
 
     /// Whether it should get no new user: it has failed, or many buffers have gone down with queue
-    /// pairs, which only its destruction gives back.
-    pub(crate) fn is_worn(&self) -> bool {
-        self.raw.failed.load(Relaxed)
-            || self.state.lock().queue.posted.stranded() >= self.capacity / 4
+    /// pairs, which only its destruction gives back. `poll` empties its completion queues, so that
+    /// good messages in them are not taken for lost.
+    pub(crate) fn is_worn(&self, poll: impl FnOnce()) -> bool {
+        let (limit, state) = (self.capacity / 4, self.state.lock());
+        let (taken, mark) = (state.queue.posted.taken(), state.queue.posted.mark());
+        drop(state);
+        let is_leaky = || {
+            poll();
+            self.state.lock().queue.posted.stranded(mark) >= limit as usize
+        };
+        self.raw.signals.failed.load(SeqCst) || (taken >= limit && is_leaky())
     }
 
-    /// Posts `buffer`, unless enough are waiting. Does not sleep.
-    fn post(&self, buffer: Buffer<FromDevice<N>>) -> Result {
-        let mut state = self.state.lock();
+    /// Adds `buffers` to the spares, and posts each whole chain that is wanted. Frees the others.
+    fn restock(&self, state: &mut State<N>, buffers: Buffer<FromDevice<N>>) -> Result {
+        state.spares.push(buffers);
+        // One chain at most, since fewer than that were spare and no more were added.
+        let Some(chain) = state.spares.pop(self.chain as usize) else {
+            return Ok(());
+        };
         if state.waiting() >= state.wanted() {
             return Ok(());
         }
-        // SAFETY: The queue is live, and `state` keeps the buffer until its completion or ours.
-        state.queue.post(self.pd(), buffer, |request, bad| unsafe {
+        // SAFETY: The queue is live, and `state` keeps the chain until its completion, or until the
+        // queue has been destroyed.
+        state.queue.post(self.pd(), chain, |request, bad| unsafe {
             c::o2ib_ib_post_srq_recv(self.raw(), request, bad)
         })
     }
 
-    /// Takes back a buffer of this queue. One that is not posted is made good later. Does not sleep.
-    pub(crate) fn recycle(&self, buffer: Buffer<FromDevice<N>>) {
-        // A short one has been replaced already.
-        if buffer.count() == self.chain as usize {
-            let _ = self.post(buffer);
+    /// Takes back a message's buffers. A failure is left to [`Srq::refill`]. Does not sleep.
+    pub(crate) fn recycle(&self, buffers: Buffer<FromDevice<N>>) {
+        let _ = self.restock(&mut self.state.lock(), buffers);
+    }
+
+    fn add(&self) -> Result {
+        let chain = || Buffer::chain(&self.pd().dma, self.node, self.chain as usize);
+        let chain = reclaim::unless_exhausted(chain)?;
+        self.restock(&mut self.state.lock(), chain)
+    }
+
+    /// Asks for the limit event when fewer than `limit` requests are left. Sleeps.
+    fn arm(&self, limit: u32) -> Result {
+        let mut attr = c::ib_srq_attr::zero();
+        attr.srq_limit = limit;
+        let armed = &self.raw.signals.armed;
+        // First, because the event can come before the call returns.
+        armed.store(true, SeqCst);
+        // SAFETY: We own the queue, which lives as long as `self`.
+        check(unsafe { c::ib_modify_srq(self.raw(), &mut attr, c::IB_SRQ_LIMIT) })
+            .inspect_err(|_| armed.store(false, SeqCst))
+    }
+
+    /// Deepens a queue that has run low, posts what it lacks, and from now on keeps at least `floor`.
+    /// It has `users` queue pairs, and `poll` empties their completion queues. An error means that it
+    /// is still below the floor. Calls must not overlap. Sleeps.
+    pub(crate) fn refill(&self, floor: u32, users: u32, poll: impl FnOnce()) -> Result {
+        let signals = &self.raw.signals;
+        let disarmed = !signals.armed.load(SeqCst);
+        let (was_filled, pressed) = {
+            let state = self.state.lock();
+            (state.floor > 0, state.pressed)
+        };
+        // The limit event has come, or the adapter would not promise it.
+        let may_be_empty = disarmed && was_filled;
+        if may_be_empty || pressed {
+            poll();
         }
-    }
+        let deepens = signals.ran_low.load(SeqCst) && reclaim::wait_for_memory().is_ok();
 
-    fn add(&self, spare: impl FnOnce() -> Option<Buffer<FromDevice<N>>>) -> Result {
-        let count = self.chain as usize;
-        let chain = || Buffer::chain(&self.pd().dma, self.node, count, spare());
-        self.post(reclaim::unless_exhausted(chain)?)
-    }
-
-    /// Posts another in the place of one that will be away for long, made in part of what that
-    /// does not need. May sleep.
-    pub(crate) fn replace(&self, away: &mut Buffer<FromDevice<N>>) -> Result {
-        self.add(|| away.trim())
-    }
-
-    /// Makes all that are missing, and from now on keeps at least `floor`. May sleep.
-    pub(crate) fn fill(&self, floor: u32) -> Result {
         let mut state = self.state.lock();
         state.floor = floor;
-        let missing = state.waiting()..state.wanted();
-        drop(state);
-        missing.into_iter().try_for_each(|_| self.add(|| None))
-    }
-
-    pub(crate) fn has_run_low(&self) -> bool {
-        self.ran_low.load(Relaxed)
-    }
-
-    /// Deepens a queue that has run low. Those that are away will make up the rest. May sleep.
-    pub(crate) fn follow_load(&self) -> Result {
-        if !self.ran_low.swap(false, Relaxed) {
-            return Ok(());
+        if deepens {
+            state.level.raise(floor);
         }
-        reclaim::wait_for_memory()?;
-        let mut state = self.state.lock();
-        let floor = state.floor;
-        state.level.raise(floor);
-        let missing = state.waiting()..state.wanted().saturating_sub(state.wanted() / 4);
+        if may_be_empty {
+            state.level.cover(users);
+        }
+        let missing = state.waiting()..state.wanted();
+        state.pressed = (may_be_empty || pressed) && !missing.is_empty();
         drop(state);
-        let added = missing.into_iter().try_for_each(|_| self.add(|| None));
-        self.ran_low.store(false, Relaxed);
-        added
+        let filled = missing.into_iter().try_for_each(|_| self.add());
+        signals.ran_low.store(false, SeqCst);
+
+        // An empty queue raises no event, so one that could not be filled is not armed.
+        if filled.is_ok() && disarmed {
+            let _ = self.arm(floor.min(self.capacity) / 2);
+        }
+        filled.or_else(|errno| (self.waiting() >= floor).then_some(()).ok_or(errno))
     }
 
     /// Wants fewer if few have been in use since the last call. They go as messages take them.
@@ -218,13 +295,17 @@ impl<N: Default + Send> Srq<N> {
         state.level.relax(floor);
     }
 
+    /// The buffers that a completed request has filled with `len` bytes.
     pub(super) fn take(&self, id: u64, len: usize) -> Option<Buffer<FromDevice<N>>> {
         let mut state = self.state.lock();
-        let buffer = state.queue.take(self.pd(), id, len);
-        let (floor, waiting) = (state.floor, state.waiting());
-        if state.level.observe(floor, waiting) {
-            self.ran_low.store(true, Relaxed);
+        let mut message = state.queue.take(self.pd(), id, len)?;
+        if let Some(unused) = message.trim() {
+            let _ = self.restock(&mut state, unused);
         }
-        buffer
+        let (floor, waiting, signals) = (state.floor, state.waiting(), &self.raw.signals);
+        if state.level.observe(floor, waiting) && !signals.ran_low.swap(true, SeqCst) {
+            signals.refiller.wake();
+        }
+        Some(message)
     }
 }

@@ -8,7 +8,7 @@
 use super::mapping::Mapping;
 use super::region::Registration;
 use super::requests::Requests;
-use super::{Access, Direction, Pd, Region, Remote};
+use super::{Access, Buffer, Direction, Pd, Region, Remote, ToDevice};
 use crate::base::errno::Errno;
 use crate::base::frags::{Frag, RemoteKey};
 use crate::bindings as c;
@@ -48,10 +48,13 @@ pub(crate) struct Target<O: PageOwner> {
     pub(super) registration: Registration,
     /// They touch only what is under the key.
     pub(super) reads: Requests,
+    /// Writes to its own key, which follow the registration, and the buffer that they read.
+    loopback: Option<(Requests, Buffer<ToDevice>)>,
     len: u32,
 }
 
-// SAFETY: The requests point only to the region and to each other, which move with it.
+// SAFETY: The requests point only to the region, to their gather lists and to each other, all of
+// which move with it.
 unsafe impl<O: PageOwner> Send for Target<O> {}
 
 impl<O: PageOwner> Exposed<O> {
@@ -125,6 +128,7 @@ impl<O: PageOwner> Target<O> {
                 key: Key::Unposted,
                 registration,
                 reads: Requests::NONE,
+                loopback: None,
                 len,
             },
         ))
@@ -140,6 +144,24 @@ impl<O: PageOwner> Target<O> {
         }
         let (whole, lkey) = ([self.describe().1], self.registration.local_key);
         self.reads = Requests::new(Direction::Read, &whole, lkey, remote, self.len)?;
+        Ok(())
+    }
+
+    /// Has a sink's registration be followed by writes of `payload` to its key, of up to `width`
+    /// entries. They fill it if the queue pair leads back to its own domain. May sleep.
+    pub(crate) fn write_from(&mut self, payload: Buffer<ToDevice>, width: u32) -> Result {
+        let unposted = self.pd().filter(|_| self.key == Key::Unposted);
+        let (pd, (key, whole)) = (unposted.ok_or(Errno::EINVAL)?, self.describe());
+        let runs = {
+            let count = payload.more().count().saturating_add(1);
+            let mut runs = payload.runs(pd);
+            // The buffer is of another domain if the address has moved since it was filled.
+            Slice::try_new(count, move || runs.next().flatten().ok_or(Errno::ENODEV))?
+        };
+        let frags = core::iter::once(whole);
+        let remote = Remote { key, frags, width };
+        let writes = Requests::new(Direction::Write, &runs, pd.local_key(), remote, self.len)?;
+        self.loopback = Some((writes, payload));
         Ok(())
     }
 
@@ -221,19 +243,23 @@ impl<O: PageOwner> Target<O> {
         region.as_ref().map(|region| &region.pd)
     }
 
-    /// The requests that have yet to bring the key to life.
+    /// The requests that have yet to bring the key to life, and any of [`Target::write_from`].
     pub(super) fn preamble(&self) -> u32 {
+        let writes = self.loopback.as_ref().map_or(0, |(it, _)| it.remaining());
         match self.key {
-            Key::Unposted => self.registration.requests(),
+            Key::Unposted => self.registration.requests().saturating_add(writes as u32),
             Key::Live | Key::Dead => 0,
         }
     }
 
     /// Passes those to `link`, valid while this stays put.
-    pub(super) fn take_preamble(&mut self, link: impl FnMut(*mut c::ib_send_wr)) {
+    pub(super) fn take_preamble(&mut self, mut link: impl FnMut(*mut c::ib_send_wr)) {
         if let (Key::Unposted, Some((Some(region), ..))) = (self.key, &mut self.parts) {
             self.key = Key::Live;
-            self.registration.take_requests(region, link);
+            self.registration.take_requests(region, &mut link);
+            if let Some((writes, _)) = &mut self.loopback {
+                writes.take(writes.remaining(), link);
+            }
         }
     }
 }

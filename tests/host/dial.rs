@@ -4,7 +4,9 @@
 
 use crate::support::seconds;
 use ko2iblnd::base::time::{Instant, Span};
-use ko2iblnd::proto::dial::{handshake_timeout, waiting_timeout, Dialler, Need};
+use ko2iblnd::proto::dial::{
+    accept_timeout, connect_timeout, resolve_timeout, waiting_timeout, Dialler, Need,
+};
 use ko2iblnd::proto::handshake::{Offer, Reaction};
 
 const DEMAND: Option<Need> = Some(Need::Demand);
@@ -115,8 +117,13 @@ fn only_a_connection_that_fails_young_keeps_the_back_off() {
 }
 
 #[test]
-fn a_handshake_has_a_quarter_of_the_timeout_but_at_least_5_seconds() {
-    assert_eq!(handshake_timeout(Span::secs(50)), Span::millis(12_500));
-    assert_eq!(handshake_timeout(Span::secs(16)), Span::secs(5));
-    assert_eq!(waiting_timeout(Span::secs(50)), Span::millis(22_500));
+fn a_handshake_outlasts_the_c_drivers_and_infinibands_first_resend() {
+    let limits = |timeout| {
+        [connect_timeout, accept_timeout, waiting_timeout]
+            .map(|of| of(Span::secs(timeout)).as_secs())
+    };
+    assert_eq!((limits(50), limits(16)), ([25, 50, 35], [20, 20, 30]));
+    let resolving =
+        [None, Some(1), Some(16), Some(600)].map(|it| resolve_timeout(it.map(Span::secs)));
+    assert_eq!(resolving.map(Span::as_secs), [5, 5, 16, 20]);
 }

@@ -33,3 +33,13 @@ fn it_falls_back_to_the_floor_only_while_little_is_in_use() {
     (0..8).for_each(|_| level.relax(FLOOR));
     assert_eq!(level.get(FLOOR), FLOOR);
 }
+
+#[test]
+fn it_covers_a_buffer_for_each_user_until_it_relaxes() {
+    let mut level = Level::new(1536);
+    level.cover(1000);
+    level.cover(10);
+    assert_eq!(level.get(FLOOR), 1066);
+    level.relax(FLOOR);
+    assert_eq!(level.get(FLOOR), 566);
+}

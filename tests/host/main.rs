@@ -5,6 +5,7 @@
 //! Expected values come from the protocol's definition and from messages captured between C
 //! drivers, never from the code under test.
 
+mod adapter;
 mod admit;
 mod channel;
 mod counted;

@@ -71,9 +71,16 @@ fn a_failed_post_keeps_nothing_and_costs_no_slot() {
 #[test]
 fn a_buffer_that_a_later_one_overtakes_is_stranded_until_it_completes() {
     let (mut table, [a, b, _]) = full();
-    assert_eq!((table.waiting(), table.stranded()), (3, 0));
+    assert_eq!((table.waiting(), table.taken()), (3, 0));
+    let early = table.mark();
     table.take(b).unwrap();
-    assert_eq!((table.waiting(), table.stranded()), (1, 1));
+    let mark = table.mark();
+    assert_eq!((table.waiting(), table.taken()), (1, 1));
+    assert_eq!([early, mark].map(|mark| table.stranded(mark)), [0, 1]);
+    // Its completion was only waiting in another queue.
     table.take(a).unwrap();
-    assert_eq!((table.waiting(), table.stranded()), (1, 0));
+    assert_eq!(
+        (table.waiting(), table.taken(), table.stranded(mark)),
+        (1, 0, 0)
+    );
 }

@@ -6,7 +6,7 @@ use crate::support::lnet_header;
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::proto::channel::Request::{self, Get, Immediate, Pull, Put};
 use ko2iblnd::proto::outcome::{Failure, Health};
-use ko2iblnd::proto::route::{is_for_a_server, DirectGet, Send};
+use ko2iblnd::proto::route::{DirectGet, Send};
 use ko2iblnd::proto::terms::Terms;
 use ko2iblnd::proto::wire::{Features, LnetHeader};
 
@@ -15,7 +15,7 @@ const PUT: u8 = 1;
 const GET: u8 = 2;
 const REPLY: u8 = 3;
 
-/// With our first release.
+/// With a peer that has no eager messages.
 fn route(kind: u8, len: u32, gpu: bool, routed: bool) -> Option<Request> {
     let terms = Terms {
         features: Features::SHORT_GET,
@@ -144,16 +144,32 @@ fn a_failed_get_takes_a_reply_with_it_unless_that_would_cost_a_small_one_its_res
 }
 
 #[test]
-fn only_puts_to_a_service_are_for_a_server() {
-    let is = |kind, portal: u32| {
-        let mut bytes = lnet_header(kind, 0);
-        bytes[64..68].copy_from_slice(&portal.to_le_bytes());
-        is_for_a_server(LnetHeader(&bytes))
+fn an_object_servers_bulk_goes_by_rdma_at_any_size_since_its_sink_may_be_a_gpu() {
+    let eager = Terms {
+        max_outbound: 36864,
+        ..Terms::PLAIN
     };
-    // Object I/O and metadata requests.
-    assert!(is(PUT, 6) && is(PUT, 12));
-    // A client's replies, bulk data and lock callbacks.
-    assert!(![4, 8, 10, 15].into_iter().any(|portal| is(PUT, portal)));
-    // There a GET has its length.
-    assert!(!is(GET, 6));
+    let route = |portal: u32, len, routed| {
+        let mut bytes = lnet_header(PUT, 0);
+        bytes[64..68].copy_from_slice(&portal.to_le_bytes());
+        let (header, gpu) = (LnetHeader(&bytes), false);
+        let send = Send {
+            header,
+            len,
+            gpu,
+            routed,
+        };
+        send.route(&eager, DirectGet::Never).unwrap()
+    };
+    for routed in [false, true] {
+        assert_eq!(
+            [0, 1, 32768].map(|len| route(8, len, routed)),
+            [Immediate, Put, Put]
+        );
+        // Requests and replies.
+        assert_eq!(
+            [4, 6, 10, 12].map(|portal| route(portal, 32768, routed)),
+            [Immediate; 4]
+        );
+    }
 }

@@ -18,7 +18,7 @@ fn with_credits(peer_credits: i32) -> Tunables {
 
 #[test]
 fn depths_128_and_255_fit_soft_roce() {
-    for (depth, receives) in [(8, 18), (128, 258), (255, 512)] {
+    for (depth, receives) in [(8, 26), (128, 266), (255, 520)] {
         let tunables = with_credits(depth.into());
         assert_eq!(sizing::max_depth(&tunables, &RXE), depth);
         let queues = sizing::queues(depth, &tunables, 2, &RXE);

@@ -23,6 +23,9 @@ fn each_fault_is_named_and_placed_and_no_other_peer_is_blamed() {
             "frozen (peer)",
         ),
         (&format!("{frozen} silence_seconds=2"), "frozen (peer)"),
+        ("silence_seconds=8 echo_acknowledged=true", "frozen (peer)"),
+        ("silence_seconds=8 echo_acknowledged=false", "dead (peer)"),
+        ("silence_seconds=7 echo_acknowledged=true", "no fault"),
         (&format!("{DOWN} last_cause=no_listener"), "refused (peer)"),
         (
             &format!("{DOWN} last_cause=credit_timeout"),

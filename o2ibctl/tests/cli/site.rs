@@ -18,7 +18,7 @@ const HEALTHY: &str = "local=10.0.0.1@o2ib state=connected down=false connection
     loss_seconds= queue_depth=8 credits_held=8 sends_queued=0 sends_active=0 sends_unconnected=0 \
     oldest_seconds=0 oldest_waits_for= credit_wait_seconds=0 mtu=4096 features=echo \
     its_port_mtu=4096 its_timeout=50 its_peer_credits=8 silence_seconds=0 rtt_seconds=0.00002 \
-    latency_local_seconds=0 latency_fabric_seconds=0.00001 latency_fabric_min_seconds=0.000005 \
+    echo_acknowledged=true latency_local_seconds=0 latency_fabric_seconds=0.00001 latency_fabric_min_seconds=0.000005 \
     latency_fabric_max_seconds=0.0001 latency_peer_seconds=0.0001 latency_age_seconds=1 \
     late_sends=0 its_late_sends=0 bytes_sent=0 bytes_received=0 messages_failed=0";
 

@@ -107,7 +107,7 @@ impl Pools {
             .class(len.div_ceil(BUFFER_SIZE))
             .ok_or(Errno::EMSGSIZE)?;
         let idle = class.idle.lock().pop();
-        let make = || Buffer::chain(&self.pd.dma, self.node, size, None);
+        let make = || Buffer::chain(&self.pd.dma, self.node, size);
         idle.map_or_else(|| admit().and_then(|()| reclaim::with_reserves(make)), Ok)
     }
 

@@ -53,6 +53,7 @@ fn show_link(item: &mut Record<'_>, link: Option<&Link>) -> Result {
         item.maybe(key, (value != 0).then_some(value))?;
     }
     item.maybe("silence_seconds", link.map(|link| link.silence))?;
+    item.maybe("echo_acknowledged", link.map(|link| link.acknowledged))?;
     item.micros("rtt_seconds", latency.round_trip.or(least))?;
     item.micros("latency_local_seconds", latency.local)?;
     item.micros("latency_fabric_seconds", latency.fabric)?;
@@ -259,6 +260,7 @@ pub(super) fn connections(monitor: &Monitor, out: &mut dyn Write) -> Result {
                 ("mtu", status.mtu),
                 ("queue_depth", flow.depth.into()),
             ])?;
+            item.maybe("rnr_timer", status.rnr_timer)?;
             show_flow(item, &flow)?;
             show_link(item, flow.link.as_ref())?;
             let (sent, received) = status.numbers;

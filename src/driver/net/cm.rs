@@ -16,7 +16,6 @@ use crate::lnet::log::log;
 use crate::os::alloc::Slice;
 use crate::os::{self, params, reclaim, Arc, Fifo};
 use crate::proto::conn::{Action, Call, Ends, Local, Origin};
-use crate::proto::dial::RESOLVE_TIMEOUT;
 use crate::proto::handshake::{Agreement, Host, Offer, Refusal};
 use crate::proto::peer::Promotion;
 use crate::proto::phase::{Phase, Side};
@@ -45,13 +44,15 @@ fn failed(call: Call) -> impl Fn(Errno) -> Reason {
     move |errno| call.failed(errno, settings::service())
 }
 
-/// Gives a private receive queue every buffer that `depth` promises.
-fn post_receives(transport: &mut Transport, depth: u16) -> Outcome {
-    let Transport { qp, pools, .. } = transport;
+/// Gives a private receive queue all of its buffers.
+fn post_receives(transport: &mut Transport) -> Outcome {
+    let Transport {
+        qp, pools, sizes, ..
+    } = transport;
     if qp.srq().is_some() {
         return Ok(());
     }
-    (0..sizing::receives(depth))
+    (0..sizes.recv)
         .try_for_each(|_| qp.post_receive(Buffer::new(&pools.pd.dma, pools.node)?))
         .map_err(local("post receive buffers"))
 }
@@ -71,7 +72,7 @@ impl Handler for Conn {
         match action {
             Some(Action::ResolveRoute) => this.close_on(this.resolve_route(id)),
             Some(Action::Connect(offer)) => this.close_on(Self::connect(this, id, offer)),
-            Some(Action::Establish(agreement)) => this.close_on(this.establish(agreement)),
+            Some(Action::Establish(agreement)) => this.close_on(this.establish(id, agreement)),
             Some(Action::Poll) => this.schedule(),
             Some(Action::Close(reason)) => this.close(reason),
             Some(Action::WakeReaper) => this.net.reaper.notice_event(),
@@ -114,7 +115,7 @@ impl Conn {
             id.resolve_address(
                 SocketAddrV4::new(self.net.dev.addr, port),
                 to,
-                RESOLVE_TIMEOUT,
+                settings::resolve_timeout(),
             )
         };
         if params::use_privileged_port() == 0 {
@@ -141,7 +142,7 @@ impl Conn {
 
     fn resolve_route(&self, id: &Locked<'_>) -> Outcome {
         self.began(Phase::ResolvingRoute);
-        id.resolve_route(RESOLVE_TIMEOUT)
+        id.resolve_route(settings::resolve_timeout())
             .map_err(failed(Call::ResolveRoute))
     }
 
@@ -208,7 +209,7 @@ impl Conn {
         message: impl FnOnce(&Trailer) -> Message<'static>,
     ) -> Outcome {
         let (mut transport, reads) = Self::create_qp(this, id, depth, reads)?;
-        let sent = post_receives(&mut transport, depth).and_then(|()| {
+        let sent = post_receives(&mut transport).and_then(|()| {
             let mut bytes = [0; MAX_HEAD];
             let len = message(&transport.trailer).encode(&mut bytes);
             let data = len.and_then(|len| bytes.get(..len));
@@ -291,13 +292,27 @@ impl Conn {
             qp,
             _lease: lease,
             pools,
-            width: sizes.width,
+            sizes,
+            rnr_timer: None,
             trailer,
         };
         Ok((transport, reads))
     }
 
-    fn establish(&self, agreement: Agreement) -> Outcome {
+    /// Senders that find a shared receive queue empty must try again soon. Sleeps.
+    fn confirm_rnr_timer(&self, id: &Locked<'_>) {
+        let shares = |it: &Transport| it.qp.srq().is_some() && !it.is_iwarp();
+        if !self.state.lock().transport.as_ref().is_some_and(shares) {
+            return;
+        }
+        let timer = id.confirm_short_rnr_wait();
+        if let Some(transport) = &mut self.state.lock().transport {
+            transport.rnr_timer = timer;
+        }
+    }
+
+    fn establish(&self, id: &Locked<'_>, agreement: Agreement) -> Outcome {
+        self.confirm_rnr_timer(id);
         let net = &self.net;
         let limits = sizing::limits(agreement.depth, &net.tunables);
         let slots =

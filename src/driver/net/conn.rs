@@ -10,6 +10,7 @@ use super::poller::Work;
 use super::queues::Lease;
 use super::teardown::Progress;
 use super::Net;
+use crate::base::queues::Queues;
 use crate::base::time::Instant;
 use crate::base::timer_wheel::TimerId;
 use crate::driver::dev::Pools;
@@ -40,9 +41,10 @@ pub(super) struct Transport {
     pub(super) qp: Qp<Conn>,
     pub(super) _lease: Lease,
     pub(super) pools: Arc<Pools>,
-    /// Gather entries per write.
-    pub(super) width: u32,
-    /// The path's, in bytes. iWARP has none.
+    pub(super) sizes: Queues,
+    /// The code of its RNR timer, if it shares a receive queue and the adapter has told.
+    pub(super) rnr_timer: Option<u8>,
+    /// The path's, in bytes, or 0 if that is unknown. iWARP has none.
     pub(super) mtu: u32,
     /// What it lets us offer.
     pub(super) trailer: Trailer,
@@ -211,6 +213,12 @@ impl Conn {
     pub(crate) fn check(&self) {
         settings::note_periods();
         let mut state = self.state.lock();
+        let has_messages = |transport: &Transport| transport.qp.has_messages();
+        if state.machine.phase() == Phase::Accepting
+            && state.transport.as_ref().is_some_and(has_messages)
+        {
+            state.machine.handle_early_message();
+        }
         let clock = settings::clock();
         let next = state.machine.handle_timeout(clock, settings::keepalive());
         let checked = next.and_then(|at| {
@@ -245,6 +253,14 @@ impl Conn {
         let pumped = work(&mut open, clock).and_then(|()| open.pump(clock));
         drop(state);
         self.close_on(pumped);
+    }
+
+    /// Sends a NOOP, which fails if the queue pair has.
+    pub(super) fn probe(&self) {
+        self.with_open(|open, _| {
+            open.session.probe();
+            Ok(())
+        });
     }
 
     #[cfg(o2ib_faults)]

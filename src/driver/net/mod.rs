@@ -6,10 +6,12 @@
 
 mod cm;
 mod conn;
+mod loopback;
 mod peer;
 mod poller;
 mod queues;
 mod reaper;
+mod refill;
 mod rx;
 mod status;
 mod teardown;
@@ -19,6 +21,7 @@ pub(crate) use conn::{Conn, CONNECTIONS};
 pub(crate) use peer::{Peer, PEERS};
 pub(crate) use poller::{Jobs, Work};
 pub(crate) use reaper::{Reaper, ReaperRef};
+pub(crate) use refill::run_refiller;
 pub(crate) use rx::Rx;
 pub(crate) use status::{Flow, Link};
 
@@ -79,17 +82,24 @@ pub(crate) struct NetCpt {
     pub(crate) counters: Counters,
     #[pin]
     cqs: Mutex<Queue<queues::SharedCq>>,
+    /// Wakes the thread that keeps the net's shared receive queues full.
+    refiller: Arc<Wakeup>,
     /// When a connection to another node last had a successful completion.
     last_heard: AtomicU64,
 }
 
 impl NetCpt {
-    pub(crate) fn new(cpt: Cpt, queue: &Arc<RunQueue<Work>>) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        cpt: Cpt,
+        queue: &Arc<RunQueue<Work>>,
+        refiller: &Arc<Wakeup>,
+    ) -> Result<Arc<Self>> {
         alloc::shared(pin_init!(Self {
             cpt,
             cqs <- new_mutex!(Queue::default(), "ko2iblnd::cqs"),
             queue: queue.clone(),
             counters: Counters::default(),
+            refiller: refiller.clone(),
             last_heard: AtomicU64::new(0),
         }))
     }
@@ -168,14 +178,6 @@ impl Net {
         adapter.map_or(self.tunables.depth(), |adapter| {
             sizing::max_depth(&self.tunables, &adapter.device().attrs.limits)
         })
-    }
-
-    /// See [`NetCpt::maintain`]. Sleeps.
-    pub(crate) fn maintain(&self, relax: bool) {
-        let depth = self.tunables.depth();
-        self.cpts
-            .iter()
-            .for_each(|net_cpt| net_cpt.maintain(depth, relax));
     }
 
     pub(crate) fn is_down(&self) -> bool {

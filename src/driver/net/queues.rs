@@ -1,11 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The completion queues and the shared receive queue of a net's connections on one CPU partition,
-//! and a scheduler's turn with such a completion queue.
+//! The completion queues of a net's connections on one CPU partition, and a scheduler's turn with one.
 
 use super::conn::Conn;
 use super::poller::{Jobs, Work};
-use super::rx::RxContext;
+use super::refill::{self, is_same, SharedRq};
 use super::NetCpt;
 use crate::base::errno::Errno;
 use crate::base::queues::Queues;
@@ -14,17 +13,13 @@ use crate::driver::dev::Pools;
 use crate::driver::report::stats::Count;
 use crate::driver::settings;
 use crate::os::{self, alloc, pin_data, pin_init};
-use crate::os::{Arc, Fifo, Gate, Node, Pass, Queue, Result, RunQueue, Turn};
+use crate::os::{Arc, Fifo, Gate, Node, Pass, Result, RunQueue, Turn};
 use crate::proto::sizing;
-use crate::rdma::{Cq, Notify, Seat, Srq, BATCH};
+use crate::rdma::{Cq, Notify, Seat, BATCH};
 
 /// The completion queues that a partition spreads its first connections over, if it has the CPUs and
 /// the adapter has the vectors.
 const SPREAD: u32 = 4;
-/// One less than a power of two, to which adapters round their rings. On iWARP it grows with the
-/// connections.
-const SHARED_CAPACITY: u32 = 2047;
-const IWARP_SHARED_CAPACITY: u32 = 8191;
 /// Full batches after which a completion queue waits its turn behind the connections.
 const BURST: usize = 8;
 
@@ -52,7 +47,6 @@ pub(crate) struct Polling {
     net_cpt: Arc<NetCpt>,
     /// When it last gave anything, if `busy_poll` is set.
     last_busy: Instant,
-    pollers: Arc<Gate>,
     /// Last, so that no scheduler is left to destroy a queue on a stuck adapter.
     _pass: Pass,
 }
@@ -105,28 +99,22 @@ impl Polling {
             return;
         };
         let (again, bell) = (this.poll(jobs), this.bell.clone());
-        let low = this.cq.srq().filter(|srq| srq.has_run_low());
-        let low = low.and_then(|srq| Some((srq.clone(), Gate::enter(&this.pollers)?)));
         if again {
             bell.run_queue.push(item);
         } else if let Some(item) = bell.turn.rest(item) {
             bell.run_queue.push(item);
-        }
-        // That takes a while, so the others go on meanwhile. What fails is tried again.
-        if let Some((srq, pass)) = low {
-            bell.run_queue.hand_over();
-            let _ = srq.follow_load();
-            drop((srq, pass));
         }
     }
 }
 
 /// A completion queue that connections use. Dropping it sleeps.
 pub(super) struct SharedCq {
-    cq: Arc<Cq<Conn>>,
+    pub(super) cq: Arc<Cq<Conn>>,
     bell: Arc<Bell>,
     pollers: Arc<Gate>,
-    users: u32,
+    pub(super) users: u32,
+    /// The net's own queue depth.
+    pub(super) depth: u16,
 }
 
 impl Drop for SharedCq {
@@ -145,52 +133,11 @@ pub(super) struct Wanted<'a> {
     pub(super) max_message: u32,
 }
 
-type SharedRq = Option<Arc<Srq<RxContext>>>;
-
-fn is_same(one: Option<&Arc<Srq<RxContext>>>, other: Option<&Arc<Srq<RxContext>>>) -> bool {
-    match (one, other) {
-        (Some(one), Some(other)) => Arc::ptr_eq(one, other),
-        (one, other) => one.is_none() && other.is_none(),
-    }
-}
-
-/// The shared receive queue for a new connection, if it is to have one.
-fn choose_srq(cqs: &Queue<SharedCq>, wanted: &Wanted<'_>) -> Result<SharedRq> {
-    let (pd, attrs) = (&wanted.pools.pd, &wanted.pools.pd.device().attrs);
-    if !settings::use_srq(attrs.iwarp) || attrs.max_srq_wr == 0 {
-        return Ok(None);
-    }
-    let chain = sizing::pages(wanted.max_message, attrs.max_srq_sge);
-    let ours = cqs.iter().filter(|shared| Arc::ptr_eq(shared.cq.pd(), pd));
-    let mut srqs = ours.filter_map(|shared| shared.cq.srq());
-    if let Some(srq) = srqs.find(|srq| srq.chain() == chain && !srq.is_worn()) {
-        return Ok(Some(srq.clone()));
-    }
-    let capacity = if attrs.iwarp {
-        IWARP_SHARED_CAPACITY
-    } else {
-        SHARED_CAPACITY
-    };
-    let capacity = capacity.min(attrs.limits.max_cqe.saturating_sub(wanted.sizes.send));
-    match Srq::new(pd, capacity, chain, wanted.pools.node) {
-        Err(Errno::EOPNOTSUPP) => Ok(None),
-        made => made.map(Some),
-    }
-}
-
-fn fill(cqs: &Queue<SharedCq>, srq: &Arc<Srq<RxContext>>, depth: u16, iwarp: bool) -> Result {
-    let drawing = cqs
-        .iter()
-        .filter(|shared| is_same(shared.cq.srq(), Some(srq)));
-    let users = drawing.fold(0, |sum: u32, shared| sum.saturating_add(shared.users));
-    srq.fill(sizing::shared_receives(depth, users, iwarp))
-}
-
 impl NetCpt {
     fn new_cq(
         this: &Arc<Self>,
-        pools: &Pools,
-        srq: SharedRq,
+        wanted: &Wanted<'_>,
+        srq: Option<&SharedRq>,
         entries: u32,
         index: u32,
     ) -> Result<SharedCq> {
@@ -199,14 +146,13 @@ impl NetCpt {
             run_queue: this.queue.clone(),
         }))?;
         let cpu = this.cpt.cpu(index.into());
-        let cq = Cq::new(&pools.pd, srq, entries, cpu, bell.clone())?;
+        let cq = Cq::new(&wanted.pools.pd, srq.cloned(), entries, cpu, bell.clone())?;
         let pollers = Gate::new()?;
         let polling = Polling {
             cq: cq.clone(),
             bell: bell.clone(),
             net_cpt: this.clone(),
             last_busy: Instant::PAST,
-            pollers: pollers.clone(),
             _pass: Gate::enter(&pollers).ok_or(Errno::EINVAL)?,
         };
         bell.turn.begin(Node::with(|| Work::Queue(polling))?);
@@ -217,6 +163,7 @@ impl NetCpt {
             bell,
             pollers,
             users: 0,
+            depth: wanted.depth,
         })
     }
 
@@ -224,7 +171,7 @@ impl NetCpt {
     pub(super) fn lease(this: &Arc<Self>, wanted: &Wanted<'_>) -> Result<(Seat<Conn>, Lease)> {
         let (pd, attrs) = (&wanted.pools.pd, &wanted.pools.pd.device().attrs);
         let mut cqs = this.cqs.lock();
-        let srq = choose_srq(&cqs, wanted)?;
+        let srq = refill::choose(&cqs, wanted, &this.refiller);
         let own = wanted.sizes.own_completions(srq.is_some());
         let suits = |shared: &&SharedCq| {
             Arc::ptr_eq(shared.cq.pd(), pd) && is_same(shared.cq.srq(), srq.as_ref())
@@ -251,8 +198,14 @@ impl NetCpt {
             Some(found) => found,
             None => {
                 let needed = own.saturating_add(srq.as_ref().map_or(0, |srq| srq.capacity()));
-                let entries = sizing::completions(needed, entries, &attrs.limits);
-                let shared = Self::new_cq(this, wanted.pools, srq.clone(), entries, count)?;
+                let mut entries = sizing::completions(needed, entries, &attrs.limits);
+                let shared = loop {
+                    let made = Self::new_cq(this, wanted, srq.as_ref(), entries, count);
+                    match sizing::fewer_completions(entries, needed) {
+                        Some(fewer) if made.is_err() => entries = fewer,
+                        _ => break made?,
+                    }
+                };
                 let seat = Cq::reserve(&shared.cq, own).ok_or(Errno::EIO)?;
                 (Node::with(|| shared)?, seat)
             }
@@ -263,40 +216,10 @@ impl NetCpt {
             net_cpt: this.clone(),
         };
         cqs.push(shared);
-        let filled = srq.map_or(Ok(()), |srq| fill(&cqs, &srq, wanted.depth, attrs.iwarp));
+        let filled = srq.map_or(Ok(()), |srq| refill::admit(&cqs, &srq));
         drop(cqs);
         filled.map(|()| (seat, lease))
     }
-
-    /// Makes good what the shared receive queues lack, after letting them shrink if they may `relax`.
-    /// What fails is left to the next call. Sleeps.
-    pub(super) fn maintain(&self, depth: u16, relax: bool) {
-        let cqs = self.cqs.lock();
-        for (cq, srq) in srqs(&cqs) {
-            if relax {
-                srq.relax();
-            }
-            let _ = fill(&cqs, srq, depth, cq.pd().device().attrs.iwarp);
-        }
-    }
-
-    /// Its completion queues, and the messages that its shared receive queues are ready for. Sleeps.
-    pub(crate) fn census(&self) -> (usize, usize) {
-        let cqs = self.cqs.lock();
-        let waiting = srqs(&cqs).map(|(_, srq)| srq.waiting() as usize);
-        (cqs.len(), waiting.fold(0, usize::saturating_add))
-    }
-}
-
-/// Each shared receive queue once, with one of its completion queues.
-fn srqs(cqs: &Queue<SharedCq>) -> impl Iterator<Item = (&Cq<Conn>, &Arc<Srq<RxContext>>)> {
-    cqs.iter().enumerate().filter_map(|(index, shared)| {
-        let srq = shared.cq.srq()?;
-        let first = cqs
-            .iter()
-            .position(|other| is_same(other.cq.srq(), Some(srq)));
-        (first == Some(index)).then_some((&*shared.cq, srq))
-    })
 }
 
 /// One connection's use of a completion queue, which goes with the last. Dropping it sleeps.

@@ -125,7 +125,7 @@ impl Reaper {
     /// The body of a reaper's thread.
     pub(crate) fn run_reaper(&self, running: &Running) {
         while let Some(item) = self.ready.next(running) {
-            let done = item.reap();
+            let done = Conn::reap(&item);
             let mut state = item.peer.state.lock();
             match state.to_reap.as_mut().and_then(Queue::pop) {
                 Some(next) => self.ready.push_back_quietly(next),

@@ -12,7 +12,6 @@ use crate::proto::channel::{Answer, Bulk, Delivery, Request, RxToken};
 use crate::proto::conn::{Tx, TOO_LATE};
 use crate::proto::outcome::Failure;
 use crate::proto::reason::Reason;
-use crate::proto::route;
 use crate::proto::wire::{LnetHeader, LNET_HEADER_SIZE, PAYLOAD_AT};
 use crate::rdma::{Buffer, Direction, FromDevice};
 
@@ -25,11 +24,16 @@ pub(crate) type Rx = Buffer<FromDevice<RxContext>>;
 /// A transfer that could not start, and why.
 type Unstarted = Option<(Node<Transfer>, Failure)>;
 
+/// The parts of an IMMEDIATE's payload.
+pub(super) fn payload(rx: &Rx) -> impl Iterator<Item = &[u8]> {
+    let first = rx.bytes().get(PAYLOAD_AT..).unwrap_or_default();
+    core::iter::once(first).chain(rx.more())
+}
+
 /// Gives `msg` the first `len` bytes of an IMMEDIATE's payload.
 fn copy_payload(rx: &Rx, msg: &Msg, len: u32) -> Result<u32, Errno> {
-    let first = rx.bytes().get(PAYLOAD_AT..).unwrap_or_default();
     let (pages, mut at) = (msg.pages(), 0usize);
-    for part in core::iter::once(first).chain(rx.more()) {
+    for part in payload(rx) {
         let part = part
             .get(..(len as usize).saturating_sub(at))
             .unwrap_or(part);
@@ -55,14 +59,18 @@ impl Conn {
         header: &[u8; LNET_HEADER_SIZE],
         rdma: bool,
     ) {
+        if this.is_loopback_request(header) {
+            this.answer(rx, token, Answer::Decline(Ok(())));
+            return;
+        }
         rx.context_mut().0 = Some((this.clone(), token));
         let parse = || this.net.ni.parse(header, this.peer.nid, rdma, rx);
-        // LNet allocates for each arrival. A client's follow from its own writes, so they are few and
-        // must not wait. A server is slowed by waiting, and so queues no more than it has room for.
-        let parsed = if route::is_for_a_server(LnetHeader(header)) {
-            parse()
+        // LNet allocates for each arrival, and a client can free dirty memory only by taking them.
+        // What a router forwards frees none of its own.
+        let parsed = if LnetHeader(header).destination() == this.net.local.nid {
+            reclaim::for_arrival(parse)
         } else {
-            reclaim::with_reserves(parse)
+            parse()
         };
         match parsed {
             Ok(()) => {}
@@ -71,29 +79,24 @@ impl Conn {
         }
     }
 
-    /// LNet will keep `rx` for a while, so a shared receive queue gets another in its place.
-    pub(crate) fn park(mut rx: Rx) -> Rx {
-        let srq = rx.context_mut().0.as_ref().and_then(|(this, _)| {
-            let mut state = this.state.lock();
-            state.open(this)?.transport.qp.srq().cloned()
-        });
-        // If there is no memory now, the queue is filled later.
-        let _ = srq.map(|srq| srq.replace(&mut rx));
-        rx
-    }
-
     /// Acts on LNet's answer to [`Conn::deliver`]. The connection may have closed since. May sleep.
     pub(crate) fn receive(mut rx: Rx, msg: Option<Msg>) {
         let Some((this, token)) = rx.context_mut().0.take() else {
             return;
         };
         let wanted = msg.as_ref().map(|msg| msg.pages().len());
-        let (refusal, outcome) = match (token.delivery(wanted), &msg) {
-            (Delivery::Decline(refusal), _) => (refusal, Ok(0)),
-            (Delivery::Copy(len), Some(msg)) => {
-                (Ok(()), len.and_then(|len| copy_payload(&rx, msg, len)))
+        let (refusal, outcome, msg) = match (token.delivery(wanted), msg) {
+            (Delivery::Decline(refusal), msg) => (refusal, Ok(0), msg),
+            (Delivery::Copy(Ok(len)), Some(msg)) if msg.pages().is_gpu() => {
+                let staged = this.stage_payload(&rx, len);
+                this.answer(rx, token, Answer::Decline(Ok(())));
+                return this.loop_back(staged, msg);
             }
-            _ => return this.start_bulk(rx, token, msg, wanted.unwrap_or(0)),
+            (Delivery::Copy(len), Some(msg)) => {
+                let copied = len.and_then(|len| copy_payload(&rx, &msg, len));
+                (Ok(()), copied, Some(msg))
+            }
+            (_, msg) => return this.start_bulk(rx, token, msg, wanted.unwrap_or(0)),
         };
         this.answer(rx, token, Answer::Decline(refusal));
         if let Some(msg) = msg {
@@ -122,7 +125,7 @@ impl Conn {
             .state
             .lock()
             .open(self)
-            .map(|open| (open.transport.pools.clone(), open.transport.width));
+            .map(|open| (open.transport.pools.clone(), open.transport.sizes.width));
         let Some((pools, width)) = supplies else {
             let failure = self.too_late(&transfer);
             return self.finish(transfer, None, Err(failure));

@@ -21,6 +21,8 @@ pub(crate) struct Link {
     pub(crate) mtu: u32,
     pub(crate) latency: Latency,
     pub(crate) silence: Span,
+    /// The peer's adapter has acknowledged our echoes.
+    pub(crate) acknowledged: bool,
 }
 
 impl Open<'_> {
@@ -35,6 +37,7 @@ impl Open<'_> {
             mtu: self.transport.mtu,
             latency: channel.latency(),
             silence: self.session.silence(),
+            acknowledged: self.session.is_acknowledged(),
         }
     }
 }
@@ -73,6 +76,7 @@ impl Flow {
             (Some(old), Some(new)) => Some(Link {
                 latency: old.latency.worst(new.latency),
                 silence: old.silence.max(new.silence),
+                acknowledged: old.acknowledged && new.acknowledged,
                 ..new
             }),
             (old, new) => old.or(new),
@@ -86,6 +90,7 @@ pub(crate) struct Status {
     pub(crate) age: Span,
     pub(crate) version: Option<Version>,
     pub(crate) mtu: u32,
+    pub(crate) rnr_timer: Option<u8>,
     /// The messages sent and received.
     pub(crate) numbers: (u64, u64),
     pub(crate) flow: Option<Flow>,
@@ -123,6 +128,7 @@ impl Conn {
                 .transport
                 .as_ref()
                 .map_or(0, |transport| transport.mtu),
+            rnr_timer: state.transport.as_ref().and_then(|it| it.rnr_timer),
             numbers: session.map_or((0, 0), |session| session.channel().numbers()),
             flow,
         }

@@ -3,17 +3,18 @@
 //! Closing a connection, and the reaper's work of taking it apart.
 
 use super::conn::{Conn, Open, Remains, Transport};
+use super::rx::Rx;
 use crate::base::time::{Instant, Span};
 use crate::driver::report::history::CloseRecord;
 use crate::driver::report::stats::Count;
 use crate::driver::settings;
 use crate::lnet::log::log;
-use crate::os;
+use crate::os::{self, Arc};
 use crate::proto::conn::{Closed, Farewell};
 use crate::proto::invariant::Invariant;
 use crate::proto::phase::Phase;
 use crate::proto::reason::Reason;
-use crate::proto::wire::Features;
+use crate::proto::wire::{Features, LnetHeader, Message};
 use crate::rdma::Completion;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -203,31 +204,32 @@ impl Conn {
 
     /// Destroys what a closed connection holds, and finishes its messages. Says whether that is
     /// all done; if not, it must be called again. Sleeps.
-    pub(super) fn reap(&self) -> bool {
-        self.hang_up();
-        let mut state = self.state.lock();
+    pub(super) fn reap(this: &Arc<Self>) -> bool {
+        this.hang_up();
+        let mut state = this.state.lock();
         let (transport, remains) = (state.transport.take(), state.machine.take_remains());
         let refusals = state.teardown.refusals;
         state.teardown.retry_at = None;
         drop(state);
         if let Some(mut transport) = transport {
             let mut remains = remains;
-            if !self.release(&mut transport, &mut remains, refusals) {
-                self.try_later(transport, remains);
+            let drained = Self::drain(this, &mut transport, &mut remains) || refusals > 0;
+            if !(drained && this.release(&mut transport, &mut remains, refusals)) {
+                this.try_later(transport, remains);
                 return false;
             }
-            self.dismantle(transport, remains);
+            this.dismantle(transport, remains);
         }
-        if !core::mem::replace(&mut self.state.lock().teardown.dismantled, true) {
-            self.net.connections.sub(1);
+        if !core::mem::replace(&mut this.state.lock().teardown.dismantled, true) {
+            this.net.connections.sub(1);
         }
-        self.turn.retire();
-        if self.is_waiting(os::now()) {
+        this.turn.retire();
+        if this.is_waiting(os::now()) {
             return false;
         }
-        let id = self.state.lock().id.take();
+        let id = this.state.lock().id.take();
         drop(id);
-        self.peer.connections.sub(1);
+        this.peer.connections.sub(1);
         true
     }
 
@@ -248,9 +250,6 @@ impl Conn {
         remains: &mut Option<Remains>,
         refusals: u8,
     ) -> bool {
-        if !Self::drain(transport, remains) && refusals == 0 {
-            return false;
-        }
         let (qp, pd) = (&mut transport.qp, &transport.pools.pd);
         let (local, peer) = (self.net.local.nid, self.peer.nid);
         let cannot_wait = pd.device().is_leaving() || self.net.is_closing();
@@ -294,25 +293,50 @@ impl Conn {
         fenced.filter(|fenced| !fenced).count() == 0
     }
 
-    /// What did complete is reported so, and shared buffers go back to their queue. Says whether
-    /// that was all.
-    fn drain(transport: &mut Transport, remains: &mut Option<Remains>) -> bool {
+    /// Reports the sends that did complete, and gives LNet the messages that did arrive. Says whether
+    /// the adapter has reported every request. Sleeps, and may call the driver.
+    fn drain(this: &Arc<Self>, transport: &mut Transport, remains: &mut Option<Remains>) -> bool {
         let qp = &mut transport.qp;
         let drained = qp.quiesce();
         while qp.poll() {
             while let Some(completion) = qp.next() {
-                match (completion, &mut *remains, qp.srq()) {
-                    (Completion::Sent(tag, data), Some(remains), _) => {
+                let unused = match (completion, &mut *remains) {
+                    (Completion::Sent(tag, data), Some(remains)) => {
                         if let Some(transfer) = remains.handle_sent(tag, settings::clock()) {
                             transfer.restore(data);
                         }
+                        None
                     }
-                    (Completion::Received(buffer, _), _, Some(srq)) => srq.recycle(buffer),
-                    _ => {}
+                    (Completion::Received(rx, _), Some(remains)) if !this.net.is_closing() => {
+                        Self::deliver_late(this, rx, remains)
+                    }
+                    (Completion::Received(rx, _), _) => Some(rx),
+                    _ => None,
+                };
+                if let (Some(rx), Some(srq)) = (unused, qp.srq()) {
+                    srq.recycle(rx);
                 }
             }
         }
         drained
+    }
+
+    /// Gives the buffer back unless its message goes to LNet.
+    fn deliver_late(this: &Arc<Self>, rx: Rx, remains: &mut Remains) -> Option<Rx> {
+        let message = Message::decode_chain(rx.bytes(), rx.more());
+        let header = message.ok().and_then(|it| Some(*it.body.header()?.0));
+        let token = remains.handle_message(message, settings::clock());
+        let Some((token, header)) = token.zip(header) else {
+            return Some(rx);
+        };
+        let counters = &this.peer.net_cpt.counters;
+        counters.add(Count::MessagesReceived, 1);
+        counters.add(
+            Count::BytesReceived,
+            LnetHeader(&header).payload_len().into(),
+        );
+        Self::deliver(this, rx, token, &header, false);
+        None
     }
 
     /// Finishes the messages, and only then destroys the rest, which can be slow.

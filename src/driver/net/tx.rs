@@ -103,9 +103,12 @@ impl Transmit<Node<Transfer>> for Poster<'_> {
             }) => (&*header, data, *peer_key),
             None => (&[0; LNET_HEADER_SIZE], &mut nothing, None),
         };
-        // Only a DONE has the peer's key. Its pages should not wait for the writes behind it.
+        // Only a DONE has the peer's key. Its pages should not wait for the writes behind it. A
+        // message that LNet could send again needs a completion of its own: if a later request
+        // failed, nothing else would say that this one had arrived.
+        let is_resendable = matches!(what, Outgoing::Immediate | Outgoing::PutReq(_));
         let options = SendOptions {
-            urgent: peer_key.is_some(),
+            urgent: peer_key.is_some() || is_resendable,
             invalidate: peer_key.filter(|_| envelope.terms().has(Features::REMOTE_INVALIDATE)),
         };
         let (conn, mut size) = (self.conn, 0);
@@ -205,13 +208,18 @@ impl Conn {
             (
                 open.transport.pools.clone(),
                 *open.session.channel().terms(),
+                open.transport.sizes.width,
             )
         };
-        let Some((pools, terms)) = self.state.lock().open(self).map(terms) else {
+        let Some((pools, terms, width)) = self.state.lock().open(self).map(terms) else {
             return Err(transfer);
         };
-        if let Err(failure) = transfer.prepare(&self.net.ni, &pools, &terms, settings::direct_get())
-        {
+        let prepared = if transfer.is_loopback() {
+            transfer.prepare_loopback(&pools, width)
+        } else {
+            transfer.prepare(&self.net.ni, &pools, &terms, settings::direct_get())
+        };
+        if let Err(failure) = prepared {
             self.finish(transfer, Some(&pools), Err(failure));
             return Ok(());
         }

@@ -6,7 +6,7 @@
 use super::Violation;
 use crate::proto::handshake::{Agreement, Trailers};
 use crate::proto::nid::Incarnation;
-use crate::proto::terms::{self, Terms};
+use crate::proto::terms::Terms;
 use crate::proto::wire::{Body, Features, Message, Trailer, PAYLOAD_AT};
 
 /// All that the next message needs besides its body.
@@ -71,12 +71,7 @@ impl Link {
 
     /// The trailer that the next message must have.
     pub(super) fn greeting(&self) -> Option<Trailer> {
-        match &self.agreement.trailers {
-            Trailers::Heard(theirs) if self.owes_greeting => {
-                Some(terms::greeting(&self.ours, theirs))
-            }
-            _ => None,
-        }
+        self.owes_greeting.then_some(self.ours)
     }
 
     pub(super) fn envelope(&self, credits: u8) -> Envelope<'_> {

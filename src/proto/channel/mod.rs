@@ -332,11 +332,6 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         self.slots.iter_mut().filter_map(|slot| slot.item.as_mut())
     }
 
-    /// Whether a transfer has ended, and waits for [`Channel::pop_finished`].
-    pub fn has_finished(&self) -> bool {
-        self.finished.head.is_some()
-    }
-
     /// Takes a transfer that has ended, and frees its slot.
     pub fn pop_finished(&mut self) -> Option<Finished<T>> {
         loop {

@@ -7,8 +7,11 @@ use super::{Channel, Clock, Envelope, Role};
 use crate::base::queues::PostError::{self, Full, Invalid};
 use crate::base::time::{Instant, Span};
 use crate::proto::invariant::Invariant;
-use crate::proto::wire::{Cookie, Ending, Features, Signal, Trailer};
+use crate::proto::wire::{Cookie, Ending, Features, Signal, Trailer, MAX_MESSAGE, PAYLOAD_AT};
 use core::ops::DerefMut;
+
+/// The largest payload that the C driver puts in a message.
+const MAX_INLINE: u32 = (MAX_MESSAGE - PAYLOAD_AT) as u32;
 
 /// A message to send. What it says beyond this comes from the transfer's item.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -275,8 +278,13 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             Role::PullSource => (Outgoing::PullReq(slot.cookie), Stage::Awaiting),
             _ => (Outgoing::Immediate, Stage::Settled),
         };
+        let is_eager = what == Outgoing::Immediate && slot.len > MAX_INLINE;
         self.send(wire, index, what, next, clock)?;
         self.credited.pop(&mut self.slots);
+        // The C driver sends this much by RDMA, and starts the clock again for the data.
+        if let (true, Some((_, slot))) = (is_eager, slots::lookup(&mut self.slots, Some(index))) {
+            slot.deadline = clock.now.after(clock.timeout);
+        }
         Ok(())
     }
 

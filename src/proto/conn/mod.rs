@@ -6,7 +6,8 @@
 //! |---|---|---|
 //! | resolving the address | [`Action::ResolveRoute`] | the connection manager's own timeout |
 //! | resolving the route | [`Action::Connect`] | the same |
-//! | connecting, or accepting | [`Action::Establish`] | [`dial::handshake_timeout`] |
+//! | connecting | [`Action::Establish`] | [`dial::connect_timeout`] |
+//! | accepting | the same | [`dial::accept_timeout`], unless a message has come |
 //! | established | [`Action::Close`], or an error of its [`Session`] | any operation's deadline |
 //! | closing | [`Conn::farewell`], [`Conn::take_remains`], then the peer's answer | [`Conn::timewait`] |
 //!
@@ -16,6 +17,7 @@
 mod cm;
 mod liveness;
 pub mod pass;
+mod remains;
 mod session;
 
 use super::channel::{Channel, Clock, Loss, Request, Slot, Wait};
@@ -29,7 +31,8 @@ use crate::base::time::{Instant, Span};
 pub use cm::{Action, Call, Ends};
 use core::ops::DerefMut;
 pub use liveness::EchoTimeout;
-pub use session::{Local, Remains, Session, Tx, TOO_LATE};
+pub use remains::Remains;
+pub use session::{Local, Session, Tx, TOO_LATE};
 
 /// The connection manager times resolution itself, but delivers its verdicts one at a time, behind
 /// those of every other dialler. This only ends an attempt that it has forgotten.
@@ -99,6 +102,8 @@ pub struct Conn<S, Q> {
     connected: bool,
     /// It has also finished with the connection.
     disconnected: bool,
+    /// A message has overtaken the end of the handshake.
+    has_early_message: bool,
     /// Why it is closing, and the phase that it was in.
     closed: Option<(Reason, Phase)>,
     session: Option<Session<S, Q>>,
@@ -116,6 +121,7 @@ impl<S, Q> Conn<S, Q> {
             since: now,
             connected: false,
             disconnected: false,
+            has_early_message: false,
             closed: None,
             session: None,
         }
@@ -142,6 +148,12 @@ impl<S, Q> Conn<S, Q> {
     /// Whether the connection manager has completed the handshake.
     pub fn is_connected(&self) -> bool {
         self.connected
+    }
+
+    /// The dialler has sent a message, and so has been told of its success. From now on the handshake
+    /// is left to the connection manager, however far behind that is.
+    pub fn handle_early_message(&mut self) {
+        self.has_early_message = true;
     }
 
     /// The way to send and receive, which only an established connection has.
@@ -225,7 +237,11 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
             Phase::ResolvingAddress | Phase::ResolvingRoute => {
                 dial::RESOLVE_TIMEOUT.plus(RESOLVE_GRACE)
             }
-            _ => dial::handshake_timeout(clock.timeout),
+            Phase::Accepting if self.has_early_message => {
+                return Ok(clock.now.after(clock.timeout))
+            }
+            Phase::Accepting => dial::accept_timeout(clock.timeout),
+            _ => dial::connect_timeout(clock.timeout),
         };
         Some(self.since.after(limit))
             .filter(|at| *at > clock.now)

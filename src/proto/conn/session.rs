@@ -12,7 +12,6 @@ use crate::proto::channel::{
     Tag, Transmit, Wait,
 };
 use crate::proto::handshake::Agreement;
-use crate::proto::invariant::Invariant;
 use crate::proto::outcome::Failure;
 use crate::proto::reason::Reason;
 use crate::proto::wire::{Cookie, Features, Message, Trailer};
@@ -42,14 +41,16 @@ pub struct Local {
 
 /// An error from any of its methods is a reason to close the connection.
 pub struct Session<S, Q> {
-    channel: Channel<S>,
+    pub(super) channel: Channel<S>,
     /// Messages beyond the channel's share of requests. LNet's own limit makes them rare.
-    backlog: Q,
+    pub(super) backlog: Q,
     iwarp: bool,
     /// The peer has disconnected; what it sent before is still to be handled.
     draining: bool,
     /// Nothing may be sent until the peer's first message has come.
     mute: bool,
+    /// A message that came too late for the connection has broken the protocol.
+    pub(super) offended: bool,
     last_alive: Instant,
     liveness: Liveness,
 }
@@ -116,10 +117,16 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
             // On iWARP the dialler must speak first: data on the heels of the acceptance ends the
             // attempt. Only a dialler that greets can be waited for.
             mute: local.iwarp && channel.awaits_greeting(),
+            offended: false,
             last_alive: now,
             liveness: Liveness::default(),
             channel,
         }
+    }
+
+    /// Whether the peer's adapter has acknowledged every echo, so that only its kernel can be silent.
+    pub fn is_acknowledged(&self) -> bool {
+        !self.channel.has_noop_in_flight()
     }
 
     /// Makes a NOOP due, unless something else leaves first.
@@ -218,10 +225,9 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
                 Verdict::Nothing => {}
                 Verdict::Ask => self.channel.ask_echo(),
                 Verdict::Silent(waited) => {
-                    let acknowledged = !self.channel.has_noop_in_flight();
                     return Err(Reason::Silent {
                         waited,
-                        acknowledged,
+                        acknowledged: self.is_acknowledged(),
                     });
                 }
             }
@@ -292,67 +298,5 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         Ok(keepalive.map_or(next, |idle| {
             next.min(self.channel.keep_alive(idle, clock.now))
         }))
-    }
-}
-
-/// The messages of a closed connection. It can post nothing.
-pub struct Remains<S, Q> {
-    session: Session<S, Q>,
-    reason: Reason,
-}
-
-impl<S, Q> Remains<S, Q> {
-    pub(super) fn new(session: Session<S, Q>, reason: Reason) -> Self {
-        Self { session, reason }
-    }
-
-    pub(super) fn into_session(self) -> Session<S, Q> {
-        self.session
-    }
-}
-
-impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Remains<S, Q> {
-    /// What did complete is reported so. See [`Channel::completed`].
-    pub fn handle_sent(&mut self, tag: Tag, clock: Clock) -> Option<&mut Q::Node> {
-        self.session.handle_sent(tag, clock)
-    }
-
-    /// The message of an operation that never completed.
-    pub fn item_of(&mut self, tag: Tag) -> Option<&mut Q::Node> {
-        self.session.channel.item_of(tag)
-    }
-
-    /// The messages that have begun.
-    pub fn items(&mut self) -> impl Iterator<Item = &mut Q::Node> {
-        self.session.channel.items()
-    }
-
-    /// A broken invariant that came too late to be the reason for closing.
-    pub fn unreported(&self) -> Option<Invariant> {
-        let broken = self.session.channel.check().err();
-        broken.filter(|broken| self.reason != Reason::Broken(*broken))
-    }
-
-    /// Ends every message, on the terms of [`Channel::abort`].
-    pub fn abort(self) -> impl Iterator<Item = Finished<Q::Node>> {
-        let loss = self.reason.loss();
-        let Session {
-            channel,
-            mut backlog,
-            ..
-        } = self.session;
-        let mut begun = channel.abort(loss);
-        core::iter::from_fn(move || {
-            begun.next().or_else(|| {
-                let item = backlog.pop()?;
-                let role = item.request().0.into();
-                Some(Finished {
-                    role,
-                    outcome: Err(loss.failure(role, Wait::SendQueue)),
-                    began: item.queued(),
-                    item,
-                })
-            })
-        })
     }
 }

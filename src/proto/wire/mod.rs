@@ -9,7 +9,7 @@ mod outline;
 mod reject;
 mod trailer;
 
-use super::nid::Endpoint;
+use super::nid::{Endpoint, Nid};
 use crate::base::frags::{Frag, RemoteKey};
 use bytes::Reader;
 pub use bytes::{checksum, Order, Signedness};
@@ -171,6 +171,19 @@ impl LnetHeader<'_> {
     fn word(self, at: usize) -> u32 {
         let mut reader = Reader::new(self.0.get(at..).unwrap_or_default(), Order::Little);
         reader.u32().unwrap_or_default()
+    }
+
+    /// The bytes of a GET that asks `portal` for nothing, and names no node.
+    pub const fn empty_get(portal: u32) -> [u8; LNET_HEADER_SIZE] {
+        let mut bytes = [0; LNET_HEADER_SIZE];
+        bytes[24] = 2;
+        [bytes[56], bytes[57], bytes[58], bytes[59]] = portal.to_le_bytes();
+        bytes
+    }
+
+    /// The node that the message is for, which on a router is not this one.
+    pub fn destination(self) -> Nid {
+        Nid((u64::from(self.word(4)) << 32) | u64::from(self.word(0)))
     }
 
     pub fn kind(self) -> Option<LnetType> {

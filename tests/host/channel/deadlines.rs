@@ -148,3 +148,18 @@ fn a_transfer_is_still_watched_when_those_before_it_have_ended() {
     while rig.finished().is_some() {}
     assert_eq!(deadline(&rig), Some(50));
 }
+
+#[test]
+fn an_eager_message_gets_a_new_deadline_when_it_leaves_as_the_c_drivers_bulk_does() {
+    for (len, due) in [(3976, 50), (3977, 90)] {
+        let mut rig = Rig::new();
+        let queued = rig.clock;
+        assert!(rig
+            .channel
+            .submit(Request::Immediate, (), len, queued)
+            .is_ok());
+        rig.clock.now = seconds(40);
+        rig.pump();
+        assert_eq!(deadline(&rig), Some(due));
+    }
+}

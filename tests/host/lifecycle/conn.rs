@@ -196,7 +196,7 @@ fn a_failed_call_blames_this_node_only_for_its_own_shortages() {
 
 #[test]
 fn each_phase_of_the_handshake_has_its_own_deadline() {
-    for (phase, millis) in PHASES.into_iter().zip([125_000, 125_000, 12_500, 12_500]) {
+    for (phase, millis) in PHASES.into_iter().zip([125_000, 125_000, 25_000, 50_000]) {
         let (mut rig, due) = (Rig::in_phase(phase), Instant(millis * 1_000_000));
         assert_eq!(rig.check(Instant(due.0 - 1), None), Ok(due));
         assert_eq!(rig.check(due, None), Err(Reason::HandshakeTimeout(phase)));
@@ -204,7 +204,14 @@ fn each_phase_of_the_handshake_has_its_own_deadline() {
     let mut rig = Rig::in_phase(Phase::ResolvingRoute);
     rig.now = seconds(5);
     rig.hear(0, Event::RouteResolved);
-    assert_eq!(rig.check(seconds(5), None), Ok(Instant(17_500_000_000)));
+    assert_eq!(rig.check(seconds(5), None), Ok(seconds(30)));
+}
+
+#[test]
+fn an_acceptance_is_never_given_up_once_the_dialler_has_sent_a_message() {
+    let mut rig = Rig::in_phase(Phase::Accepting);
+    rig.conns[0].handle_early_message();
+    assert_eq!(rig.check(seconds(3600), None), Ok(seconds(3650)));
 }
 
 #[test]
@@ -342,17 +349,11 @@ fn a_peer_that_has_our_answer_sees_a_disconnect_and_not_a_reject() {
 
 #[test]
 fn only_a_dialler_greets_and_only_a_peer_that_reads_trailers() {
-    let released = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
-    for (theirs, greeting) in [
-        (None, None),
-        (Some(Features::NONE), Some(released)),
-        (Some(released), Some(released)),
-        (Some(Features::ALL), Some(Features::ALL)),
-    ] {
+    for theirs in [None, Some(Features::NONE), Some(Features::ALL)] {
         let trailers = theirs.map_or(Trailers::None, |it| Trailers::Heard(it.into()));
         let mut rig = Rig::in_phase(Phase::Connecting);
         rig.establish(0, with_trailers(trailers), LOCAL);
-        let greeting = greeting.map(|features| Outgoing::Noop(Some(Trailer { features, ..FULL })));
+        let greeting = theirs.map(|_| Outgoing::Noop(Some(FULL)));
         assert_eq!(rig.pump(0), greeting.as_slice());
     }
     let mut rig = Rig::new();

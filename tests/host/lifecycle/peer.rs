@@ -195,7 +195,7 @@ fn a_connection_that_fails_young_delays_the_next() {
 
 #[test]
 fn each_message_waits_only_so_long_for_a_connection() {
-    let (mut rig, limit) = (Rig::dialling(), Span::millis(22_500));
+    let (mut rig, limit) = (Rig::dialling(), Span::secs(35));
     rig.now = seconds(1);
     rig.send();
     for queued in [seconds(0), seconds(1)] {

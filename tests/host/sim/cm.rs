@@ -17,7 +17,7 @@ use ko2iblnd::proto::peer::Promotion;
 use ko2iblnd::proto::phase::{Phase, Side};
 use ko2iblnd::proto::reason::Reason;
 use ko2iblnd::proto::sizing;
-use ko2iblnd::proto::wire::{Reject, Version, Why};
+use ko2iblnd::proto::wire::{Reject, Type, Version, Why};
 
 pub const ECHO_TIMEOUT: EchoTimeout = EchoTimeout(Some(Span::secs(10)));
 const POLICY: Policy = Policy {
@@ -306,12 +306,24 @@ impl World {
     pub(super) fn tear_down(&mut self, at: At) {
         let extended = self.links[at.link].extended;
         let end = &mut self.links[at];
+        let keeps_arrivals = end.conn().reason() != Some(Reason::Shutdown);
         end.qp.destroy(&mut self.ledger);
         let Some(mut remains) = end.conn().take_remains() else {
             return;
         };
         while let Some(tag) = end.qp.poll() {
             remains.handle_sent(tag, self.agenda.clock());
+        }
+        let mut late = false;
+        for packet in end.qp.arrivals.drain(..) {
+            let message = packet.frame.message();
+            let is_owed = keeps_arrivals && message.body.kind() == Type::Immediate;
+            let token = remains.handle_message(Ok(message), self.agenda.clock());
+            assert_eq!(token.is_some(), is_owed, "a close loses {message:?}");
+            late |= is_owed;
+        }
+        if late {
+            self.saw(Seen::LateDelivery);
         }
         assert_eq!(remains.unreported(), None);
         for done in remains.abort() {

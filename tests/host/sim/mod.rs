@@ -14,6 +14,7 @@
 //! | Every message finds a buffer; a write or a read finds a live key | `fabric` |
 //! | No honest message is refused; a connection ends only if a fault touched it | `cm` |
 //! | Deadlines are kept; a node uses one life of its peer; a disconnect loses no message | `cm` |
+//! | A close loses no IMMEDIATE that has arrived | `cm` |
 //! | Only a peer that has gone is found silent | `cm` |
 //! | A goodbye brings its sender's cause | `transfer` |
 //! | Only a peer without a connection is reported down, or forgotten | `peer` |
@@ -71,6 +72,7 @@ enum Seen {
     Silence,
     Goodbye,
     FullPass,
+    LateDelivery,
     /// Allowed but not required: a third NOOP made a message wait for a buffer.
     NoopOverrun,
 }

@@ -68,13 +68,13 @@ impl Settings {
             max_send: size(rng),
             ..FULL
         };
-        let released = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
+        let few = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
         Self {
             tunables: UNSET.settle(&module).unwrap(),
             dialect: match rng.u8(..8) {
                 0 => Dialect::Version1,
                 1 => Dialect::Plain,
-                2 => Dialect::Extended(released.into()),
+                2 => Dialect::Extended(few.into()),
                 3 | 4 => Dialect::Extended(some),
                 _ => Dialect::Extended(FULL),
             },
@@ -170,6 +170,8 @@ impl At {
 pub struct Books {
     /// Spent on messages whose buffers the peer has yet to release.
     pub spent: u16,
+    /// Those of them that the peer keeps for a PUT's sink.
+    pub sinks: u16,
     /// Handed back in messages that this end has yet to take in.
     pub returning: u16,
     /// Requests posted whose answers' buffers have yet to be released.

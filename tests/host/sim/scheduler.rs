@@ -57,7 +57,6 @@ impl World {
     }
 
     pub(super) fn pass(&mut self, at: At) {
-        self.links[at].scheduled = false;
         if !self.links[at].is_established() {
             return;
         }
@@ -74,13 +73,14 @@ impl World {
         if full {
             self.saw(Seen::FullPass);
         }
-        self.audit(at.peer());
         let end = &mut self.links[at];
+        end.scheduled = false;
         let (empty, session) = (end.qp.has_nothing_to_poll(), end.open().unwrap());
         if full || (finished && !session.backlog().is_empty()) {
             self.schedule(at);
         } else if let (true, Err(reason)) = (empty, session.handle_empty()) {
             self.close(at, reason);
         }
+        self.audit(at.peer());
     }
 }

@@ -126,7 +126,10 @@ impl World {
         let expected = letter.expected(done.role, extended);
         assert_eq!(done.outcome, expected, "{:?} of {letter:?}", done.role);
         match (done.role, done.outcome) {
-            (Role::PutSink, _) => peer.books.spent -= 1,
+            (Role::PutSink, _) => {
+                peer.books.spent -= 1;
+                peer.books.sinks -= 1;
+            }
             (Role::GetSink, Ok(len @ 1..)) if len < letter.len => self.saw(Seen::ShortGet),
             _ => {}
         }
@@ -140,15 +143,13 @@ impl World {
         let (Some(ours), Some(theirs)) = (end.channel(), peer.channel()) else {
             return;
         };
-        // A finished sink's credit is owed already, but the books learn so only from its job.
-        if theirs.has_finished() {
-            return;
-        }
         let (credits, books, depth) = (ours.credits(), &end.books, ours.agreement().depth);
         let owed = theirs.credits().owed();
-        assert_eq!(
-            credits.held() + books.spent + owed + books.returning,
-            depth,
+        // A sink's credit is owed as soon as it has ended, but the books learn so only from its job.
+        let unfinished = if peer.scheduled { books.sinks } else { 0 };
+        let counted = credits.held() + books.spent + owed + books.returning;
+        assert!(
+            (depth..=depth + unfinished).contains(&counted),
             "credits are not conserved: {credits:?}, {books:?}, the peer owes {owed}"
         );
         // A request takes its reserved credit at some time before it is posted.
@@ -255,7 +256,9 @@ impl World {
         };
         // An accepted PUT_REQ's buffer, and its credit, are kept for the PUT_DONE.
         let kept = kind == Type::PutReq && matches!(answer, Answer::Accept(..));
-        self.links[at.peer()].books.spent -= u16::from(!kept);
+        let books = &mut self.links[at.peer()].books;
+        books.spent -= u16::from(!kept);
+        books.sinks += u16::from(kept);
         self.answer(at, token, answer);
         if replies {
             let reply = self

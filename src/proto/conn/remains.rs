@@ -1,0 +1,104 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a closed connection leaves: completions and arrivals yet to be seen, and transfers to end.
+
+use super::{Session, Tx};
+use crate::base::fifo::Fifo;
+use crate::proto::channel::{
+    Answer, Clock, Finished, Received, RxToken, Slot, Tag, Violation, Wait,
+};
+use crate::proto::invariant::Invariant;
+use crate::proto::reason::Reason;
+use crate::proto::wire::{Malformed, Message};
+use core::ops::DerefMut;
+
+/// The messages of a closed connection. It can post nothing.
+pub struct Remains<S, Q> {
+    session: Session<S, Q>,
+    reason: Reason,
+}
+
+impl<S, Q> Remains<S, Q> {
+    pub(super) fn new(session: Session<S, Q>, reason: Reason) -> Self {
+        Self { session, reason }
+    }
+
+    pub(super) fn into_session(self) -> Session<S, Q> {
+        self.session
+    }
+}
+
+impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Remains<S, Q> {
+    /// What did complete is reported so. See [`Session::handle_sent`].
+    pub fn handle_sent(&mut self, tag: Tag, clock: Clock) -> Option<&mut Q::Node> {
+        self.session.handle_sent(tag, clock)
+    }
+
+    /// Takes in a message that arrived before the queue pair stopped. Its sender has been told of
+    /// success, so an IMMEDIATE gives a token and must go to LNet, and a DONE still ends its transfer.
+    /// A request for bulk data is dropped, and fails at its sender.
+    pub fn handle_message(
+        &mut self,
+        message: Result<Message<'_>, Malformed>,
+        clock: Clock,
+    ) -> Option<RxToken> {
+        if self.session.offended || !self.reason.keeps_arrivals() {
+            return None;
+        }
+        let channel = &mut self.session.channel;
+        let received = message
+            .map_err(Violation::Malformed)
+            .and_then(|message| channel.receive(&message, clock.now));
+        match received {
+            Ok(Received::Request(token)) => return Some(token).filter(|it| !it.needs_reply()),
+            // The source goes back to its slot, where `abort` finds it.
+            Ok(Received::Acked(token, source)) => {
+                let len = source.request().1;
+                channel.answer(token, Answer::Accept(source, len), clock);
+            }
+            // Nothing frees slots any more, so running out of them is not the peer's doing.
+            Ok(_) | Err(Violation::TooManyRequests) => {}
+            Err(_) => self.session.offended = true,
+        }
+        None
+    }
+
+    /// The message of an operation that never completed.
+    pub fn item_of(&mut self, tag: Tag) -> Option<&mut Q::Node> {
+        self.session.channel.item_of(tag)
+    }
+
+    /// The messages that have begun.
+    pub fn items(&mut self) -> impl Iterator<Item = &mut Q::Node> {
+        self.session.channel.items()
+    }
+
+    /// A broken invariant that came too late to be the reason for closing.
+    pub fn unreported(&self) -> Option<Invariant> {
+        let broken = self.session.channel.check().err();
+        broken.filter(|broken| self.reason != Reason::Broken(*broken))
+    }
+
+    /// Ends every message, on the terms of [`crate::proto::channel::Channel::abort`].
+    pub fn abort(self) -> impl Iterator<Item = Finished<Q::Node>> {
+        let loss = self.reason.loss();
+        let Session {
+            channel,
+            mut backlog,
+            ..
+        } = self.session;
+        let mut begun = channel.abort(loss);
+        core::iter::from_fn(move || {
+            begun.next().or_else(|| {
+                let item = backlog.pop()?;
+                let role = item.request().0.into();
+                Some(Finished {
+                    role,
+                    outcome: Err(loss.failure(role, Wait::SendQueue)),
+                    began: item.queued(),
+                    item,
+                })
+            })
+        })
+    }
+}
