@@ -4,6 +4,7 @@
 import time
 
 from bed import test, wait_for
+from lustre.network import Shaper
 from standin import start
 from strict import Adapter, on_profiles
 
@@ -98,3 +99,17 @@ def undrained_queue_pair(bed):
     assert (adapter.state().qps, adapter.state().running_qps) == (4, 3)
     a.disconnect()
     wait_closed(a)
+
+
+@test(adapter="mlx5")
+def few_disconnects_are_repeated(bed):
+    """Requests to a dead peer would fill the 128 places that NVIDIA's stack has for all of a port's."""
+    _, peers_link = map(Shaper, bed)
+    a, b = start(bed, conns_per_peer=50)
+    a.reach(b.nid)
+    wait_connections(b, 50)
+    with peers_link("loss 100%"):
+        a.disconnect()
+        wait_closed(a)
+        # The listener has one too. Two reapers can each take the last place.
+        wait_for(lambda: a.resources()["cm_ids"] in {33, 34}, "the others to be given up", 10)

@@ -9,7 +9,9 @@
 use super::conn::Conn;
 use crate::base::time::Span;
 use crate::os::{self, alloc, new_spinlock, pin_data, pin_init};
-use crate::os::{Arc, Fifo, Node, Queue, Result, RunQueue, Running, SpinLock, WaitQueue, Wakeup};
+use crate::os::{
+    Arc, Fifo, Gauge, Node, Queue, Result, RunQueue, Running, SpinLock, WaitQueue, Wakeup,
+};
 use core::ops::Deref;
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -31,6 +33,8 @@ pub(crate) struct Reaper {
     /// Tells the closer and the reapers that a closed connection has had an event or a completion.
     #[pin]
     pub(super) late: WaitQueue,
+    /// Closed connections that wait for the peer to confirm a disconnect.
+    pub(super) unconfirmed: Gauge,
     retired: AtomicBool,
 }
 
@@ -60,6 +64,7 @@ impl Reaper {
             waiting <- new_spinlock!(Queue::default(), "ko2iblnd::waiting"),
             closer,
             late <- WaitQueue::new(),
+            unconfirmed: Gauge::new(),
             retired: AtomicBool::new(false),
         }));
         this.map(ReaperRef)

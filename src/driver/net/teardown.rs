@@ -26,6 +26,9 @@ const GOODBYE_TIMEOUT: Span = Span::millis(100);
 const RETRY: Span = Span::millis(500);
 /// How often it is asked before its other connections are made to pay, or memory is left to it.
 const PATIENCE: u8 = 3;
+/// The most closed connections of a net that wait for the peer to confirm a disconnect. NVIDIA's stack
+/// lets a port have 128 such messages unanswered, and holds back every other handshake behind them.
+const MAX_UNCONFIRMED: usize = 32;
 
 /// How far a closed connection has been taken apart.
 #[derive(Default)]
@@ -35,6 +38,8 @@ pub(super) struct Progress {
     hung_up: bool,
     /// The peer has been sent a request to disconnect, which may need sending again.
     awaits_answer: bool,
+    /// It is counted in [`super::Reaper::unconfirmed`].
+    unconfirmed: bool,
     /// The times that the adapter has not let go, and when to ask next.
     refusals: u8,
     retry_at: Option<Instant>,
@@ -224,13 +229,23 @@ impl Conn {
             this.net.connections.sub(1);
         }
         this.turn.retire();
-        if this.is_waiting(os::now()) {
+        if this.awaits_confirmation() {
             return false;
         }
         let id = this.state.lock().id.take();
         drop(id);
         this.peer.connections.sub(1);
         true
+    }
+
+    /// Whether to keep the identifier, so that the request to disconnect is sent again if need be.
+    fn awaits_confirmation(&self) -> bool {
+        let (waiting, unconfirmed) = (self.is_waiting(os::now()), &self.net.reaper.unconfirmed);
+        let counted = &mut self.state.lock().teardown.unconfirmed;
+        unconfirmed.sub((*counted).into());
+        *counted = waiting && unconfirmed.get() < MAX_UNCONFIRMED;
+        unconfirmed.add((*counted).into());
+        *counted
     }
 
     fn try_later(&self, transport: Transport, remains: Option<Remains>) {

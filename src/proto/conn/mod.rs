@@ -37,8 +37,9 @@ pub use session::{Local, Session, Tx, TOO_LATE};
 /// The connection manager times resolution itself, but delivers its verdicts one at a time, behind
 /// those of every other dialler. This only ends an attempt that it has forgotten.
 const RESOLVE_GRACE: Span = Span::secs(120);
-/// Long enough for a lost request to disconnect to be sent three more times.
-const TIMEWAIT: Span = Span::secs(15);
+/// Long enough for a lost request to disconnect to be sent twice more, even every 18.4 s, as on a
+/// connection that NVIDIA's stack has dialled.
+const TIMEWAIT: Span = Span::secs(40);
 
 /// What the handshake starts from.
 #[derive(Clone, Copy, Debug)]

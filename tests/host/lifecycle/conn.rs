@@ -450,8 +450,8 @@ fn a_closed_connection_waits_a_while_for_the_peer_to_confirm() {
     };
     for answer in [Event::Disconnected, Event::DeviceRemoval] {
         let mut rig = closed(Phase::Established, Reason::Requested);
-        assert_eq!(rig.conns[0].timewait(seconds(19)), Some(seconds(20)));
-        assert_eq!(rig.conns[0].timewait(seconds(20)), None);
+        assert_eq!(rig.conns[0].timewait(seconds(44)), Some(seconds(45)));
+        assert_eq!(rig.conns[0].timewait(seconds(45)), None);
         rig.hear(0, answer);
         assert_eq!(rig.conns[0].timewait(seconds(6)), None);
     }
