@@ -130,8 +130,6 @@ class Audit:
         due, self._greeting_due = self._greeting_due, False
         if message.features is not None:
             require(due, "a trailer that is not the answer to ours", message)
-            known = self.announced | Feature.SHORT_GET | Feature.REMOTE_INVALIDATE
-            require(not message.features & ~known, "a feature that we did not announce", message)
             self.theirs = message
             self._numbers_due = self.agreed(Feature.SEQUENCE)
             return

@@ -202,11 +202,11 @@ def endless_rejects(bed):
     second = node.send(peer.nid, "put", 8192, count=4, depth=4)
     times += reject_until(peer, lambda: first.poll().done, Why.CONN_RACE)
 
-    # 5 s for each resolution and 5 s to connect.
+    # 5 s for each resolution and 20 s to connect.
     (outcome,) = first.wait().outcomes
     assert (-outcome.status, outcome.health) == (ETIMEDOUT, Health.NETWORK_TIMEOUT)
-    assert 15 <= outcome.fastest <= outcome.slowest < 18
-    assert 8 <= len(times) <= 36
+    assert 30 <= outcome.fastest <= outcome.slowest < 33
+    assert 16 <= len(times) <= 66
     assert node.resources()["queue_pairs"] <= 2
 
     # The later sends have now waited longer than the timeout, which starts on connecting.

@@ -5,6 +5,7 @@ import time
 
 from bed import test, wait_for
 from lustre.network import Shaper
+from peer import face, listing
 from standin import start
 from strict import Adapter, on_profiles
 
@@ -77,7 +78,21 @@ def arrivals_outlive_a_local_close(bed):
         assert b.counters().puts == before
         b.disconnect()
         wait_closed(b)
-    assert b.counters().puts == before + 8
+    wait_for(lambda: b.counters().puts == before + 8, "the PUTs", 10)
+
+
+@test(adapter="mlx5")
+def arrivals_outlive_an_unfinished_handshake(bed):
+    """The same if the receiver hangs up before it has seen the connection established."""
+    node, peer = face(bed)
+    with Adapter(bed[0]).masked():
+        link = peer.dial(establish=False)
+        link.post(*(link.small_put(10) for _ in range(8)))
+        assert link.flush() == 0
+        assert listing(node, "connections")[0]["state"] == "accepting"
+        node.del_peer()
+        wait_closed(node)
+    wait_for(lambda: node.counters().puts == 8, "the PUTs", 10)
 
 
 @on_profiles(("irdma", "qedr"))

@@ -2,8 +2,10 @@
 """Shared receive queues: who gets one, and that no peer keeps another from a buffer."""
 
 import time
+from contextlib import nullcontext
 
 from bed import TRIO, test, wait_for
+from exhaust import exhausted
 from peer import listing
 from standin import attach, start
 from strict import Adapter, Event, on_profiles
@@ -56,13 +58,17 @@ def error_probes_its_users(bed):
     wait_for(lambda: counter(a, "noops_sent") == before + 3, "the NOOPs", PROMPT)
 
 
-@test(adapter="mlx5", topology=TRIO, cases={"66": (1, 66, True), "no_event": (1, 66, False)})
-@test(adapter="mlx5", topology=TRIO, cases={"1000": (8, 125, True)}, on_request=True, timeout=900)
+DEAD = {"66": (1, 66, None), "no_event": (1, 66, "event"), "no_memory": (1, 66, "memory")}
+"""Addresses, the connections of each, and what the server lacks."""
+
+
+@test(adapter="mlx5", topology=TRIO, cases=DEAD)
+@test(adapter="mlx5", topology=TRIO, cases={"1000": (8, 125, None)}, on_request=True, timeout=900)
 def dead_clients(bed, case):
     """Connections that die after a message's first packet keep no buffer from another node."""
-    addresses, each, has_event = case
+    addresses, each, lacks = case
     dying, server, healthy = (attach(bed, guest).load(ib_mtu=1024, retry_count=7) for guest in bed)
-    if not has_event:
+    if lacks == "event":
         Adapter(server.guest).fail("modify_srq")
     server.up()
     healthy.up()
@@ -78,13 +84,14 @@ def dead_clients(bed, case):
     adapter = Adapter(dying.guest)
     adapter.cut()
     options = {"count": each, "depth": each, "greedy": True}
-    jobs = [dying.send(server.nid, "put", 3900, source=nid, **options) for nid in sources]
-    time.sleep(2 * addresses)
-    with adapter.stalled():
-        job = healthy.send(server.nid, "mix", 16384, count=32, depth=8)
-        bed.note(f"32 messages in {job.wait(PROMPT).check().seconds:.2f} s")
-        assert not any(job.poll().outcomes for job in jobs)
-        adapter.flush()
+    with exhausted(server.guest) if lacks == "memory" else nullcontext():
+        jobs = [dying.send(server.nid, "put", 3900, source=nid, **options) for nid in sources]
+        time.sleep(2 * addresses)
+        with adapter.stalled():
+            job = healthy.send(server.nid, "mix", 16384, count=32, depth=8)
+            bed.note(f"32 messages in {job.wait(PROMPT).check().seconds:.2f} s")
+            assert not any(job.poll().outcomes for job in jobs)
+            adapter.flush()
     assert sum(job.wait().failed for job in jobs) == addresses * each
 
 

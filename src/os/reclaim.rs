@@ -5,7 +5,7 @@
 //! An ordinary one waits until there is some: for ever, if all of it is dirty and only the waiting
 //! thread can finish the writes.
 
-use super::{cond_resched, now, Result};
+use super::{now, Result};
 use crate::base::errno::Errno;
 use crate::base::shortage::Shortage;
 use crate::base::time::Span;
@@ -52,14 +52,22 @@ fn has_page(reclaims: bool) -> bool {
 /// Whether direct reclaim frees a page soon. A round frees only a few dozen, and those first make good
 /// what has been taken from the reserves.
 fn reclaim() -> bool {
-    let deadline = now().after(RECLAIM_TIME);
-    while !has_page(true) {
-        if now() >= deadline {
-            return false;
-        }
-        cond_resched();
+    // SAFETY: Both only read fields of the current task.
+    let (is_reclaiming, reserves) = unsafe { (c::o2ib_in_reclaim(), c::o2ib_memalloc_flag()) };
+    if is_reclaiming {
+        return false;
     }
-    true
+    // A task inside `with_reserves` never reclaims, so it leaves that meanwhile.
+    // SAFETY: It clears at most PF_MEMALLOC of the current task, which is not in reclaim.
+    unsafe { c::o2ib_toggle_task_flags(reserves) };
+    let deadline = now().after(RECLAIM_TIME);
+    let mut found = has_page(true);
+    while !found && now() < deadline {
+        found = has_page(true);
+    }
+    // SAFETY: It gives the current task back the flag that it had.
+    unsafe { c::o2ib_toggle_task_flags(reserves) };
+    found
 }
 
 /// Looks for free memory, and tells [`SHORTAGE`] what it found.

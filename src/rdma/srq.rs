@@ -87,6 +87,8 @@ struct State<N> {
     floor: u32,
     /// Since the last limit event, every refill has found requests missing.
     pressed: bool,
+    /// Requests made from the kernel's reserves since a refill last found free memory.
+    borrowed: u32,
 }
 
 impl<N> State<N> {
@@ -130,6 +132,7 @@ impl<N: Default + Send> Srq<N> {
             spares: Spares::EMPTY,
             floor: 0,
             pressed: false,
+            borrowed: 0,
         };
         let mut attr = c::ib_srq_init_attr::zero();
         attr.attr.max_wr = capacity;
@@ -232,9 +235,17 @@ impl<N: Default + Send> Srq<N> {
         let _ = self.restock(&mut self.state.lock(), buffers);
     }
 
-    fn add(&self) -> Result {
+    /// Posts a new request. If the queue `may_be_empty`, up to a floor's worth come from the kernel's
+    /// reserves: a client whose memory is all dirty frees some only by receiving.
+    fn add(&self, may_be_empty: bool) -> Result {
+        reclaim::wait_for_memory().or_else(|errno| {
+            let mut state = self.state.lock();
+            let may_borrow = may_be_empty && state.borrowed < state.floor;
+            state.borrowed = state.borrowed.saturating_add(may_borrow.into());
+            may_borrow.then_some(()).ok_or(errno)
+        })?;
         let chain = || Buffer::chain(&self.pd().dma, self.node, self.chain as usize);
-        let chain = reclaim::unless_exhausted(chain)?;
+        let chain = reclaim::with_reserves(chain)?;
         self.restock(&mut self.state.lock(), chain)
     }
 
@@ -265,20 +276,26 @@ impl<N: Default + Send> Srq<N> {
         if may_be_empty || pressed {
             poll();
         }
-        let deepens = signals.ran_low.load(SeqCst) && reclaim::wait_for_memory().is_ok();
+        let ran_low = signals.ran_low.load(SeqCst);
+        let has_memory = (ran_low || may_be_empty) && reclaim::wait_for_memory().is_ok();
 
         let mut state = self.state.lock();
         state.floor = floor;
-        if deepens {
+        if has_memory {
+            state.borrowed = 0;
+        }
+        if ran_low && has_memory {
             state.level.raise(floor);
         }
         if may_be_empty {
-            state.level.cover(users);
+            // After the event, all that seem to be waiting may have gone with former users.
+            let doubtful = if ran_low { state.waiting() } else { 0 };
+            state.level.cover(users.max(doubtful));
         }
         let missing = state.waiting()..state.wanted();
         state.pressed = (may_be_empty || pressed) && !missing.is_empty();
         drop(state);
-        let filled = missing.into_iter().try_for_each(|_| self.add());
+        let filled = missing.into_iter().try_for_each(|_| self.add(may_be_empty));
         signals.ran_low.store(false, SeqCst);
 
         // An empty queue raises no event, so one that could not be filled is not armed.

@@ -311,10 +311,8 @@ impl Conn {
         }
     }
 
-    fn establish(&self, id: &Locked<'_>, agreement: Agreement) -> Outcome {
-        self.confirm_rnr_timer(id);
-        let net = &self.net;
-        let limits = sizing::limits(agreement.depth, &net.tunables);
+    pub(super) fn prepare_session(&self, agreement: Agreement) -> Outcome {
+        let limits = sizing::limits(agreement.depth, &self.net.tunables);
         let slots =
             Slice::new(limits.slots(agreement.depth)).map_err(local("make a connection"))?;
         let mut state = self.state.lock();
@@ -325,8 +323,13 @@ impl Conn {
             iwarp: transport.is_some_and(Transport::is_iwarp),
         };
         state.machine.prepare(agreement, ours, slots, os::now());
-        drop(state);
+        Ok(())
+    }
 
+    fn establish(&self, id: &Locked<'_>, agreement: Agreement) -> Outcome {
+        self.confirm_rnr_timer(id);
+        self.prepare_session(agreement)?;
+        let net = &self.net;
         let mut waiting = loop {
             let promotion = self.peer.handle(net, |peer| {
                 let conn = &mut self.state.lock().machine;

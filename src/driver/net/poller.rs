@@ -33,6 +33,8 @@ const BYTES_PER_JOB: u32 = 64 << 10;
 pub(crate) enum Work {
     Conn(Arc<Conn>),
     Queue(Polling),
+    /// A message that had arrived when its connection closed.
+    Late(Option<Rx>),
 }
 
 impl Work {
@@ -41,6 +43,11 @@ impl Work {
         match &*item {
             Self::Conn(conn) => Conn::serve(&conn.clone(), item, jobs),
             Self::Queue(_) => Polling::serve(item, jobs),
+            Self::Late(_) => {
+                if let Self::Late(Some(rx)) = item.into_inner() {
+                    Conn::deliver_late(rx);
+                }
+            }
         }
     }
 }

@@ -3,7 +3,9 @@
 //! Receiving: giving a peer's message to LNet, and acting on LNet's answer.
 
 use super::conn::{Conn, Open};
+use super::poller::Work;
 use crate::base::errno::Errno;
+use crate::driver::report::stats::Count;
 use crate::driver::settings;
 use crate::driver::transfer::Transfer;
 use crate::lnet::Msg;
@@ -77,6 +79,34 @@ impl Conn {
             Err((_, Errno::ESHUTDOWN)) => this.close(Reason::Shutdown),
             Err((_, errno)) => this.close(Reason::Unparsable(errno)),
         }
+    }
+
+    /// Has a scheduler give LNet an IMMEDIATE of a closed connection, so that no reaper waits for LNet.
+    pub(super) fn queue_late(this: &Arc<Self>, mut rx: Rx, token: RxToken) {
+        rx.context_mut().0 = Some((this.clone(), token));
+        match reclaim::with_reserves(|| Node::with(|| Work::Late(None))) {
+            Ok(mut item) => {
+                *item = Work::Late(Some(rx));
+                this.peer.net_cpt.queue.push(item);
+            }
+            Err(_) => Self::deliver_late(rx),
+        }
+    }
+
+    /// The other half of [`Conn::queue_late`]. May sleep, and may call the driver.
+    pub(super) fn deliver_late(mut rx: Rx) {
+        let header = rx.bytes().get(..PAYLOAD_AT).and_then(<[u8]>::last_chunk);
+        let (Some(header), Some((this, token))) = (header.copied(), rx.context_mut().0.take())
+        else {
+            return;
+        };
+        let counters = &this.peer.net_cpt.counters;
+        counters.add(Count::MessagesReceived, 1);
+        counters.add(
+            Count::BytesReceived,
+            LnetHeader(&header).payload_len().into(),
+        );
+        Self::deliver(&this, rx, token, &header, false);
     }
 
     /// Acts on LNet's answer to [`Conn::deliver`]. The connection may have closed since. May sleep.

@@ -3,7 +3,6 @@
 //! Closing a connection, and the reaper's work of taking it apart.
 
 use super::conn::{Conn, Open, Remains, Transport};
-use super::rx::Rx;
 use crate::base::time::{Instant, Span};
 use crate::driver::report::history::CloseRecord;
 use crate::driver::report::stats::Count;
@@ -14,7 +13,7 @@ use crate::proto::conn::{Closed, Farewell};
 use crate::proto::invariant::Invariant;
 use crate::proto::phase::Phase;
 use crate::proto::reason::Reason;
-use crate::proto::wire::{Features, LnetHeader, Message};
+use crate::proto::wire::{Features, Message};
 use crate::rdma::Completion;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -211,6 +210,7 @@ impl Conn {
     /// all done; if not, it must be called again. Sleeps.
     pub(super) fn reap(this: &Arc<Self>) -> bool {
         this.hang_up();
+        this.adopt_early_messages();
         let mut state = this.state.lock();
         let (transport, remains) = (state.transport.take(), state.machine.take_remains());
         let refusals = state.teardown.refusals;
@@ -236,6 +236,22 @@ impl Conn {
         drop(id);
         this.peer.connections.sub(1);
         true
+    }
+
+    /// A dialler sends as soon as it has our acceptance. If the connection closed before it was
+    /// established here, those messages still need a session to be read by. Sleeps.
+    fn adopt_early_messages(&self) {
+        let state = self.state.lock();
+        let has_messages = |_: &_| {
+            state
+                .transport
+                .as_ref()
+                .is_some_and(|it| it.qp.has_messages())
+        };
+        let agreement = state.machine.unprepared_acceptance().filter(has_messages);
+        drop(state);
+        // Without memory for a session they are lost, as with the C driver.
+        let _ = agreement.map(|agreement| self.prepare_session(agreement));
     }
 
     /// Whether to keep the identifier, so that the request to disconnect is sent again if need be.
@@ -308,7 +324,7 @@ impl Conn {
         fenced.filter(|fenced| !fenced).count() == 0
     }
 
-    /// Reports the sends that did complete, and gives LNet the messages that did arrive. Says whether
+    /// Reports the sends that did complete, and passes on the messages that did arrive. Says whether
     /// the adapter has reported every request. Sleeps, and may call the driver.
     fn drain(this: &Arc<Self>, transport: &mut Transport, remains: &mut Option<Remains>) -> bool {
         let qp = &mut transport.qp;
@@ -323,7 +339,14 @@ impl Conn {
                         None
                     }
                     (Completion::Received(rx, _), Some(remains)) if !this.net.is_closing() => {
-                        Self::deliver_late(this, rx, remains)
+                        let message = Message::decode_chain(rx.bytes(), rx.more());
+                        match remains.handle_message(message, settings::clock()) {
+                            Some(token) => {
+                                Self::queue_late(this, rx, token);
+                                None
+                            }
+                            None => Some(rx),
+                        }
                     }
                     (Completion::Received(rx, _), _) => Some(rx),
                     _ => None,
@@ -334,24 +357,6 @@ impl Conn {
             }
         }
         drained
-    }
-
-    /// Gives the buffer back unless its message goes to LNet.
-    fn deliver_late(this: &Arc<Self>, rx: Rx, remains: &mut Remains) -> Option<Rx> {
-        let message = Message::decode_chain(rx.bytes(), rx.more());
-        let header = message.ok().and_then(|it| Some(*it.body.header()?.0));
-        let token = remains.handle_message(message, settings::clock());
-        let Some((token, header)) = token.zip(header) else {
-            return Some(rx);
-        };
-        let counters = &this.peer.net_cpt.counters;
-        counters.add(Count::MessagesReceived, 1);
-        counters.add(
-            Count::BytesReceived,
-            LnetHeader(&header).payload_len().into(),
-        );
-        Self::deliver(this, rx, token, &header, false);
-        None
     }
 
     /// Finishes the messages, and only then destroys the rest, which can be slow.

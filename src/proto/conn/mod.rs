@@ -157,6 +157,14 @@ impl<S, Q> Conn<S, Q> {
         self.has_early_message = true;
     }
 
+    /// The terms on which it was accepted, if it has no session.
+    pub fn unprepared_acceptance(&self) -> Option<Agreement> {
+        match self.origin {
+            Origin::Accepted(agreement) if self.session.is_none() => Some(agreement),
+            _ => None,
+        }
+    }
+
     /// The way to send and receive, which only an established connection has.
     pub fn open(&mut self) -> Option<&mut Session<S, Q>> {
         self.session

@@ -21,7 +21,7 @@ use ko2iblnd::proto::outcome::{Failure, Health};
 use ko2iblnd::proto::peer::{Peer, Promotion};
 use ko2iblnd::proto::phase::Phase;
 use ko2iblnd::proto::reason::Reason;
-use ko2iblnd::proto::wire::{Features, Trailer, Version};
+use ko2iblnd::proto::wire::{Features, Version};
 
 const TIMEOUT: Span = Span::secs(50);
 const ENDS: Ends = Ends {
