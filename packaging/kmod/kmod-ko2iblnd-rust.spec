@@ -20,26 +20,23 @@ Conflicts:      ko2iblnd-rust-dkms
 
 %description
 A replacement for the ko2iblnd kernel module, built for Linux @RELEASE@ and
-Lustre @LUSTRE@. modprobe prefers it on each installed kernel that it fits.
+Lustre @LUSTRE@. modprobe loads it on each kernel that it fits.
 
 %install
 mkdir -p %{buildroot}
 cp -a %{_sourcedir}/root/. %{buildroot}
 
+# After the transaction, so that an upgrade has removed the old version first.
 %posttrans
-@HOME@/install-module select
+@HOME@/install-module register @RELEASE@
 
 %preun
-[ "$1" != 0 ] || @HOME@/install-module select @RELEASE@
+@HOME@/install-module unregister @RELEASE@
 
-# These run after weak-modules has linked Lustre's modules into a new kernel.
-%transfiletriggerin -- /lib/modules /usr/lib/modules
-cat >/dev/null
-@HOME@/install-module select
-
-%transfiletriggerpostun -- /lib/modules /usr/lib/modules
-@HOME@/install-module select
+%postun
+[ ! -e /lib/modules/@RELEASE@/modules.dep ] || depmod @RELEASE@
 
 %files
 %dir /usr/lib/ko2iblnd-rust
 @HOME@
+/lib/modules/@RELEASE@/ko2iblnd-rust

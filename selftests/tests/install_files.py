@@ -7,7 +7,13 @@ from install import checkout, fake_module, make, output, package, put, refusal, 
 RELEASE = "6.12.0+site"
 OURS = {"implementation": "rust", "lnet_core": "lustre"}
 INSTALLED = f"lib/modules/{RELEASE}/ko2iblnd-rust/ko2iblnd.ko"
-OVERRIDE = "etc/depmod.d/ko2iblnd-rust.conf"
+ADDED = {
+    INSTALLED,
+    INSTALLED.replace(".ko", "-rust-local.ko"),
+    "etc/depmod.d/ko2iblnd-rust.conf",
+    "lib/modprobe.d/00-ko2iblnd-rust.conf",
+    "usr/lib/ko2iblnd-rust/load-module",
+}
 
 
 def module(path, release=RELEASE, **fields):
@@ -45,7 +51,7 @@ def ours_wins_until_uninstalled(bed, directory):
         output(make(top, "install", DESTDIR=root))
     assert chosen(root) == "rust"
     after = files(root)
-    assert after.keys() - before.keys() == {INSTALLED, OVERRIDE}
+    assert after.keys() - before.keys() == ADDED
     assert before.items() <= after.items()
     output(make(top, "uninstall", DESTDIR=root))
     assert files(root) == before
@@ -58,7 +64,7 @@ def staging_gets_no_index(bed):
     top, _ = site(bed)
     stage = scratch(bed) / "a b"
     output(make(top, "install", DESTDIR=stage))
-    assert files(stage).keys() == {INSTALLED, OVERRIDE}
+    assert files(stage).keys() == ADDED
     assert not list(stage.rglob("modules.*"))
 
 
@@ -70,7 +76,7 @@ def uninstalling_one_kernel_keeps_the_other(bed):
     module(top / "ko2iblnd.ko", "7.0.0", **OURS)
     output(make(top, "install", DESTDIR=root))
     both = files(root)
-    assert len(both) == len(kept) + 1
+    assert len(both) == len(kept) + 2
     assert make(top, "uninstall", DESTDIR=root, KDIR="absent").returncode
     assert files(root) == both
     put(top / "kernel/include/generated/utsrelease.h", '#define UTS_RELEASE "7.0.0"\n')
@@ -152,5 +158,8 @@ def packages_hold_the_same_sources_and_nothing_of_lustre(bed):
     assert not [n for n in sources if n.startswith("selftests") or n.endswith((".o", ".ko"))]
     assert {name for name in in_deb if not name.startswith("/usr/src/")} == {
         "/etc/default/ko2iblnd-rust",
+        "/usr/lib/systemd/system/ko2iblnd-rebuild.service",
+        "/usr/lib/systemd/system/multi-user.target.wants/ko2iblnd-rebuild.service",
         "/usr/sbin/ko2iblnd-hardware-check",
+        "/usr/sbin/ko2iblnd-rebuild",
     }

@@ -12,12 +12,10 @@ from contextlib import contextmanager
 from bed import TOP, Skip, host, test
 from install import (
     checkout,
-    fake_module,
     kmod_package,
     make,
     output,
     package,
-    put,
     refusal,
     scratch,
 )
@@ -27,6 +25,7 @@ SITE = {"lustre": True, "kernel": "plain", "spoils": True, "timeout": 900}
 SLOW = SITE | {"on_request": True, "timeout": 7200}
 COMPILING = SLOW | {"memory": 3072, "cases": {"compiled-in-guest": True}}
 MODULES = "/lib/modules/$(uname -r)"
+RULES = "/etc/depmod.d /lib/modprobe.d"
 THEIRS = f"{MODULES}/updates/ko2iblnd.ko /etc/modprobe.d/ko2iblnd.conf /usr/sbin/ko2iblnd-probe"
 
 
@@ -40,12 +39,12 @@ def lustre_site(guest):
     return node
 
 
-def serves(node, driver, peer, more=None):
+def serves(node, driver, peer, more=None, indexed=None):
     """Start LNet as a boot does; it must load `driver` by itself, and carry traffic."""
     node.guest.sh("modprobe lnet && [ ! -d /sys/module/ko2iblnd ] && lnetctl lnet configure --all")
     node.driver = driver
     node.prove_driver()
-    assert node.guest.sh("modinfo -F implementation ko2iblnd") == {"rust": "rust", "c": ""}[driver]
+    assert (node.guest.sh("modinfo -F implementation ko2iblnd") or "c") == (indexed or driver)
     peer.wait_reachable(node.nid)
     assert verify(node, peer) > 1 << 20
     if driver == "rust":
@@ -62,12 +61,12 @@ def migration(bed):
     a, b = bed
     node = lustre_site(a)
     (peer,) = start([b], ["c"])
-    state = f"sha256sum {THEIRS}; find {MODULES}/ /etc/depmod.d -name '*ko2iblnd*' | sort"
+    state = f"sha256sum {THEIRS}; find {MODULES}/ {RULES} -name '*ko2iblnd*' | sort"
     before = a.sh(state)
 
-    def runs_ours(more=None):
+    def runs_ours(more=None, giving_way=False):
         assert a.sh(f"sha256sum {THEIRS}") in before
-        serves(node, "rust", peer, more)
+        serves(node, "c" if giving_way else "rust", peer, more, indexed="rust")
 
     yield a, runs_ours
     assert a.sh(state) == before
@@ -132,7 +131,7 @@ def from_deb(bed, compile_there):
 
 
 @test(**SLOW)
-def deb_rebuilds_after_a_lustre_update(bed):
+def deb_rebuilds_when_reconfigured(bed):
     with migration(bed) as (guest, runs_ours):
         deb = package("deb", guest.share)
         dkms_settings(guest, guest.module("rust"))
@@ -152,7 +151,7 @@ def from_rpm_before_lustre_is_named(bed):
         assert "set LUSTRE in /etc/default/ko2iblnd-rust" in said
         assert not guest.sh("modinfo -F implementation ko2iblnd")
         dkms_settings(guest, guest.module("rust"))
-        guest.sh("dkms autoinstall", timeout=600)
+        guest.sh("ko2iblnd-rebuild", timeout=600)
         runs_ours()
         guest.sh("rpm --erase ko2iblnd-rust-dkms", timeout=600)
 
@@ -161,22 +160,6 @@ KMOD = {
     "deb": ("dpkg --install", "dpkg --remove $(dpkg-deb --field {} Package)"),
     "rpm": ("rpm --nodeps --install", "rpm --erase $(rpm --query --package {})"),
 }
-
-
-def install_lnet_update(guest):
-    """Install a package called newer, which brings another lnet.ko."""
-    top, version = guest.share / "update", guest.system.lustre_version
-    release = guest.system.kernel.release
-    module = top / f"usr/lib/modules/{release}/updates/newer/lnet.ko"
-    fake_module(module, release, version=f"{version}.1")
-    put(top / "etc/depmod.d/newer.conf", "override lnet * updates/newer\n")
-    control = "Package: newer\nVersion: 1\nArchitecture: all\nMaintainer: -\nDescription: -\n"
-    put(top / "DEBIAN/control", control)
-    for script in ("postinst", "postrm"):
-        put(top / "DEBIAN" / script, "#!/bin/sh\ndepmod\n")
-        (top / "DEBIAN" / script).chmod(0o755)
-    host("dpkg-deb", "--build", top, guest.share / "newer.deb")
-    guest.sh("dpkg --install /share/newer.deb", timeout=600)
 
 
 @test(**SITE, cases={"deb": "deb", "rpm": "rpm"})
@@ -195,13 +178,26 @@ def from_binary_package(bed, kind):
 
 @test(**SLOW)
 def binary_package_yields_to_another_lustre(bed):
-    with migration(bed) as (guest, _):
+    """No package manager sees the update. Either driver gets Lustre's options for Omni-Path."""
+
+    def tuned(node, _):
+        assert (node.parameter("conns_per_peer"), node.parameter("credits")) == ("4", "1024")
+
+    with migration(bed) as (guest, runs_ours):
         deb = f"/share/{kmod_package('deb', guest.share, guest.module('rust')).name}"
         guest.sh(f"dpkg --install {deb}", timeout=600)
-        install_lnet_update(guest)
-        assert not guest.sh("modinfo -F implementation ko2iblnd")
-        guest.sh("dpkg --remove newer", timeout=600)
-        assert guest.sh("modinfo -F implementation ko2iblnd") == "rust"
+        guest.sh("rdma dev set rxe0 name hfi1_0")
+        runs_ours(tuned)
+        assert "ko2iblnd-rust:" not in guest.dmesg()
+
+        lnet = f"{MODULES}/updates/lnet.ko"
+        checksum = guest.sh("modinfo -F srcversion lnet")
+        guest.sh(f"sed --in-place=.old s/{checksum}/{'9' * len(checksum)}/ {lnet}")
+        runs_ours(tuned, giving_way=True)
+        assert guest.dmesg().count("not the Rust driver: it was built for another LNet") == 1
+
+        guest.sh(f"mv {lnet}.old {lnet} && rdma dev set hfi1_0 name rxe0")
+        runs_ours()
         guest.sh(KMOD["deb"][1].format(deb), timeout=600)
 
 

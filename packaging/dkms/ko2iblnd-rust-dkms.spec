@@ -10,7 +10,8 @@ Release:        1
 Summary:        Lustre's LNet driver for InfiniBand and RoCE, in Rust (DKMS source)
 License:        GPL-2.0-only AND (MIT OR Apache-2.0) AND Unicode-3.0
 BuildArch:      noarch
-Requires:       dkms >= 3.0.11, binutils, kmod, make
+AutoReqProv:    no
+Requires:       bash, binutils, dkms >= 3.0.11, kmod, make, util-linux
 Requires(preun): dkms
 Recommends:     bindgen-cli, o2ibctl, rust, rust-src
 
@@ -25,15 +26,25 @@ cp -a %{_sourcedir}/root/. %{buildroot}
 
 # After the transaction, so that an upgrade has removed the old version first.
 %posttrans
-dkms add -m %{module} -v %{version} || :
-dkms install -m %{module} -v %{version} || :
-%{source_dir}/scripts/notice
+/usr/sbin/ko2iblnd-rebuild --auto
 
 %preun
 dkms remove -m %{module} -v %{version} --all || :
+%{source_dir}/scripts/install-module disable
+
+# A kernel, Lustre or an RDMA stack has come or gone. These run after every %%posttrans, and so
+# after DKMS has built the others.
+%transfiletriggerin -P 1000 -- /lib/modules /usr/lib/modules /usr/src
+cat >/dev/null
+/usr/sbin/ko2iblnd-rebuild --auto
+
+%transfiletriggerpostun -P 1000 -- /lib/modules /usr/lib/modules /usr/src
+[ ! -x /usr/sbin/ko2iblnd-rebuild ] || /usr/sbin/ko2iblnd-rebuild --auto
 
 %files
 %{source_dir}
-/usr/sbin/ko2iblnd-hardware-check
+/usr/sbin/ko2iblnd-*
+/usr/lib/systemd/system/ko2iblnd-rebuild.service
+/usr/lib/systemd/system/multi-user.target.wants/ko2iblnd-rebuild.service
 %config(noreplace) /etc/default/%{module}
 %doc /usr/share/doc/%{name}
