@@ -9,8 +9,17 @@
 PATH=$PATH:/usr/sbin:/sbin
 umask 022
 unset MAKEFLAGS MFLAGS MAKELEVEL
-# shellcheck disable=SC2034 # for fill_in
-version=$(sed -n '/^version = /{s/.*"\(.*\)"/\1/p;q}' "$TOP/Cargo.toml")
+
+utc() { date --utc --date "@$1" +%Y%m%d%H%M%S; }
+
+# A later commit has a later version, and a later build of one commit a later revision.
+# `git archive` leaves no history, but gives its files the time of the commit.
+committed=$(git --git-dir="$TOP/.git" log -1 --format=%ct 2>/dev/null || stat -c %Y "$TOP/Cargo.toml")
+version=$(sed -n '/^version = /{s/.*"\(.*\)"/\1/p;q}' "$TOP/Cargo.toml").$(utc "$committed")
+revision=$(utc "${SOURCE_DATE_EPOCH:-$(date +%s)}")
+
+# The caller adds its own expressions.
+fill_in_version() { sed -i -e "s/@VERSION@/$version/g; s/@REVISION@/$revision/g" "$@"; }
 
 # begin DIRECTORY
 begin() {

@@ -6,7 +6,7 @@
 
 Name:           %{module}-dkms
 Version:        @VERSION@
-Release:        1
+Release:        @REVISION@
 Summary:        Lustre's LNet driver for InfiniBand and RoCE, in Rust (DKMS source)
 License:        GPL-2.0-only AND (MIT OR Apache-2.0) AND Unicode-3.0
 BuildArch:      noarch

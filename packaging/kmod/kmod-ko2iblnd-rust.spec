@@ -9,7 +9,7 @@
 
 Name:           kmod-ko2iblnd-rust-@KERNEL@
 Version:        @VERSION@
-Release:        lustre@LUSTRE@
+Release:        @REVISION@.lustre@LUSTRE@
 Summary:        Lustre's LNet driver for InfiniBand and RoCE, in Rust
 License:        GPL-2.0-only
 # It must not hold back an update of the kernel or of Lustre: the C driver takes over instead.
@@ -28,10 +28,10 @@ cp -a %{_sourcedir}/root/. %{buildroot}
 
 # After the transaction, so that an upgrade has removed the old version first.
 %posttrans
-@HOME@/install-module register @RELEASE@
+@SCRIPTS@/install-module register @RELEASE@
 
 %preun
-@HOME@/install-module unregister @RELEASE@
+@SCRIPTS@/install-module unregister @RELEASE@
 
 %postun
 [ ! -e /lib/modules/@RELEASE@/modules.dep ] || depmod @RELEASE@

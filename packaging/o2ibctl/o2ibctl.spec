@@ -7,7 +7,7 @@
 
 Name:           o2ibctl
 Version:        @VERSION@
-Release:        1
+Release:        @REVISION@
 Summary:        Diagnosis and monitoring for Lustre's InfiniBand driver
 License:        GPL-2.0-only AND LGPL-2.1-or-later AND MIT AND BSL-1.0
 Recommends:     iproute, kmod

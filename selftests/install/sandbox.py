@@ -10,6 +10,7 @@ from bed import Bed, Skip, host
 
 from . import put, scratch
 
+PROGRAMS = ("bash", "env", "python3", "sh")
 ENTER = """
 mount -t overlay -o "userxattr,lowerdir=/,upperdir=$1/upper,workdir=$1/work" overlay "$1/root"
 mount --rbind /dev "$1/root/dev"
@@ -112,8 +113,9 @@ class Rpm(Sandbox):
         if not shutil.which(self.tool) or not shutil.which("createrepo_c"):
             raise Skip(f"needs `scripts/buildroot install createrepo-c {self.tool}`")
         super().__init__(bed)
-        names = "/bin/sh /usr/bin/sh bash binutils kmod make util-linux dkms = 3.2"
-        self._build(f"Name: base\nVersion: 1\nProvides: {names}", "%files")
+        names = [f"/{top}bin/{name}" for top in ("", "usr/") for name in PROGRAMS]
+        names += ["bash", "binutils", "dkms = 3.2", "kmod", "make", "util-linux"]
+        self._build(f"Name: base\nVersion: 1\nProvides: {' '.join(names)}", "%files")
         self.sh("rpm --install /mnt/base-*.rpm")
 
     def _build(self, head: str, body: str) -> None:
