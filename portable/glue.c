@@ -19,3 +19,8 @@ static void __exit glue_exit(void)
 module_init(glue_init);
 module_exit(glue_exit);
 MODULE_LICENSE("GPL");
+
+#ifdef O2IB_VENDOR_OFED
+/* The module_init() of NVIDIA's 24.10 takes no address, so objtool would seal its IBT landing pad. */
+static int (*init_address)(void) __used __initdata = init_module;
+#endif

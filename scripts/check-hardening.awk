@@ -58,6 +58,9 @@ function x86(text) {
 		lack("freedom from the red zone")
 	if (entering && rule["ibt"] && (place in taken) && text !~ /^endbr64/)
 		lack("IBT landing pads")
+	# The kernel overwrites the landing pads in objtool's list.
+	if (entering && rule["ibt"] && (place in taken) && (".ibt_endbr_seal", place) in listed)
+		lack("unsealed IBT landing pads")
 	grows = grows || text ~ /^push/
 	calls = calls || (text ~ /^call/ && !entering && !fentry)
 	fentry = entering && text ~ /^endbr64/
@@ -98,10 +101,13 @@ part == "symbols" && substr($0, 24, 1) == "F" {
 	offset[$NF] = hex($1)
 	if ($NF !~ /^__(pfx|cfi)_/)
 		starts[words[1], hex($1)] = $NF
+	# The kernel calls these two through pointers.
+	if ($NF ~ /^(init|cleanup)_module$/)
+		taken[words[1], hex($1)] = 1
 }
 
 part == "relocations" && $2 ~ /^R_/ {
-	if (table ~ /^\.(orc_unwind_ip|return_sites|retpoline_sites)$/) {
+	if (table ~ /^\.(ibt_endbr_seal|orc_unwind_ip|return_sites|retpoline_sites)$/) {
 		listed[table, target($3)] = 1
 		tables[table] = 1
 	} else if (table ~ /^\.(ro)?data|^\.l?text/ && $2 ~ /^R_(X86_64_(64|32S)|AARCH64_ABS64)$/) {

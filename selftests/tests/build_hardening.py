@@ -20,6 +20,11 @@ f:  endbr64
 2:  call __x86_indirect_thunk_r11
     pop %rbp
 3:  jmp __x86_return_thunk
+    .fill 16, 1, 0x90
+    .type init_module, @function
+init_module: endbr64 # init
+    int3
+    .section .ibt_endbr_seal
     .section .orc_unwind_ip; .long 1b - .
     .section .retpoline_sites; .long 2b - .
     .section .return_sites; .long 3b - .
@@ -42,6 +47,8 @@ DAMAGE = {
     "return thunks": (ON_X86, "jmp __x86_return_thunk", "ret; int3"),
     "straight-line": (ON_X86, "jmp __x86_return_thunk", "ret; nop"),
     "IBT": (ON_X86, "endbr64", "nop"),
+    "IBT landing": (ON_X86, "endbr64 # init", "nop"),
+    "unsealed IBT": (ON_X86, ".ibt_endbr_seal", ".ibt_endbr_seal; .long init_module - ."),
     "padding": (ON_X86, ".fill 16", ".fill 15"),
     "unwind data": (ON_X86, ".long 1b - .", ""),
     "frame pointers": (ON_X86, "mov %rsp, %rbp", ""),
@@ -50,7 +57,7 @@ DAMAGE = {
     "vector registers": (ON_X86, "pop %rbp", "movaps %xmm0, (%rdi)"),
     "red zone": (ON_X86, "pop %rbp", "mov %rdi, -8(%rsp)"),
     "code model": (ON_X86, "mov $f, %r11", "mov g@GOTPCREL(%rip), %r11"),
-    "any code": (ON_X86, ".type f, @function", ""),
+    "any code": (ON_X86, ", @function", ", @object"),
     "signed return": (ON_ARM64, "paciasp", ""),
     "BTI": (ON_ARM64, "bti c", ""),
     "shadow call stack": (ON_ARM64, "str x30, [x18], #8", ""),
