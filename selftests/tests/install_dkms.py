@@ -53,7 +53,7 @@ def follows_each_update(bed: Bed, manager: type[Sandbox]) -> None:
     assert {mocks.driver(node, release) for release in ("6.1", "6.2", "6.3")} == {"c"}
 
 
-@test(topology=NO_GUESTS)
+@test(topology=NO_GUESTS, on_request=True)
 def wrong_input_is_named_and_the_package_installs(bed: Bed) -> None:
     """The real Makefile refuses the mock kernel. At boot, the service makes up for it."""
     node = site(bed, Apt)

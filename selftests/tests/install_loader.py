@@ -122,7 +122,7 @@ def either_driver_gets_the_same_options(bed: Bed) -> None:
         update_lnet(guest)
 
 
-@test(**LOADER)
+@test(**LOADER, on_request=True)
 def each_misfit_is_named(bed: Bed) -> None:
     guest = lustre_node(bed)
     install(guest)
