@@ -10,6 +10,9 @@ export TOP CACHE
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
 
+# Whether scripts/buildroot can supply a tool that this machine lacks.
+can_enter_root() { [[ -z ${KO2IBLND_IN_ROOT:-} && $(uname -m) == x86_64 ]] && command -v apt-get >/dev/null; }
+
 # Hold the lock NAME until this process exits.
 lock() {
 	local fd
