@@ -3,14 +3,17 @@
 //! The command line. The manual page and the completions are made from it.
 
 use crate::fault::Kind;
+use crate::hardware;
 use crate::state::PeerState;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use humantime::parse_duration;
 use std::path::PathBuf;
 use std::time::Duration;
 
 const STATUSES: &str = "Exit status: 0 if all is well, and 3 if the driver cannot be examined. \
-    doctor gives 1 for a warning and 2 for an error.";
+    doctor gives 1 for a warning and 2 for an error. check gives 1 for a failure.";
+const CHECK_STATUSES: &str = "Exit status: 0 if nothing failed, 1 if something did, 3 if the \
+    check could not start or write its report, and 130 if it was interrupted.";
 
 /// Show the state of ko2iblnd, Lustre's InfiniBand and RoCE driver, and find sick peers
 #[derive(Parser)]
@@ -20,7 +23,7 @@ pub struct Cli {
     pub command: Command,
 
     /// Print JSON
-    #[arg(long, global = true)]
+    #[arg(long)]
     pub json: bool,
 
     /// Leave out measurements and local addresses, so that `clush -b` can fold like nodes.
@@ -36,6 +39,28 @@ pub struct Cli {
     /// Examine an unpacked report in place of this node
     #[arg(long, global = true, value_name = "DIRECTORY", default_value = "/")]
     pub root: PathBuf,
+}
+
+impl Cli {
+    /// `--json` may also follow any command but `check`, whose own `--json` names a file.
+    pub fn definition() -> clap::Command {
+        let cli = Self::command();
+        let json = cli.get_arguments().filter(|it| it.get_id() == "json");
+        let json: Vec<_> = json.cloned().collect();
+        cli.mut_subcommands(|command| match command.get_name() {
+            "check" => command,
+            _ => command.args(&json),
+        })
+    }
+
+    pub fn from_arguments() -> Result<Self, clap::Error> {
+        let matches = Self::definition().try_get_matches()?;
+        let mut cli = Self::from_arg_matches(&matches)?;
+        if let Some((_, own)) = matches.subcommand() {
+            cli.json |= matches!(own.try_get_one("json"), Ok(Some(true)));
+        }
+        Ok(cli)
+    }
 }
 
 #[derive(Subcommand)]
@@ -62,6 +87,14 @@ pub enum Command {
     },
     /// Give metrics for Prometheus, with the worst peers by name
     Metrics(Metrics),
+    /// Check this driver on real adapters, beside Lustre's C driver, between two idle nodes
+    ///
+    /// Run it as root, with LNet stopped on both nodes. Both need Lustre (lnetctl, lctl, lst and
+    /// lnet_selftest.ko) and both drivers. It loads each pairing of the drivers in turn, moves
+    /// verified data, compares rates and CPU time, and leaves LNet unloaded. By default it takes
+    /// up to five minutes. Its report holds addresses, and what the kernels logged meanwhile.
+    #[command(after_help = CHECK_STATUSES)]
+    Check(hardware::Options),
     /// Write the manual pages and the shells' completions
     #[command(hide = true)]
     Manual { directory: PathBuf },

@@ -9,12 +9,11 @@ mod cli;
 mod commands;
 mod fault;
 mod node;
-mod output;
 mod state;
 
-use clap::Parser;
 use cli::{Cli, Command};
 use node::Node;
+use o2ibctl::{hardware, output};
 use output::Output;
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -33,13 +32,20 @@ fn run(cli: &Cli, out: &Output) -> anyhow::Result<ExitCode> {
         Command::Doctor => return commands::doctor(&node, slow, out),
         Command::Report { output } => commands::report(&node, slow, output, out)?,
         Command::Metrics(options) => commands::metrics(&node, slow, options, out)?,
+        Command::Check(options) => {
+            anyhow::ensure!(
+                node.is_live(),
+                "check runs on this node, so it takes no --root"
+            );
+            return hardware::check(options, out);
+        }
         Command::Manual { directory } => commands::manual(directory)?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let cli = match Cli::from_arguments() {
         Ok(cli) => cli,
         Err(error) => {
             // Its own status for bad usage would pass for a finding.

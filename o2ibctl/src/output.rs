@@ -46,6 +46,14 @@ impl Output {
         Ok(io::stdout().write_all(&aligned.into_inner()?)?)
     }
 
+    /// Prints what `write` makes while work goes on, unless JSON is wanted.
+    pub fn progress(&self, write: impl FnOnce(&mut Text)) {
+        if !self.json {
+            // The work must reach its end even if nobody reads this.
+            let _ = self.show(&(), write);
+        }
+    }
+
     pub fn error(&self, error: &anyhow::Error) {
         let text = format!("{error:#}");
         // There is nobody left to tell if this fails.

@@ -9,6 +9,7 @@ import json
 import shutil
 from contextlib import contextmanager
 
+import monitoring
 from bed import TOP, Skip, host, test
 from install import (
     checkout,
@@ -201,21 +202,14 @@ def binary_package_yields_to_another_lustre(bed):
         guest.sh(KMOD["deb"][1].format(deb), timeout=600)
 
 
-CHECK = f"{TOP}/scripts/hardware-check"
+CHECK = "/usr/local/bin/o2ibctl check"
 
 
-@test(lustre=True, kernel="plain")
-def hardware_check_leaves_a_running_lnet_alone(bed):
-    a, b = start(bed, ["c", "c"])
-    done = a.guest.run(f"{CHECK} eth0 {b.guest.ip}", check=False)
-    assert not done.ok
-    assert "LNet is loaded; stop it first" in done.err
-    a.ping(b.nid)
-
-
-@test(**SLOW)
-def hardware_check(bed):
+def check_site(bed):
+    """Install Lustre's tools and both drivers, let the first guest log in to the second, and
+    return the command that checks them."""
     a, b = bed
+    monitoring.Tool(a)
     for guest in bed:
         lustre_site(guest)
         tools = "{lnet/utils/.libs/{lnetctl,lst},lustre/utils/.libs/lctl}"
@@ -230,17 +224,34 @@ def hardware_check(bed):
     b.spawn(f"dropbearkey -t ed25519 -f /root/key && dropbear -F -s -r /root/key -p {b.ip}:22")
     ssh = "dbclient -y -y -i /root/key"
     a.sh(f"until {ssh} {b.ip} true; do sleep 1; done")
-    check = f"{CHECK} eth0 {b.ip} --ssh '{ssh}' --seconds 2"
+    return f"cd /share && exec {CHECK} eth0 {b.ip} --ssh '{ssh}'"
 
-    assert "no interface eth9" in a.run(f"{check} --peer-interface eth9", check=False).err
-    refused = a.run(f"{check} --rounds 0 --options peer_credits=many", 600, check=False)
-    assert not refused.ok
-    assert "FAIL  rust to c" in refused.out
 
-    done = a.run(f"{check} --rounds 1 --json /share/report.json", 6000, check=False)
+def check_report(bed, name="o2ibctl-check.json"):
+    """Return the report of a check, which must have left LNet unloaded."""
+    assert not any("lnet" in guest.read("/proc/modules") for guest in bed)
+    return json.loads((bed[0].share / name).read_text())
+
+
+@test(lustre=True, kernel="plain", timeout=900)
+def hardware_check_leaves_a_running_lnet_alone(bed):
+    a, b = start(bed, ["c", "c"])
+    monitoring.Tool(a.guest)
+    done = a.guest.run(f"{CHECK} eth0 {b.guest.ip}", check=False)
+    assert done.status == 3
+    assert "LNet is loaded; stop it first" in done.err
+    a.ping(b.nid)
+
+
+@test(**SLOW)
+def hardware_check(bed):
+    """Every part passes, and every pairing is measured."""
+    done = bed[0].run(f"{check_site(bed)} --rounds 1 --json report.json", 6000, check=False)
     bed.note(done.out + done.err)
     assert done.ok
-    report = json.loads((a.share / "report.json").read_text())
+    report = check_report(bed, "report.json")
     assert report["results"]["c to rust: write 1M x8"] == "ok"
-    assert [len(pairs) for pairs in report["rates"].values()] == [4] * 8
-    assert not any("lnet" in guest.read("/proc/modules") for guest in bed)
+    for table in "rates", "cpu_here", "cpu_peer":
+        samples = [sample for row in report[table].values() for (sample,) in row.values()]
+        assert len(samples) == 8 * 4
+        assert min(samples) > 0

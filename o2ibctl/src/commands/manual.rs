@@ -4,7 +4,6 @@
 
 use crate::cli::Cli;
 use anyhow::Result;
-use clap::CommandFactory;
 use clap_complete::Shell;
 use std::fs;
 use std::path::Path;
@@ -18,10 +17,10 @@ const COMPLETIONS: [(Shell, &str, &str); 3] = [
 pub fn manual(share: &Path) -> Result<()> {
     let pages = share.join("man/man1");
     fs::create_dir_all(&pages)?;
-    clap_mangen::generate_to(Cli::command(), pages)?;
+    clap_mangen::generate_to(Cli::definition(), pages)?;
     for (shell, directory, name) in COMPLETIONS {
         let mut script = Vec::new();
-        clap_complete::generate(shell, &mut Cli::command(), "o2ibctl", &mut script);
+        clap_complete::generate(shell, &mut Cli::definition(), "o2ibctl", &mut script);
         fs::create_dir_all(share.join(directory))?;
         fs::write(share.join(directory).join(name), script)?;
     }

@@ -2,6 +2,7 @@
 
 //! `o2ibctl` as its user sees it, on made-up nodes.
 
+mod check;
 mod commands;
 mod doctor;
 mod faults;

@@ -1,0 +1,8 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The parts of `o2ibctl` that are also tested without its command line.
+
+#![forbid(unsafe_code)]
+
+pub mod hardware;
+pub mod output;

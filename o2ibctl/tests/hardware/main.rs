@@ -1,0 +1,8 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The logic of `o2ibctl check`. The check itself loads modules, so only the guest tests run it.
+
+mod figures;
+mod logs;
+mod progress;
+mod shell;
