@@ -2,12 +2,25 @@
 
 //! Each pairing that has this driver connects both ways, and moves verified data.
 
-use super::lst;
 use super::pair::{Drivers, End, Pair};
 use super::progress::Progress;
 use super::workload::{Kind, Workload, KIB, MIB};
+use super::{lst, rnr};
 
 const CONCURRENCY: u32 = 8;
+/// Sizes and offsets, on both sides of the limits of immediate and of eager messages.
+///
+/// `lnet_selftest` brings the kernel down unless both are multiples of 8, and if an offset pushes a
+/// buffer into one more page than its size needs.
+const UNALIGNED: [(u32, u32); 7] = [
+    (8, 4088),
+    (3976, 120),
+    (3984, 104),
+    (4104, 4088),
+    (20008, 472),
+    (64 * KIB + 1000, 2056),
+    (MIB - 4088, 4088),
+];
 
 fn aligned() -> impl Iterator<Item = Workload> {
     let both = |size| [Kind::Read, Kind::Write].map(|it| Workload::bulk(it, size, CONCURRENCY));
@@ -15,16 +28,32 @@ fn aligned() -> impl Iterator<Item = Workload> {
     [Workload::ping(CONCURRENCY)].into_iter().chain(bulk)
 }
 
+/// Buffers that start and end inside a page. `lnet_selftest` allocates each page by itself.
+pub fn unaligned(kind: Kind) -> [Workload; 7] {
+    UNALIGNED.map(|(size, offset)| Workload {
+        offset,
+        ..Workload::bulk(kind, size, 2)
+    })
+}
+
 fn steps(pair: &mut Pair, progress: &mut Progress, drivers: Drivers) {
-    progress.step(&format!("{drivers}: the peer dials"), || {
-        pair.dial(End::Peer)
-    });
-    progress.prerequisite(&format!("{drivers}: this node dials"), || {
-        pair.dial(End::Here)
-    });
+    for end in [End::Peer, End::Here] {
+        let name = format!("{drivers}: {end} dials");
+        match end {
+            End::Peer => progress.step(&name, || pair.dial(end)),
+            End::Here => progress.prerequisite(&name, || pair.dial(end)),
+        }
+        if drivers == Drivers::RUST {
+            rnr::run(pair, progress, end);
+        }
+    }
     for workload in aligned() {
         let name = format!("{drivers}: {workload}");
         progress.step(&name, || lst::verify(pair, End::Here, &[workload]));
+    }
+    for kind in [Kind::Read, Kind::Write] {
+        let name = format!("{drivers}: {kind} unaligned and scattered");
+        progress.step(&name, || lst::verify(pair, End::Here, &unaligned(kind)));
     }
 }
 

@@ -79,7 +79,7 @@ fn stop(pair: &mut Pair) -> Result<()> {
 /// Runs workloads together, with every byte checked.
 pub(super) fn verify(pair: &mut Pair, client: End, workloads: &[Workload]) -> Result<()> {
     session(pair, client, workloads, true, |pair| {
-        let read = |pair: &mut Pair| pair.starting_with(client)[0].sh(READING);
+        let read = |pair: &mut Pair| pair.node(client).sh(READING);
         let before = read(pair)?;
         lst(pair, &format!("lst run load; sleep {}", pair.seconds))?;
         stop(pair)?;

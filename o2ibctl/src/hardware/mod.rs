@@ -5,7 +5,8 @@
 //! `Documentation/hardware-check.md` says what each part shows.
 
 pub mod compare;
-mod interop;
+pub mod debugfs;
+pub mod interop;
 pub mod kernel_log;
 pub mod lst;
 mod node;
@@ -13,7 +14,9 @@ mod options;
 mod pair;
 pub mod progress;
 pub mod report;
+pub mod rnr;
 pub mod sample;
+mod scale;
 pub mod shell;
 pub mod workload;
 
@@ -60,6 +63,7 @@ pub fn check(options: &Options, out: &Output) -> Result<ExitCode> {
     let limit = options.time_limit();
     let mut progress = Progress::new(report, file, out, began, limit, catch_signals()?);
     interop::run(&mut pair, &mut progress);
+    scale::run(&mut pair, &mut progress);
     compare::run(&mut pair, &mut progress, options.rounds);
     for (log, node) in logs.iter().zip(pair.nodes()) {
         log.check(node, &mut progress);

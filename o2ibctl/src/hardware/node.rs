@@ -117,6 +117,7 @@ impl Node {
             ("system", r#". /etc/os-release; echo "$PRETTY_NAME""#),
             ("kernel", "uname -r -m"),
             ("cpus", "grep -c '^cpu[0-9]' /proc/stat"),
+            ("lustre", "lctl --version"),
             ("lnet", "modinfo -F version lnet"),
             ("ib_core", "modinfo -F filename ib_core"),
             ("adapters", ADAPTERS),

@@ -13,10 +13,21 @@ use std::time::Duration;
 /// Beyond a workload's own time. `lnet_selftest` gives an RPC up after 64 s.
 const COMMAND_SECONDS: u64 = 90;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, strum::Display)]
 pub enum End {
+    #[strum(to_string = "this node")]
     Here,
+    #[strum(to_string = "the peer")]
     Peer,
+}
+
+impl End {
+    pub fn other(self) -> Self {
+        match self {
+            Self::Here => Self::Peer,
+            Self::Peer => Self::Here,
+        }
+    }
 }
 
 /// The driver of this node, and that of the peer.
@@ -71,6 +82,11 @@ impl Pair {
             net: options.net.clone(),
             options: options.options.clone(),
         })
+    }
+
+    pub fn node(&mut self, end: End) -> &mut Node {
+        let [node, _] = self.starting_with(end);
+        node
     }
 
     pub fn nodes(&mut self) -> [&mut Node; 2] {

@@ -6,11 +6,15 @@ use super::workload::{Kind, Workload, MIB};
 use anyhow::{ensure, Context, Result};
 
 /// A script that prints one reading.
-pub const READING: &str = "lnetctl stats show; date +'clock: %s.%N'; head -n 1 /proc/stat";
+pub const READING: &str = "lnetctl stats show; date +'clock: %s.%N'; grep ^cpu /proc/stat";
 /// The unit of `/proc/stat`.
 const TICKS_PER_SECOND: f64 = 100.0;
 /// The columns of `/proc/stat` for user, nice, system, irq and softirq time.
 const BUSY: [usize; 5] = [0, 1, 2, 5, 6];
+/// Those for idle, iowait and steal time.
+const IDLE: [usize; 3] = [3, 4, 7];
+/// By how many seconds the clock and `/proc/stat` may be out of step.
+const SKEW: f64 = 0.002;
 const GIB: f64 = (1 << 30) as f64;
 
 #[derive(Debug)]
@@ -38,20 +42,31 @@ fn messages(readings: &str, key: &str) -> Result<f64> {
     Ok(rise(readings, key, 0)?.rem_euclid(f64::from(u32::MAX) + 1.0))
 }
 
+/// Busy time is sampled at the timer's tick, which can miss short work between spells of idleness.
+/// Idle time is exact, but the error of the clock counts once for each CPU. Both give lower bounds.
+fn cpu_seconds(readings: &str, seconds: f64) -> Result<f64> {
+    let total = |columns: &[usize]| -> Result<f64> {
+        let ticks = columns.iter().map(|&column| rise(readings, "cpu", column));
+        Ok(ticks.sum::<Result<f64>>()? / TICKS_PER_SECOND)
+    };
+    let of_one_cpu = |line: &&str| line.starts_with("cpu") && !line.starts_with("cpu ");
+    let cpus = (readings.lines().filter(of_one_cpu).count() / 2) as f64;
+    Ok(total(&BUSY)?.max(cpus * (seconds - SKEW) - total(&IDLE)?))
+}
+
 impl Sample {
     /// `readings` holds the output of `READING` twice.
     pub fn parse(readings: &str) -> Result<Self> {
-        let ticks = BUSY.iter().map(|&column| rise(readings, "cpu", column));
-        let sample = Self {
-            seconds: rise(readings, "clock:", 0)?,
-            cpu_seconds: ticks.sum::<Result<f64>>()? / TICKS_PER_SECOND,
+        let seconds = rise(readings, "clock:", 0)?;
+        ensure!(seconds > 0.0, "the clock was set back");
+        Ok(Self {
+            seconds,
+            cpu_seconds: cpu_seconds(readings, seconds)?,
             messages_sent: messages(readings, "send_count:")?,
             messages_received: messages(readings, "recv_count:")?,
             bytes_sent: rise(readings, "send_length:", 0)?,
             bytes_received: rise(readings, "recv_length:", 0)?,
-        };
-        ensure!(sample.seconds > 0.0, "the clock was set back");
-        Ok(sample)
+        })
     }
 
     /// A client's rate, in `rate_unit`.

@@ -13,7 +13,7 @@ fn reading(clock: f64, ticks: u64, messages: [u32; 2], mibs: [u64; 2]) -> String
     format!(
         "statistics:\n    send_count: {sent}\n    resend_count: 9\n    recv_count: {received}\n    \
          send_length: {out}\n    recv_length: {into}\nclock: {clock:.9}\n\
-         cpu  {ticks} 0 {ticks} {idle} {idle} 0 {ticks} {idle} 0 0\n"
+         cpu  {ticks} 0 {ticks} {idle} {idle} 0 {ticks} {idle} 0 0\ncpu0 0\ncpu1 0\n"
     )
 }
 
@@ -33,6 +33,14 @@ fn rates_and_cpu_time_come_from_the_counters() {
     assert_eq!((sink.rate(&read), source.rate(&write)), (1024.0, 1024.0));
     assert_eq!((sink.cpu(&read), source.cpu(&read)), (Some(1.5), Some(1.5)));
     assert_eq!(since_zero([0, 0], [0, 0]).cpu(&read), None);
+}
+
+#[test]
+fn work_that_the_tick_missed_is_counted() {
+    let before = reading(1.0, 0, [0, 0], [0, 0]);
+    // In 2 s on two CPUs: 0.03 s seen busy, and 1.5 s idle.
+    let sample = Sample::parse(&(before + &reading(3.0, 1, [0, 0], [0, 0]))).unwrap();
+    assert!((2.49..=2.5).contains(&sample.cpu_seconds), "{sample:?}");
 }
 
 #[test]

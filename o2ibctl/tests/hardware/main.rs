@@ -2,7 +2,9 @@
 
 //! The logic of `o2ibctl check`. The check itself loads modules, so only the guest tests run it.
 
+mod connections;
 mod figures;
 mod logs;
 mod progress;
 mod shell;
+mod workloads;
