@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Guest kernels, and the Lustre trees that fit them."""
+"""Guest kernels, and the RDMA stack and Lustre trees that fit them."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from .util import CACHE, TOP, BedError, Skip, host
 
 FLAVOURS = ("debug", "plain")
 STOCK = CACHE / "stock-trixie/current"
+CORE = "drivers/infiniband/core/ib_core.ko"
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,15 @@ class Kernel:
     def release(self) -> str:
         return self.modules.name
 
+    @property
+    def stack(self) -> Path | None:
+        """The vendor's RDMA stack that replaces this kernel's own."""
+        tree = _stack()
+        return tree if tree and _built_for(tree / CORE) == self.release else None
+
     def has_rdma_driver(self, module: str) -> bool:
-        return any(self.modules.glob(f"kernel/drivers/infiniband/sw/*/{module}.ko*"))
+        top = self.stack or self.modules / "kernel"
+        return any(top.glob(f"drivers/infiniband/sw/*/{module}.ko*"))
 
 
 @dataclass(frozen=True)
@@ -79,12 +87,25 @@ def chosen(default: str = "debug") -> str:
 
 
 @cache
+def _built_for(module: Path) -> str:
+    return host("modinfo", "-F", "vermagic", module).split()[0]
+
+
+@cache
+def _stack() -> Path | None:
+    if not (tree := os.environ.get("OFED")):
+        return None
+    if not Path(tree, CORE).exists():
+        raise BedError(f"{tree} is not a built RDMA stack: it has no {CORE}")
+    return Path(tree).resolve()
+
+
 def lustre_release(tree: Path) -> str:
     """Return the release of the kernel that a Lustre tree was built for."""
     module = tree / "lnet/lnet/lnet.ko"
     if not module.exists():
         raise BedError(f"{tree} is not a built Lustre tree: it has no lnet/lnet/lnet.ko")
-    return host("modinfo", "-F", "vermagic", module).split()[0]
+    return _built_for(module)
 
 
 def _release(name: str) -> str:
@@ -119,6 +140,8 @@ def lustre_trees() -> dict[str, Path]:
 def system(*, lustre: bool, only: str | None = None, prefer: str | None = None) -> System:
     """Choose a kernel, and with `lustre` a tree for it; raise Skip if there is none."""
     prefer = prefer or chosen()
+    if (stack := _stack()) and (release := _built_for(stack / CORE)) != _release(prefer):
+        raise BedError(f"{stack} was built for Linux {release}; set KERNEL= to that kernel")
     if only == "plain" and prefer != "debug":
         only = prefer  # Any kernel without the slow checks will do.
     if not lustre:

@@ -45,7 +45,8 @@ class Test:
         module = FABRIC_MODULES[self.fabric]
         for system in systems:
             if not system.kernel.has_rdma_driver(module):
-                raise Skip(f"Linux {system.kernel.release} has no {module}")
+                owner = system.kernel.stack or f"Linux {system.kernel.release}"
+                raise Skip(f"{owner} has no {module}")
         if self.adapter and systems and not adapters.fits(systems[0].kernel):
             raise Skip("the strict adapter needs the plain or the debug kernel")
         return systems

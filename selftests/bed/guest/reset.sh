@@ -12,7 +12,8 @@ unload_modules() {
 	while ((progress)); do
 		progress=0 left=()
 		while read -r name _ users _ _ _ state; do
-			[[ $state == *O* && $name != rdma_rxe ]] || continue
+			# The strict adapter and a vendor's RDMA stack are out of tree too.
+			[[ $state == *O* && $name != @(rdma_*|ib_*|iw_cm|mlx_compat) ]] || continue
 			if ((users == 0)) && rmmod "$name"; then
 				progress=1
 			else
