@@ -43,7 +43,7 @@ cat >/dev/null
 
 %files
 %{source_dir}
-/usr/sbin/ko2iblnd-*
+/usr/sbin/ko2iblnd-rebuild
 /usr/lib/systemd/system/ko2iblnd-rebuild.service
 /usr/lib/systemd/system/multi-user.target.wants/ko2iblnd-rebuild.service
 %config(noreplace) /etc/default/%{module}

@@ -42,6 +42,8 @@ class Hardware:
     cmdline: str = ""
     counted: bool = False
     """Whether it is emulated such that `instructions` works. It needs one CPU."""
+    secure_boot: Path | None = None
+    """A DER certificate: boot through UEFI and shim, with that as the machine owner's key."""
 
 
 class Guest:
@@ -317,6 +319,8 @@ class Guest:
             hardware.cmdline,
             counted=hardware.counted,
         )
+        if hardware.secure_boot:
+            boot += qemu.secure_boot(hardware.secure_boot, self.console.with_suffix(".variables"))
         ours, theirs = socket.socketpair()
         with theirs:
             fd = theirs.fileno()

@@ -23,16 +23,12 @@ class Kernel:
     image: Path
     build: Path
     modules: Path
+    stack: Path | None = None
+    """The vendor's RDMA stack that replaces the kernel's own."""
 
     @property
     def release(self) -> str:
         return self.modules.name
-
-    @property
-    def stack(self) -> Path | None:
-        """The vendor's RDMA stack that replaces this kernel's own."""
-        tree = _stack()
-        return tree if tree and _built_for(tree / CORE) == self.release else None
 
     def has_rdma_driver(self, module: str) -> bool:
         top = self.stack or self.modules / "kernel"
@@ -78,7 +74,10 @@ def kernel(name: str) -> Kernel:
             f"kernel '{name}' is not plain, debug, stock, "
             "or a directory with vmlinuz and one lib/modules/<release>"
         )
-    return Kernel(top.name, top / "vmlinuz", (top / "build").resolve(), releases[0])
+    stack = _stack()
+    if stack and _built_for(stack / CORE) != releases[0].name:
+        stack = None
+    return Kernel(top.name, top / "vmlinuz", (top / "build").resolve(), releases[0], stack)
 
 
 def chosen(default: str = "debug") -> str:
@@ -140,7 +139,8 @@ def lustre_trees() -> dict[str, Path]:
 def system(*, lustre: bool, only: str | None = None, prefer: str | None = None) -> System:
     """Choose a kernel, and with `lustre` a tree for it; raise Skip if there is none."""
     prefer = prefer or chosen()
-    if (stack := _stack()) and (release := _built_for(stack / CORE)) != _release(prefer):
+    if (stack := _stack()) and (prefer in FLAVOURS or not kernel(prefer).stack):
+        release = _built_for(stack / CORE)
         raise BedError(f"{stack} was built for Linux {release}; set KERNEL= to that kernel")
     if only == "plain" and prefer != "debug":
         only = prefer  # Any kernel without the slow checks will do.

@@ -55,12 +55,14 @@ def _tools_environment(tree: Path) -> dict[str, str]:
 class Node:
     """A guest in which Lustre is installed, with `driver` as its ko2iblnd."""
 
-    def __init__(self, guest: Guest, driver: Driver) -> None:
+    def __init__(self, guest: Guest, driver: Driver, *, installed: bool = False) -> None:
+        """With `installed`, the guest keeps the modules that it has in /lib/modules."""
         self.guest = guest
         self.driver = driver
         self.nid = f"{guest.ip}@o2ib"
         """The NID by which lst and ping address this node."""
-        guest.use(driver)
+        if not installed:
+            guest.use(driver)
         guest.env.update(_tools_environment(guest.lustre))
 
     def __repr__(self) -> str:

@@ -17,6 +17,7 @@ RECORD: dict[str, Any] = yaml.safe_load(Path(__file__).with_name("interface.yaml
 CHANGED = {
     "/parameters/echo_timeout was 'uint 644 10', and is 'uint 644 0'",
     "/parameters/pmr_pool_size is gone",
+    "/scripts/scripts/hardware-check is gone",
 }
 """What has changed since, on purpose. CHANGELOG.md gives the upgrade step for each."""
 

@@ -35,11 +35,9 @@ def _scripts(top: Path, names: Iterable[str]) -> dict[str, Path]:
 
 
 def script_words(top: Path, names: Iterable[str]) -> dict[str, list[str]]:
-    """Give the flags and verbs of each script: what argparse lists, or what the shell compares."""
+    """Give the flags and verbs of each script: the words that the shell compares."""
 
     def words(script: Path) -> list[str]:
-        if "argparse" in script.read_text():
-            return re.findall(r"--[\w-]+", host(script, "--help"))
         patterns = re.findall(r"^\s*([^\s(][^(\n]*)\)|[ !]= (\S+) \]", _code(script), re.MULTILINE)
         return re.findall(r"[\w-]+", " ".join(map("".join, patterns)))
 

@@ -160,6 +160,5 @@ def packages_hold_the_same_sources_and_nothing_of_lustre(bed):
         "/etc/default/ko2iblnd-rust",
         "/usr/lib/systemd/system/ko2iblnd-rebuild.service",
         "/usr/lib/systemd/system/multi-user.target.wants/ko2iblnd-rebuild.service",
-        "/usr/sbin/ko2iblnd-hardware-check",
         "/usr/sbin/ko2iblnd-rebuild",
     }

@@ -1,11 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0
 """The build finds the vendor's RDMA stack that belongs to the kernel, and compiles for it."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
-from bed import NO_GUESTS, Bed, builds, host, kernels, test
+from bed import NO_GUESTS, Bed, Skip, builds, host, kernels, test
 from install import checkout, make, output, put, refusal
 
 RELEASE = "5.14.0-2.el9.x86_64"
@@ -79,21 +80,45 @@ COMPAT = """
     int init_module(void) __attribute__((alias("wrapper"), copy(wrapper)));
 """
 
+# Each is a header, a regular expression and its replacement.
+HEADER_EDITS = (
+    # Fields that all of NVIDIA's releases add, of types that the kernel does not have there.
+    ("rdma_cm.h", r"u8 rnr_retry_count;", r"\g<0> enum ib_rnr_timeout min_rnr_timer;"),
+    ("ib_verbs.h", r"struct ib_srq_attr \{", r"struct ib_nvmf_srq_attr { u64 count; }; \g<0>"),
+    ("ib_verbs.h", r"u32\s+srq_limit;", r"\g<0> struct ib_nvmf_srq_attr nvmf;"),
+    # Release 5.8 has no kernel_cap_flags, even on a kernel whose own headers do.
+    ("ib_verbs.h", r"u64\s+kernel_cap_flags;", ""),
+    ("ib_verbs.h", r"\bkernel_cap_flags", "device_cap_flags"),
+    ("ib_verbs.h", r"IBK_SG_GAPS_REG", "IB_DEVICE_SG_GAPS_REG"),
+)
 
-@test(topology=NO_GUESTS, kernel="stock", timeout=1200)
-def compiles_for_a_vendors_module_init(bed: Bed) -> None:
-    """On a kernel with IBT, where the build checks that the entry point keeps its landing pad."""
-    kernel = kernels.kernel("stock")
-    assert "CONFIG_X86_KERNEL_IBT=y" in (kernel.build / ".config").read_text()
+
+def mock_stack(kernel: kernels.Kernel) -> Path:
+    """Return the kernel's own RDMA headers, changed as a vendor's are. They cannot be run."""
 
     def lay_out(top: Path) -> None:
-        (headers,) = kernel.build.parent.glob("*-common/include/rdma")
-        shutil.copytree(headers, top / "include/rdma")
+        shutil.copytree(kernel.build / "source/include/rdma", top / "include/rdma")
+        for name, pattern, replacement in HEADER_EDITS:
+            header = top / "include/rdma" / name
+            text, count = re.subn(pattern, replacement, header.read_text())
+            assert count, pattern
+            put(header, text)
         put(top / "include/linux/compat-2.6.h", COMPAT)
         symbols = (kernel.build / "Module.symvers").read_text().splitlines(keepends=True)
-        core = "".join(each for each in symbols if "drivers/infiniband/core/" in each)
-        put(top / "Module.symvers", core.replace("drivers/infiniband/core/", "vendor/"))
+        core = [each for each in symbols if re.search(r"\trdma_resolve_addr\t|/core/", each)]
+        put(top / "Module.symvers", "".join(core))
 
-    ofed = builds.product("ofed", (kernel, COMPAT), lay_out)
-    module = builds.module(kernels.System(kernel), "standin", f"OFED={ofed}")
+    return builds.product("ofed", (kernel, COMPAT, HEADER_EDITS), lay_out)
+
+
+@test(topology=NO_GUESTS, cases={"native": "plain", "portable": "stock"}, timeout=1200)
+def compiles_for_a_vendors_headers(bed: Bed, name: str) -> None:
+    """Debian's kernel has IBT, so the build also checks the entry point's landing pad."""
+    kernel = kernels.system(lustre=False, only=name).kernel
+    if kernel.stack:
+        raise Skip("the other tests compile for the real stack")
+    module = builds.module(kernels.System(kernel), "standin", f"OFED={mock_stack(kernel)}")
     assert host("modinfo", "-F", "rdma_stack", module) == "vendor\n"
+    # On the kernel's own stack this function is empty.
+    code = host("objdump", "--disassemble=o2ib_conn_param_set_rnr_timer", module)
+    assert re.search(r"mov +%\w+,0x\w+\(%rdi\)", code), code

@@ -1,7 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0
 """Nothing that the release offered its users is removed, renamed or retyped."""
 
-from bed import NO_GUESTS, TOP, test
+import re
+
+import monitoring
+from bed import NO_GUESTS, TOP, host, test
 from install import checkout, put
 from peer import Type, face
 from released import RECORD, commands, missing, on_both_builds, require_kept, running
@@ -51,6 +54,13 @@ def make_and_scripts(_bed):
     )
 
 
+@test(topology=NO_GUESTS, timeout=900)
+def hardware_check_flags(_bed):
+    """`o2ibctl check` takes every flag of the script that it replaces."""
+    usage = host(monitoring.program(), "check", "--help")
+    assert set(RECORD["scripts"]["scripts/hardware-check"]) <= set(re.findall(r"--[\w-]+", usage))
+
+
 @test(topology=NO_GUESTS)
 def losses_are_noticed(bed):
     """An addition passes; a removal, a new name or a new default does not."""
@@ -70,7 +80,5 @@ def losses_are_noticed(bed):
     script = top / "scripts/stock-kernel"
     put(script, script.read_text().replace("--update)", "--refresh)"))
     (top / "scripts/cargo").unlink()
-    assert list(missing(RECORD["scripts"], commands.script_words(top, RECORD["scripts"])))[:2] == [
-        "/scripts/cargo is gone",
-        "/scripts/stock-kernel/--update is gone",
-    ]
+    lost = set(missing(RECORD["scripts"], commands.script_words(top, RECORD["scripts"])))
+    assert {"/scripts/cargo is gone", "/scripts/stock-kernel/--update is gone"} <= lost
