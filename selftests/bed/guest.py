@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from . import adapters, builds, qemu, reports
+from . import adapters, blocks, builds, qemu, reports
 from .builds import Driver
 from .channel import TIMEOUT, Channel, Job, Result
 from .kernels import System
@@ -42,6 +42,8 @@ class Hardware:
     cmdline: str = ""
     counted: bool = False
     """Whether it is emulated such that `instructions` works. It needs one CPU."""
+    profiled: bool = False
+    """Whether it is emulated such that `block_counts` is kept. It needs one CPU."""
     secure_boot: Path | None = None
     """A DER certificate: boot through UEFI and shim, with that as the machine owner's key."""
 
@@ -62,6 +64,8 @@ class Guest:
         self.share = logs / "share"
         """A host directory that all guests can write to, as /share."""
         self.terminal = ports[0].cable.with_name(f"{self.name}.terminal")
+        self.block_counts = ports[0].cable.with_name(f"{self.name}.blocks")
+        """The file for `blocks.snapshot`."""
         self.env: dict[str, str] = {}
         """Variables exported to every command; emptied after each test."""
         self.driver: Driver | None = None
@@ -316,9 +320,13 @@ class Guest:
             self.system.kernel,
             hardware.cpus,
             hardware.memory,
-            hardware.cmdline,
+            # On one CPU the kernel would otherwise remove its lock prefixes.
+            f"{hardware.cmdline} noreplace-smp" if hardware.profiled else hardware.cmdline,
             counted=hardware.counted,
+            emulated=hardware.profiled,
         )
+        if hardware.profiled:
+            boot += blocks.arguments(self.block_counts)
         if hardware.secure_boot:
             boot += qemu.secure_boot(hardware.secure_boot, self.console.with_suffix(".variables"))
         ours, theirs = socket.socketpair()

@@ -122,7 +122,13 @@ def _tsc_khz() -> int:
 
 
 def boot_arguments(
-    kernel: Kernel, cpus: int, memory: int, options: str, *, counted: bool = False
+    kernel: Kernel,
+    cpus: int,
+    memory: int,
+    options: str,
+    *,
+    counted: bool = False,
+    emulated: bool = False,
 ) -> list[str]:
     """Return the arguments that boot `kernel` into our init."""
     line = (
@@ -132,7 +138,7 @@ def boot_arguments(
         # RHEL 9's kernel can crash while it gathers entropy by itself.
         f"random.trust_cpu=on PYTHONDONTWRITEBYTECODE=1 {options}"
     )
-    emulated = counted or accelerator(kernel) == "tcg"
+    emulated = emulated or counted or accelerator(kernel) == "tcg"
     if emulated:
         khz = COUNTED_TSC_KHZ if counted else _tsc_khz()
         line += f" clocksource=tsc tsc=reliable tsc_early_khz={khz} no_timer_check"

@@ -5,13 +5,9 @@ Installing, loading, traffic and removal always happen in the guest. Compiling t
 many minutes when emulated, so only the cases named "compiled-in-guest" do that.
 """
 
-import json
 import shutil
-import signal
-import time
 from contextlib import contextmanager
 
-import monitoring
 from bed import TOP, Skip, host, test
 from install import (
     checkout,
@@ -22,7 +18,7 @@ from install import (
     refusal,
     scratch,
 )
-from lustre import Node, filesystem, start, verify
+from lustre import filesystem, start
 
 from ._site import MODULES, SITE, SLOW, lustre_site, serves
 

@@ -41,7 +41,7 @@ class Site:
         self.guest.sh("rm -r /lib/modules/*")
 
     def deb(self, name, system, lay_out):
-        """Return a later version of a package, whose files `lay_out` puts in modules and sources."""
+        """Return a later version of a package, whose modules and sources `lay_out` makes."""
         self.packages += 1
         top, release = scratch(self.bed), system.kernel.release
         modules, sources = top / "usr/lib/modules" / release, top / "usr/src"
@@ -124,7 +124,7 @@ UNUSED = ("build", "source", "arch", "fs", "sound", "netfilter", "wireless", "bl
 
 
 def life(bed):
-    """Return a node with no driver of ours, its system, and each update with the loader's reason."""
+    """Return a node without this driver, its system, and each update with the loader's reason."""
     first, last = bed[1].system, bed[0].system
     if not last.kernel.stack or first.kernel.name not in kernels.lustre_trees():
         raise Skip("needs a vendor's RDMA stack (OFED=), and LUSTRE= for both kernels")

@@ -119,7 +119,7 @@ def failing_rail(bed, driver):
 
 @test(cases=DRIVERS, topology=RAILS, timeout=900, **STRICT)
 def files_outlive_a_rail(bed, driver):
-    """When a rail's queue pairs fail under a mounted file system, the data is written all the same."""
+    """When a rail's queue pairs fail under a mounted file system, the data is still written."""
     client, server = nodes = start(bed, (driver, driver))
     parallel(lambda node: node.add_net("o2ib1", 1), nodes)
     filesystem.serve(server)

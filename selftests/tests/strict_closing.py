@@ -118,7 +118,7 @@ def undrained_queue_pair(bed):
 
 @test(adapter="mlx5")
 def few_disconnects_are_repeated(bed):
-    """Requests to a dead peer would fill the 128 places that NVIDIA's stack has for all of a port's."""
+    """Requests to a dead peer would fill the 128 places that NVIDIA's stack has for a port."""
     _, peers_link = map(Shaper, bed)
     a, b = start(bed, conns_per_peer=50)
     a.reach(b.nid)

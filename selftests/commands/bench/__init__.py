@@ -10,7 +10,7 @@ from bed.guest import Hardware
 from bed.runner import session, sessions
 from bed.util import number, say
 
-from . import costs, plot, rates
+from . import costs, own, plot, rates
 from .footprint import depth, footprint
 from .plan import Plan
 from .results import Results
@@ -32,10 +32,14 @@ def _footprints(bed: Bed, plan: Plan, results: Results) -> None:
 def _costs(system: kernels.System, plan: Plan, results: Results) -> None:
     measures = {"instructions": costs.instructions, "crossings": costs.crossings}
     for name in plan.costs:
-        with session("bench", system, Hardware(counted=name == "instructions")) as bed:
+        hardware = Hardware(counted=name == "instructions", profiled=name == "own")
+        with session("bench", system, hardware) as bed:
             for row in (row for row in plan.rows if row != "c-tuned"):
-                say(f"{name} of {row}")
-                results.costs.setdefault(name, {})[row] = measures[name](bed, plan.rows[row])
+                say(f"counting for {row}: {name}")
+                if name == "own":
+                    results.add_own(row, own.measure(bed, plan.rows[row]))
+                else:
+                    results.costs.setdefault(name, {})[row] = measures[name](bed, plan.rows[row])
 
 
 def _setup(bed: Bed, plan: Plan) -> dict[str, object]:

@@ -63,7 +63,7 @@ class ByStandin:
         self._rig.close()
 
 
-def _connected(bed: Bed, ends: Sequence[End]) -> Operations:
+def connected(bed: Bed, ends: Sequence[End]) -> Operations:
     operations = (ByStandin if ends[0].driver == "standin" else ByExerciser)(bed, ends)
     for kind in KINDS:
         operations.run(kind, MIB, 2)
@@ -72,7 +72,7 @@ def _connected(bed: Bed, ends: Sequence[End]) -> Operations:
 
 def instructions(bed: Bed, ends: Sequence[End]) -> dict[str, float]:
     """Count both guests' instructions, whole kernel included, in a long run less a short one."""
-    operations = _connected(bed, ends)
+    operations = connected(bed, ends)
 
     def spent(kind: Kind, size: int, count: int) -> int:
         before = sum(guest.instructions() for guest in bed)
@@ -91,7 +91,7 @@ def instructions(bed: Bed, ends: Sequence[End]) -> dict[str, float]:
 
 def crossings(bed: Bed, ends: Sequence[End]) -> dict[str, float]:
     """Delay every packet, and divide an operation's time by that delay."""
-    operations = _connected(bed, ends)
+    operations = connected(bed, ends)
     bed.each(lambda guest: guest.sh(f"tc qdisc add dev eth0 root netem delay {DELAY}s"))
     # Soft-RoCE sends 1 MiB in several windows, each of which costs a round trip.
     found = {

@@ -48,7 +48,7 @@ class Plan:
         # Whoever names workloads is tuning them, and has no use for the rest.
         os.environ.setdefault("FOOTPRINT", "none" if setting("WORKLOADS", "") else "*")
         os.environ.setdefault("COSTS", "none" if setting("WORKLOADS", "") else "*")
-        self.costs = choices("COSTS", ("instructions", "crossings")) if self.rows else []
+        self.costs = choices("COSTS", ("instructions", "own", "crossings")) if self.rows else []
         self.ends = {name: self.ends[name] for name in choices("FOOTPRINT", self.ends)}
         if not (self.workloads or self.ends or self.costs):
             raise BedError("ROWS, WORKLOADS, COSTS and FOOTPRINT leave nothing to measure")

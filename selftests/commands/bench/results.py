@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from random import Random
 
+from .own import Cost
 from .profile import Profile
 from .sampling import DRIVER_COUNTERS
 
@@ -67,6 +68,8 @@ class Results:
     footprint: Series = field(default_factory=dict)
     costs: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
     """By measure, row and operation."""
+    functions: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
+    """The module's own instructions, by row, operation and function."""
     depths: dict[str, dict[int, int | None]] = field(default_factory=dict)
     profiles: dict[str, dict[str, list[Profile]]] = field(default_factory=dict)
     """By workload and row: the client's, then the server's."""
@@ -75,6 +78,12 @@ class Results:
     def add(series: Series, row: str, figures: dict[str, float]) -> None:
         for name, value in figures.items():
             series.setdefault(row, {}).setdefault(name, []).append(value)
+
+    def add_own(self, row: str, costs: dict[str, Cost]) -> None:
+        for measure in ("instructions", "atomics"):
+            figures = {name: getattr(cost, measure) for name, cost in costs.items()}
+            self.costs.setdefault(f"the module's own {measure}", {})[row] = figures
+        self.functions[row] = {name: cost.functions for name, cost in costs.items()}
 
     def ratios(self, workload: str) -> dict[str, Estimate]:
         """Return each other row's rate against C to C, if that was measured."""
@@ -120,7 +129,7 @@ class Results:
 
     def _cost_table(self, measure: str) -> str:
         rows = self.costs[measure]
-        base = rows.get(BASELINE) if measure == "instructions" else None
+        base = rows.get(BASELINE) if measure != "crossings" else None
 
         def cell(row: str, name: str) -> str:
             share = f" ({rows[row][name] / base[name]:.2f})" if base and row != BASELINE else ""

@@ -1,0 +1,25 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The driver's own instructions stay under a ceiling. A host's speed does not change them."""
+
+from bed import test
+from commands.bench import own
+from commands.bench.rigs import End
+
+# For both nodes together. Lower a ceiling when a change leaves room under it.
+CEILINGS = {
+    "put-256": 0,
+    "put-4k": 0,
+    "put-16k": 0,
+    "get-64k": 0,
+    "put-1m": 0,
+    "get-1m": 0,
+}
+
+
+@test(kernel="plain", profiled=True)
+def instructions(bed):
+    costs = own.measure(bed, [End("standin", "peer_credits=32")] * 2)
+    bed.note(", ".join(f"{name} {cost.instructions:,.0f}" for name, cost in costs.items()))
+    for name, cost in costs.items():
+        # Far fewer would mean that the count has lost sight of the driver.
+        assert CEILINGS[name] / 4 < cost.instructions <= CEILINGS[name], (name, cost)
