@@ -16,7 +16,7 @@ from . import adapters, blocks, builds, qemu, reports
 from .builds import Driver
 from .channel import TIMEOUT, Channel, Job, Result
 from .kernels import System
-from .util import TOP, BedError, wait_for
+from .util import TOP, BedError, Skip, wait_for
 
 BOOT_TIMEOUT = 600
 MTU = 9000
@@ -254,8 +254,14 @@ class Guest:
             return "unload_soft_roce"
         return f"load_strict {shlex.quote(str(adapters.module(self.system.kernel)))} {adapter}"
 
+    def allow_programs(self) -> None:
+        """Let programs use RDMA in this test, or raise Skip. They need plain soft-RoCE."""
+        if not self.system.kernel.has_user_access:
+            raise Skip(f"{self.system.kernel.stack} was built without user access")
+        self.use_soft_roce()
+
     def use_soft_roce(self) -> None:
-        """Have plain soft-RoCE for this test, as programs need, even if it is a strict one."""
+        """Have plain soft-RoCE for this test, even if it is a strict one."""
         if self.adapter:
             self.configure(*self._network[:2])
 
@@ -271,7 +277,8 @@ class Guest:
         for link in range(wanted[1]):
             steps += [f"address add {self.address(link)}/16 dev eth{link}"]
             steps += [f"link set eth{link} mtu {MTU} up"]
-        modules = f"ib_uverbs rdma_ucm {FABRIC_MODULES[fabric]}"
+        user_access = "ib_uverbs rdma_ucm" if self.system.kernel.has_user_access else ""
+        modules = f"{user_access} {FABRIC_MODULES[fabric]}"
         load = f"{self._fit(adapter)} && modprobe -a {modules}"
         self.run(f"{RESET}; clear_network; {load} && ip -batch -", stdin="\n".join(steps))
         self.adapter = adapter

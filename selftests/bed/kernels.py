@@ -30,6 +30,11 @@ class Kernel:
     def release(self) -> str:
         return self.modules.name
 
+    @property
+    def has_user_access(self) -> bool:
+        """Whether programs, such as the scripted peer, can use RDMA."""
+        return not self.stack or (self.stack / CORE).with_name("ib_uverbs.ko").exists()
+
     def has_rdma_driver(self, module: str) -> bool:
         top = self.stack or self.modules / "kernel"
         return any(top.glob(f"drivers/infiniband/sw/*/{module}.ko*"))

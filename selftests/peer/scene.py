@@ -22,7 +22,7 @@ def own_queues_on_request[F: Callable[..., None]](function: F) -> F:
 
 def start_peer(bed: Bed, guest: Guest, target: Guest) -> Peer:
     """Start a peer in `guest`, until the test ends."""
-    guest.use_soft_roce()
+    guest.allow_programs()
     transport = Transport(guest)
     bed.defer(transport.close)
     return Peer(guest, transport, guest.ip, target.ip)

@@ -155,7 +155,7 @@ def fail_loc_short_map(bed):
 @test(lustre=True)
 def failed_add_names_its_cause(bed):
     """Each missing piece is named, and the same command works once it is there."""
-    bed[0].use_soft_roce()  # For the squatter.
+    bed[0].allow_programs()  # For the squatter.
     a = Node(bed[0], "rust")
     guest = a.guest
     a.load()

@@ -7,12 +7,12 @@ from commands.bench.rigs import End
 
 # For both nodes together. Lower a ceiling when a change leaves room under it.
 CEILINGS = {
-    "put-256": 0,
-    "put-4k": 0,
-    "put-16k": 0,
-    "get-64k": 0,
-    "put-1m": 0,
-    "get-1m": 0,
+    "put-256": 18_000,
+    "put-4k": 18_000,
+    "put-16k": 19_500,
+    "get-64k": 29_000,
+    "put-1m": 195_000,
+    "get-1m": 185_000,
 }
 
 

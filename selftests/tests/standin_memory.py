@@ -64,7 +64,8 @@ def beyond_the_reserve(bed):
     server.wait_parked(1)
     with exhausted(client.guest):
         refused = server.get(client.nid, MIB, count=4, depth=4)
-        assert (refused.failed, refused.errors) == (4, REFUSED)
+        # Not always all four: the kernel may free a page while they wait.
+        assert refused.errors == REFUSED
         server.policy("accept")
         server.release()
         wait_for(lambda: served(server) > 600, "the client's own messages")
