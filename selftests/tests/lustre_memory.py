@@ -105,6 +105,6 @@ def debug_log_is_kept(bed, driver):
     usual = receiver.node.lctl("get_param -n debug").out.strip() or "0"
     receiver.node.guest.sh("lctl set_param debug=+net debug_mb=64 && lctl clear")
     assert sender.run(receiver.node.nid, "get", 1, 1000).good == 1000
-    kept = receiver.node.guest.sh("lctl dk | grep -c 'lnet_parse().*- GET'")
+    kept = receiver.node.guest.sh("lctl dk | grep -c 'lnet_parse().*GET - for me'")
     receiver.node.lctl(f"set_param debug='{usual}'")
     assert int(kept) >= 1000
