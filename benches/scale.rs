@@ -6,7 +6,7 @@
 //! of the driver's code: it shows what the processor's caches alone add at the larger size.
 
 use fastrand::Rng;
-use ko2iblnd::base::time::{Instant, Span};
+use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::base::timer_wheel::{TimerId, TimerWheel, TICK};
 use ko2iblnd::proto::channel::{Channel, Limits, Slot};
 use ko2iblnd::proto::handshake::{Agreement, Trailers};
@@ -93,7 +93,7 @@ fn idle_channel() -> Channel<Vec<Slot<Item>>> {
 fn deadlines<T>(peers: usize, rng: &mut Rng, make: fn() -> T, check: impl Fn(&T)) -> f64 {
     let mut now = Instant(0);
     let mut wheel = TimerWheel::new(storage(peers), now);
-    let mut later = |now: Instant| now.after(Span::millis(rng.u64(1000..30_000)));
+    let mut later = |now: Instant| now.after(Duration::millis(rng.u64(1000..30_000)));
     let owners: Vec<(TimerId, T)> = (0..peers)
         .map(|n| (wheel.insert(Item::MIN.saturating_add(n)).unwrap(), make()))
         .collect();

@@ -5,9 +5,9 @@
 mod session;
 
 use ko2iblnd::proto::handshake::{Host, Offer, Reaction};
+use ko2iblnd::proto::negotiated::Negotiated;
 use ko2iblnd::proto::nid::Nid;
 use ko2iblnd::proto::reason::Reason;
-use ko2iblnd::proto::terms::Terms;
 use ko2iblnd::proto::wire::{Body, Message, Reject, Signal, Version};
 
 /// Takes `input` as a message, as a reject, and as the script of a session with a channel.
@@ -38,8 +38,8 @@ fn check_message(input: &[u8]) {
     assert_eq!(Message::decode(&again), Ok(message));
 
     if let Body::Noop(Some(theirs)) | Body::ConnAck(_, Some(theirs)) = message.body {
-        let terms = Terms::settle(&theirs, &theirs);
-        assert!((4096..=36864).contains(&terms.max_outbound) && terms.features.0 < 256);
+        let negotiated = Negotiated::negotiate(&theirs, &theirs);
+        assert!((4096..=36864).contains(&negotiated.max_outbound) && negotiated.features.0 < 256);
     }
     if let Body::Signal(Signal::Goodbye(cause)) = message.body {
         assert!(Reason::Goodbye(cause).to_string().is_ascii());

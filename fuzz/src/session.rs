@@ -5,7 +5,7 @@
 use arbitrary::{Result, Unstructured};
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::base::queues::PostError;
-use ko2iblnd::base::time::{Instant, Span};
+use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::proto::channel::{
     Answer, Channel, Clock, Envelope, Finished, Limits, Loss, Moved, Op, Outgoing, Received,
     Request, RxToken, Slot, Tag, Transmit,
@@ -18,7 +18,7 @@ use std::collections::VecDeque;
 const LEN: u32 = 8;
 const CLOCK: Clock = Clock {
     now: Instant(1),
-    timeout: Span::secs(50),
+    timeout: Duration::secs(50),
 };
 const OURS: Trailer = Trailer {
     features: Features::ALL,
@@ -214,7 +214,7 @@ impl Session {
         for (at, value) in [(16, 2), (24, 2), (32, 1), (40, 1)] {
             put(at, &[value]);
         }
-        if self.channel.terms().has(Features::SEQUENCE) && !input.ratio(1, 32)? {
+        if self.channel.negotiated().has(Features::SEQUENCE) && !input.ratio(1, 32)? {
             put(5, &[0x53]);
             put(40, &(1 + self.channel.numbers().1).to_le_bytes());
         }
@@ -269,8 +269,8 @@ impl Session {
     }
 
     fn settle(&mut self) {
-        let pumped = self.channel.pump(&mut self.queue, CLOCK);
-        assert!(pumped.is_ok(), "a peer has broken an invariant: {pumped:?}");
+        let posted = self.channel.post_queued(&mut self.queue, CLOCK);
+        assert!(posted.is_ok(), "a peer has broken an invariant: {posted:?}");
         while let Some(finished) = self.channel.pop_finished() {
             assert!(
                 !(finished.role.is_target() && finished.item.key_is_live),

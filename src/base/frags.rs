@@ -40,12 +40,12 @@ pub fn clip(
         .filter(|part| part.len > 0)
 }
 
-/// Whether ranges, given by address or by offset in their page, can be registered as one: all
+/// Whether ranges, given by address or by offset in their page, cannot be registered as one: all
 /// their inner edges must lie on page boundaries.
-pub fn is_seamless(ranges: impl Iterator<Item = Frag>, page_size: u64) -> bool {
+pub fn has_gaps(ranges: impl Iterator<Item = Frag>, page_size: u64) -> bool {
     let aligned = |at: u64| at.checked_rem(page_size) == Some(0);
     let mut end = None;
-    ranges.into_iter().all(|range| {
+    !ranges.into_iter().all(|range| {
         let previous = end.replace(range.addr.wrapping_add(range.len.into()));
         previous.map_or(true, |end| aligned(end) && aligned(range.addr))
     })

@@ -6,19 +6,19 @@
 #![deny(clippy::arithmetic_side_effects, clippy::indexing_slicing)]
 
 pub mod adapter;
+pub mod closable_count;
 pub mod cm;
 pub mod errno;
 pub mod fifo;
 pub mod folding;
 pub mod frags;
 pub mod interface;
-pub mod level;
 pub mod linkage;
-pub mod passes;
 pub mod posted;
 pub mod queues;
 pub mod ring;
 pub mod shortage;
+pub mod srq_target;
 pub mod text;
 pub mod time;
 pub mod timer_wheel;

@@ -92,13 +92,13 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Posted<S> {
         self.occupied.saturating_sub(self.waiting())
     }
 
-    /// The number of the latest post that has completed, for [`Posted::stranded`].
+    /// The number of the latest post that has completed, for [`Posted::never_completed`].
     pub fn mark(&self) -> u32 {
         self.completed
     }
 
     /// The buffers that had been taken at the time of `mark`, and have still not completed.
-    pub fn stranded(&self, mark: u32) -> usize {
+    pub fn never_completed(&self, mark: u32) -> usize {
         let posted = self.slots.iter().filter(|slot| slot.buffer.is_some());
         let is_older = |slot: &&Slot<T>| mark.wrapping_sub(slot.tag) as i32 > 0;
         posted.filter(is_older).count()

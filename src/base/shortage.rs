@@ -3,17 +3,17 @@
 //! What all threads know of a shortage of memory: whether there is one, how long to wait for its end,
 //! and how much of the kernel's reserves LNet may still use.
 
-use super::time::{Instant, Span};
+use super::time::{Duration, Instant};
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 /// How long reclaim is given to end a shortage.
-const PATIENCE: Span = Span::secs(1);
+const MAX_WAIT: Duration = Duration::secs(1);
 /// After this a shortage counts as a new one, since nobody may have looked while there was none.
-const LIFETIME: Span = Span::secs(10);
+const LIFETIME: Duration = Duration::secs(10);
 /// How long memory that was found free is taken to stay so.
-const FRESH: Span = Span::millis(1);
+const FREE_CHECK_PERIOD: Duration = Duration::millis(1);
 /// The pause after direct reclaim has found nothing, so that writeback is not held up by it.
-const RECLAIM_PAUSE: Span = Span::millis(100);
+const RECLAIM_PAUSE: Duration = Duration::millis(100);
 /// The arrivals that LNet may take from the reserves in one shortage. Each needs about a KiB.
 pub const RESERVED_ARRIVALS: u32 = 4096;
 
@@ -28,9 +28,9 @@ pub struct Shortage {
     arrivals: AtomicU32,
 }
 
-fn is_within(time: &AtomicU64, span: Span, now: Instant) -> bool {
+fn is_within(time: &AtomicU64, duration: Duration, now: Instant) -> bool {
     let time = time.load(Relaxed);
-    time != 0 && now.since(Instant(time)) < span
+    time != 0 && now.since(Instant(time)) < duration
 }
 
 impl Shortage {
@@ -49,7 +49,7 @@ impl Shortage {
         let begin = |since| (since == 0 || age(since) >= LIFETIME).then_some(now.0);
         match self.began.fetch_update(Relaxed, Relaxed, begin) {
             Ok(_) => true,
-            Err(since) => age(since) < PATIENCE,
+            Err(since) => age(since) < MAX_WAIT,
         }
     }
 
@@ -62,7 +62,7 @@ impl Shortage {
 
     /// Whether memory was free so lately that there is no need to look again.
     pub fn was_just_free(&self, now: Instant) -> bool {
-        is_within(&self.found_free, FRESH, now)
+        is_within(&self.found_free, FREE_CHECK_PERIOD, now)
     }
 
     pub fn is_worth_reclaiming(&self, now: Instant) -> bool {
@@ -77,7 +77,7 @@ impl Shortage {
     /// Whether an allocation might wait for ever. A page or two can be free even when all the rest is
     /// dirty, so this stays true for a second after reclaim has failed.
     pub fn is_acute(&self, now: Instant) -> bool {
-        is_within(&self.reclaim_failed, PATIENCE, now)
+        is_within(&self.reclaim_failed, MAX_WAIT, now)
     }
 
     /// Says whether one more arrival may use the reserves, and counts it.

@@ -2,7 +2,7 @@
 
 //! Text that must stay text inside YAML and Prometheus output, and the pacing of log lines.
 
-use super::time::{Instant, Span};
+use super::time::{Duration, Instant};
 use core::fmt::{self, Write};
 
 /// A double-quoted string that is valid both as YAML and as a Prometheus label value.
@@ -45,23 +45,23 @@ impl fmt::Display for Printable<'_> {
 
 /// Lets a burst of lines through, then one every few seconds.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Pace {
+pub struct RateLimit {
     /// When the allowance will be whole again.
-    rested: Instant,
+    refilled_at: Instant,
     skipped: u32,
 }
 
-impl Pace {
-    const COST: Span = Span::secs(6);
-    const BURST: Span = Span::secs(6 * 9);
+impl RateLimit {
+    const COST: Duration = Duration::secs(6);
+    const BURST: Duration = Duration::secs(6 * 9);
 
     /// If a line may be printed, gives how many were held back since the last.
     pub fn admit(&mut self, now: Instant) -> Option<u32> {
-        if self.rested.since(now) > Self::BURST {
+        if self.refilled_at.since(now) > Self::BURST {
             self.skipped = self.skipped.saturating_add(1);
             return None;
         }
-        self.rested = self.rested.max(now).after(Self::COST);
+        self.refilled_at = self.refilled_at.max(now).after(Self::COST);
         Some(core::mem::take(&mut self.skipped))
     }
 }

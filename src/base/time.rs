@@ -10,23 +10,23 @@ pub struct Instant(pub u64);
 
 /// A length of time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Span(pub u64);
+pub struct Duration(pub u64);
 
 impl Instant {
     /// A time that has always passed.
     pub const PAST: Self = Self(0);
 
-    pub const fn after(self, span: Span) -> Self {
-        Self(self.0.saturating_add(span.0))
+    pub const fn after(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(duration.0))
     }
 
     /// The time since `earlier`, or zero if that is later.
-    pub fn since(self, earlier: Self) -> Span {
-        Span(self.0.saturating_sub(earlier.0))
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration(self.0.saturating_sub(earlier.0))
     }
 }
 
-impl Span {
+impl Duration {
     pub const fn micros(n: u64) -> Self {
         Self(n.saturating_mul(1_000))
     }
@@ -49,7 +49,7 @@ impl Span {
 }
 
 /// Seconds, to the millisecond; with `{:#}`, to the microsecond.
-impl fmt::Display for Span {
+impl fmt::Display for Duration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let micros = self.0 / 1_000 % 1_000_000;
         if f.alternate() {
@@ -63,7 +63,7 @@ impl fmt::Display for Span {
 /// A time that has been running, and may be running still.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stopwatch {
-    total: Span,
+    total: Duration,
     started: Option<Instant>,
 }
 
@@ -76,13 +76,13 @@ impl Stopwatch {
     }
 
     /// Stops the watch, and gives the lap if it was running.
-    pub fn stop(&mut self, now: Instant) -> Option<Span> {
+    pub fn stop(&mut self, now: Instant) -> Option<Duration> {
         let lap = now.since(self.started.take()?);
         self.total = self.total.plus(lap);
         Some(lap)
     }
 
-    pub fn read(&self, now: Instant) -> Span {
+    pub fn read(&self, now: Instant) -> Duration {
         self.total.plus(now.since(self.started.unwrap_or(now)))
     }
 }

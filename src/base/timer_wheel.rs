@@ -6,13 +6,13 @@
 //! dropped in between. The timers form a wheel: setting, cancelling and firing one take the same
 //! time whatever their number. A timer beyond the wheel's reach fires early, to be set again.
 
-use super::time::{Instant, Span};
+use super::time::{Duration, Instant};
 use core::ops::DerefMut;
 
 const TICK_SHIFT: u32 = 27;
 /// How late a timer can fire: about 134 ms.
-pub const TICK: Span = Span(1 << TICK_SHIFT);
-const SPOKES: u64 = 256;
+pub const TICK: Duration = Duration(1 << TICK_SHIFT);
+const BUCKETS: u64 = 256;
 const NIL: u32 = u32::MAX;
 
 /// A position in the list.
@@ -44,7 +44,7 @@ pub struct TimerWheel<S> {
     /// Entries from here on have never been used.
     used: u32,
     free: u32,
-    spokes: [u32; SPOKES as usize],
+    buckets: [u32; BUCKETS as usize],
     /// The tick being served. No timer is set earlier.
     cursor: u64,
 }
@@ -55,7 +55,7 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> TimerWheel<S> {
             entries,
             used: 0,
             free: NIL,
-            spokes: [NIL; SPOKES as usize],
+            buckets: [NIL; BUCKETS as usize],
             cursor: now.0 >> TICK_SHIFT,
         }
     }
@@ -119,7 +119,7 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> TimerWheel<S> {
         let due =
             at.0.div_ceil(TICK.0)
                 .max(self.cursor)
-                .min(self.cursor.saturating_add(SPOKES - 1));
+                .min(self.cursor.saturating_add(BUCKETS - 1));
         match self.entries.get(timer.0 as usize) {
             Some(Entry {
                 item: Some(_),
@@ -134,7 +134,7 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> TimerWheel<S> {
     pub fn pop_due(&mut self, now: Instant) -> Option<&T> {
         self.catch_up(now.0 >> TICK_SHIFT);
         loop {
-            let head = *self.spoke(self.cursor)?;
+            let head = *self.bucket(self.cursor)?;
             if head != NIL {
                 self.cancel(head);
                 return self.entries.get(head as usize)?.item.as_ref();
@@ -148,24 +148,24 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> TimerWheel<S> {
 
     /// When the next timer fires.
     pub fn next_due(&self) -> Option<Instant> {
-        let is_set = |tick: &u64| self.spokes.get((tick % SPOKES) as usize) != Some(&NIL);
-        let tick = (self.cursor..self.cursor.saturating_add(SPOKES)).find(is_set)?;
+        let is_set = |tick: &u64| self.buckets.get((tick % BUCKETS) as usize) != Some(&NIL);
+        let tick = (self.cursor..self.cursor.saturating_add(BUCKETS)).find(is_set)?;
         Some(Instant(tick << TICK_SHIFT))
     }
 
-    fn spoke(&mut self, tick: u64) -> Option<&mut u32> {
-        self.spokes.get_mut((tick % SPOKES) as usize)
+    fn bucket(&mut self, tick: u64) -> Option<&mut u32> {
+        self.buckets.get_mut((tick % BUCKETS) as usize)
     }
 
     /// After a whole turn unserved every timer is due, so the cursor jumps and takes them along.
     /// Turning the wheel instead would fire each of them early once a turn.
     fn catch_up(&mut self, tick: u64) {
-        if tick.saturating_sub(self.cursor) < SPOKES {
+        if tick.saturating_sub(self.cursor) < BUCKETS {
             return;
         }
         self.cursor = tick;
-        for other in (1..SPOKES).map(|ahead| tick.saturating_add(ahead)) {
-            while let Some(&mut head) = self.spoke(other).filter(|head| **head != NIL) {
+        for other in (1..BUCKETS).map(|ahead| tick.saturating_add(ahead)) {
+            while let Some(&mut head) = self.bucket(other).filter(|head| **head != NIL) {
                 self.set(head, tick);
             }
         }
@@ -174,7 +174,7 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> TimerWheel<S> {
     fn set(&mut self, at: u32, due: u64) {
         self.cancel(at);
         let next = self
-            .spoke(due)
+            .bucket(due)
             .map_or(NIL, |head| core::mem::replace(head, at));
         if let Some(entry) = self.entries.get_mut(next as usize) {
             entry.prev = at;
@@ -192,7 +192,7 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> TimerWheel<S> {
         }
         match self.entries.get_mut(prev as usize) {
             Some(entry) => entry.next = next,
-            None => *self.spoke(due)? = next,
+            None => *self.bucket(due)? = next,
         }
         Some(())
     }

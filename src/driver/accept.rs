@@ -6,9 +6,9 @@ use super::monitor::Address;
 use super::net::{Conn, Net};
 use super::report::history::CloseRecord;
 use crate::base::cm::Event;
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use crate::os::{params, Arc};
-use crate::proto::admit::{Policy, Refused, Standing};
+use crate::proto::admit::{NetLimits, Policy, Refused};
 use crate::proto::handshake::{Host, Refusal};
 use crate::proto::nid::Nid;
 use crate::proto::phase::{Phase, Side};
@@ -34,7 +34,7 @@ impl Acceptor for Address {
                 side: Side::Accepted,
                 stage: Phase::Accepting,
                 reason: Reason::Refused(refusal),
-                after: Span::default(),
+                after: Duration::default(),
                 routine: reject.why.is_routine(),
                 negotiation: reject.why.is_negotiation(),
             });
@@ -46,12 +46,12 @@ impl Acceptor for Address {
     }
 }
 
-fn standing(net: &Net, request: &ConnRequest<'_>) -> Standing {
+fn limits(net: &Net, request: &ConnRequest<'_>) -> NetLimits {
     let adapter = net
         .dev
         .adapter()
         .filter(|adapter| request.id.is_on(&adapter.pd.open));
-    Standing {
+    NetLimits {
         host: Host {
             local: net.local,
             max_depth: net.max_depth(adapter.as_deref()),
@@ -73,8 +73,8 @@ fn accept(address: &Address, request: &ConnRequest<'_>) -> Result<(), Refused<Ar
         max_peer_handshakes: params::max_peer_handshakes() as usize,
     };
     let mut nets = address.nets().map(|net| {
-        let standing = standing(&net, request);
-        (net, standing)
+        let limits = limits(&net, request);
+        (net, limits)
     });
     let admitted = policy.admit(request.data, request.source().port(), &mut nets)?;
     let peer = admitted.net.find(admitted.agreement.peer.nid);

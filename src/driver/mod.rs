@@ -105,12 +105,12 @@ impl lnet::Driver for Lnd {
         startup::stop(&self.monitor, &self.threads, &net);
     }
 
-    fn tidy(&self) {
+    fn clean_up(&self) {
         let mut threads = self.threads.lock();
         if self.monitor.addresses().next().is_none() {
             *threads = None;
         }
-        threads.iter_mut().for_each(Threads::tidy);
+        threads.iter_mut().for_each(Threads::stop_unused);
     }
 
     fn send(net: &Arc<Net>, outbound: Outbound) {
@@ -159,6 +159,6 @@ impl lnet::Driver for Lnd {
     }
 
     fn set_tunable(tunables: &mut Tunables, key: Key, value: i64) -> Result {
-        tunables.set(key, value).map_err(settings::complain)
+        tunables.set(key, value).map_err(settings::log_bad_value)
     }
 }

@@ -12,7 +12,7 @@ use crate::base::interface::Interface;
 use crate::lnet::log::log;
 use crate::os::netdev::{Namespace, Watcher};
 use crate::os::{alloc, new_mutex, new_spinlock, params, pin_data, pin_init};
-use crate::os::{Arc, Broadcast, Fifo, Gate, Mutex, Node, Queue, Result, SpinLock};
+use crate::os::{Arc, Broadcast, Fifo, Mutex, Node, Queue, Result, SpinLock, UserCount};
 use crate::proto::reason::Reason;
 use crate::rdma::{Client, DeviceWatcher, Listener, Location};
 use core::net::{Ipv4Addr, SocketAddrV4};
@@ -28,7 +28,7 @@ struct Addresses {
     #[pin]
     list: SpinLock<Queue<Arc<Address>>>,
     /// Held by an adapter's remover while it has an address, and so the [`Monitor`].
-    removers: Arc<Gate>,
+    removers: Arc<UserCount>,
     changed: Arc<Broadcast>,
 }
 
@@ -39,18 +39,18 @@ impl Watcher for Addresses {
 }
 
 impl DeviceWatcher for Addresses {
-    fn leaving(&self) {
-        if let Some(_pass) = Gate::enter(&self.removers) {
+    fn removing(&self) {
+        if let Some(_user) = UserCount::enter(&self.removers) {
             // From the start each time, because the list may shift meanwhile.
             let next = || {
                 self.list
                     .lock()
                     .iter()
-                    .find(|address| address.dev.is_leaving())
+                    .find(|address| address.dev.is_being_removed())
                     .cloned()
             };
             while let Some(address) = next() {
-                address.release_if_leaving(&mut address.binding.lock());
+                address.release_if_removed(&mut address.binding.lock());
             }
             self.changed.wake();
         }
@@ -66,7 +66,7 @@ pub(super) struct Monitor {
 
 impl Monitor {
     pub(super) fn new(shared: Arc<Shared>) -> Result<Arc<Self>> {
-        let (removers, changed) = (Gate::new()?, shared.monitor.clone());
+        let (removers, changed) = (UserCount::new()?, shared.monitor.clone());
         let addresses = alloc::shared(pin_init!(Addresses {
             list <- new_spinlock!(Queue::default(), "ko2iblnd::addresses"),
             removers,
@@ -219,7 +219,7 @@ impl Address {
             let adapter = Adapter::open(&location, this.quota)?;
             this.dev.replace_adapter(Some(adapter));
             // Its remover may have looked just too soon.
-            if this.release_if_leaving(binding) {
+            if this.release_if_removed(binding) {
                 return Err(Errno::ENODEV);
             }
         }
@@ -245,8 +245,8 @@ impl Address {
 
     /// Lets go of an adapter that is being removed, and says so. Nothing takes RTNL with `binding`
     /// locked, since the remover may hold it.
-    fn release_if_leaving(&self, binding: &mut Binding) -> bool {
-        if !self.dev.is_leaving() {
+    fn release_if_removed(&self, binding: &mut Binding) -> bool {
+        if !self.dev.is_being_removed() {
             return false;
         }
         // LNet announces the change to its peers. Were that to leave on a connection that is about

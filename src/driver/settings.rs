@@ -4,7 +4,7 @@
 
 use crate::base::errno::Errno;
 use crate::base::text::Printable;
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use crate::lnet::{self, log::log};
 use crate::os::{self, params, Result};
 use crate::proto::channel::Clock;
@@ -19,12 +19,12 @@ use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 /// How soon a changed `timeout` or `keepalive` takes effect, a lost listener is retried, and pools are
 /// tended.
-pub(super) const SOON: Span = Span::secs(1);
+pub(super) const HOUSEKEEPING_PERIOD: Duration = Duration::secs(1);
 const MAX_BUSY_POLL_MICROS: u32 = 1000;
 /// The most that a retry count can be. For receiver-not-ready retries it means "for ever".
 const MAX_RETRIES: u8 = 7;
 
-pub(super) fn complain(bad: BadValue) -> Errno {
+pub(super) fn log_bad_value(bad: BadValue) -> Errno {
     log!(Error, "{bad}");
     bad.errno
 }
@@ -32,7 +32,7 @@ pub(super) fn complain(bad: BadValue) -> Errno {
 pub(super) fn check_at_load() -> Result {
     tunables::check_tos(params::tos().into())
         .map(drop)
-        .map_err(complain)
+        .map_err(log_bad_value)
 }
 
 /// The parameters that an interface inherits, as typed.
@@ -59,11 +59,11 @@ pub(super) fn timeout_seconds() -> u32 {
     tunables::timeout(params::timeout(), lnet::timeout)
 }
 
-pub(super) fn timeout() -> Span {
-    Span::secs(timeout_seconds().into())
+pub(super) fn timeout() -> Duration {
+    Duration::secs(timeout_seconds().into())
 }
 
-pub(super) fn resolve_timeout() -> Span {
+pub(super) fn resolve_timeout() -> Duration {
     dial::resolve_timeout((params::timeout() == 0).then(timeout))
 }
 
@@ -74,16 +74,16 @@ pub(super) fn clock() -> Clock {
     }
 }
 
-pub(super) fn keepalive() -> Option<Span> {
+pub(super) fn keepalive() -> Option<Duration> {
     u64::try_from(params::keepalive())
         .ok()
         .filter(|seconds| *seconds > 0)
-        .map(Span::secs)
+        .map(Duration::secs)
 }
 
 pub(super) fn echo_timeout() -> EchoTimeout {
     let seconds = params::echo_timeout();
-    EchoTimeout((seconds > 0).then(|| Span::secs(seconds.into())))
+    EchoTimeout((seconds > 0).then(|| Duration::secs(seconds.into())))
 }
 
 /// What to offer on a new connection.
@@ -132,8 +132,8 @@ pub(super) fn direct_get() -> DirectGet {
     DirectGet::from_parameter(params::direct_get())
 }
 
-pub(super) fn busy_poll() -> Span {
-    Span::micros(params::busy_poll().min(MAX_BUSY_POLL_MICROS).into())
+pub(super) fn busy_poll() -> Duration {
+    Duration::micros(params::busy_poll().min(MAX_BUSY_POLL_MICROS).into())
 }
 
 /// A shared receive queue may run dry for a moment, so peers must try again soon and not give up.

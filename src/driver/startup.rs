@@ -20,7 +20,7 @@ use core::fmt;
 use core::net::Ipv4Addr;
 
 /// Why a net cannot start.
-enum Obstacle {
+enum StartupError {
     LargeNid,
     Value(BadValue),
     PersistentPeer(Printable<'static>),
@@ -31,13 +31,13 @@ enum Obstacle {
     Failed(Errno),
 }
 
-impl From<Errno> for Obstacle {
+impl From<Errno> for StartupError {
     fn from(errno: Errno) -> Self {
         Self::Failed(errno)
     }
 }
 
-impl fmt::Display for Obstacle {
+impl fmt::Display for StartupError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let port = settings::service();
         match self {
@@ -74,9 +74,12 @@ struct Plan {
     tunables: Tunables,
 }
 
-fn plan(request: &NiRequest<'_>, interface: Option<&[u8]>) -> core::result::Result<Plan, Obstacle> {
+fn plan(
+    request: &NiRequest<'_>,
+    interface: Option<&[u8]>,
+) -> core::result::Result<Plan, StartupError> {
     if request.large_nid {
-        return Err(Obstacle::LargeNid);
+        return Err(StartupError::LargeNid);
     }
     let module = settings::module_tunables();
     let given = if request.lnd_tunables_set {
@@ -84,18 +87,19 @@ fn plan(request: &NiRequest<'_>, interface: Option<&[u8]>) -> core::result::Resu
     } else {
         request.tunables.with_defaults(&module)
     };
-    let tunables = given.settle(&module).map_err(Obstacle::Value)?;
-    tunables::check_mtu(params::ib_mtu()).map_err(Obstacle::Value)?;
+    let tunables = given.resolve(&module).map_err(StartupError::Value)?;
+    tunables::check_mtu(params::ib_mtu()).map_err(StartupError::Value)?;
     if let Some(word) = settings::persistent_peers().find_map(|word| word.err()) {
-        return Err(Obstacle::PersistentPeer(word));
+        return Err(StartupError::PersistentPeer(word));
     }
 
-    let name = interface.map(|name| Name::new(name).ok_or(Obstacle::Missing(Missing::Interface)));
+    let name =
+        interface.map(|name| Name::new(name).ok_or(StartupError::Missing(Missing::Interface)));
     let mut search = Search::new(name.transpose()?, request.addr);
     request
         .namespace
         .interfaces(|candidate| search.consider(candidate));
-    let (interface, addr) = search.finish().map_err(Obstacle::Missing)?;
+    let (interface, addr) = search.finish().map_err(StartupError::Missing)?;
     Ok(Plan {
         name: interface.name,
         nid: Nid::new(request.net, addr),
@@ -117,7 +121,7 @@ pub(super) fn start(
         let mut threads = threads.lock();
         // LNet notices a duplicate only once its driver has started it, and then frees it twice.
         if monitor.nets().any(|net| net.local.nid == plan.nid) {
-            return Err(Obstacle::Exists(plan.nid));
+            return Err(StartupError::Exists(plan.nid));
         }
         let quota = Quota {
             buffers: plan.tunables.ntx.into(),
@@ -128,11 +132,11 @@ pub(super) fn start(
             .inspect_err(|_| monitor.forget_if_unused(&address))?;
         Ok((address, net))
     });
-    let (address, net) = started.map_err(|obstacle| {
+    let (address, net) = started.map_err(|error| {
         let interface = Printable(interface.unwrap_or(b"that address"));
         log!(
             Error,
-            "cannot start o2ib{} on {interface}: {obstacle}",
+            "cannot start o2ib{} on {interface}: {error}",
             request.net as u16
         );
         Errno::ENETDOWN
@@ -159,18 +163,18 @@ fn open(
     startup: &Startup<'_>,
     ni: Ni,
     plan: &Plan,
-) -> core::result::Result<Arc<Net>, Obstacle> {
+) -> core::result::Result<Arc<Net>, StartupError> {
     let Plan {
         name,
         nid,
         tunables,
     } = plan;
     let adapter =
-        Address::listen(address).map_err(|errno| Obstacle::Listen(address.dev.addr, errno))?;
+        Address::listen(address).map_err(|errno| StartupError::Listen(address.dev.addr, errno))?;
     let attrs = &adapter.device().attrs;
     let largest_sink = (attrs.max_region_pages as usize).saturating_mul(PAGE_SIZE);
     if !attrs.fast_registration || largest_sink < MAX_PAYLOAD as usize || attrs.limits.max_sge < 2 {
-        return Err(Obstacle::WeakAdapter);
+        return Err(StartupError::WeakAdapter);
     }
     startup.configure(address.dev.addr, name, attrs.node, tunables)?;
 

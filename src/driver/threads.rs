@@ -4,18 +4,18 @@
 
 use super::monitor::{Address, Monitor};
 use super::net::{run_refiller, Jobs, NetCpt, Peer, Reaper, ReaperRef, Work, Workers};
-use super::settings::{self, SOON};
+use super::settings::{self, HOUSEKEEPING_PERIOD};
 use crate::base::errno::Errno;
-use crate::base::time::{Instant, Span};
+use crate::base::time::{Duration, Instant};
 use crate::lnet::cpt::Cpt;
 use crate::lnet::log::log;
 use crate::lnet::Ni;
-use crate::os::alloc::Slice;
+use crate::os::alloc::BoxedSlice;
 use crate::os::{self, params, Arc, Fifo, Node, Queue, Result, RunQueue, Running, Thread, Wakeup};
 use crate::proto::sizing;
 
 /// How often an address's adapter is checked, in case an event was lost.
-const ROUND: Span = Span::secs(10);
+const LINK_CHECK_PERIOD: Duration = Duration::secs(10);
 
 /// The schedulers of one CPU partition.
 struct Schedulers {
@@ -32,7 +32,7 @@ struct NetThreads {
 
 /// Dropping it stops the threads.
 pub(super) struct Threads {
-    partitions: Slice<Schedulers>,
+    partitions: BoxedSlice<Schedulers>,
     nets: Queue<NetThreads>,
     watchers: Queue<(Arc<Address>, Thread)>,
     _connd: Thread,
@@ -42,7 +42,7 @@ impl Threads {
     pub(super) fn new(monitor: &Arc<Monitor>) -> Result<Self> {
         let monitor = monitor.clone();
         let mut cpts = Cpt::all();
-        let partitions = Slice::try_new(cpts.len(), || {
+        let partitions = BoxedSlice::try_new(cpts.len(), || {
             Ok(Schedulers {
                 cpt: cpts.next().ok_or(Errno::EINVAL)?,
                 queue: RunQueue::new()?,
@@ -65,7 +65,7 @@ impl Threads {
         let wakeup = Wakeup::new()?;
         let cpts = self.cpts(address, ni, &wakeup)?;
         let mut each = cpts.iter().cloned();
-        let refilled = Slice::try_new(cpts.len(), move || each.next().ok_or(Errno::EINVAL))?;
+        let refilled = BoxedSlice::try_new(cpts.len(), move || each.next().ok_or(Errno::EINVAL))?;
         let refiller = Thread::spawn(format_args!("kiblnd_refill"), move |running| {
             run_refiller(&refilled, &wakeup, running)
         })?;
@@ -74,7 +74,7 @@ impl Threads {
     }
 
     /// Stops the threads of nets and addresses that have gone.
-    pub(super) fn tidy(&mut self) {
+    pub(super) fn stop_unused(&mut self) {
         let unused = |(address, _): &(Arc<Address>, Thread)| address.nets().next().is_none();
         while self.watchers.remove(unused).is_some() {}
         while self.nets.remove(|net| net.reaper.is_retired()).is_some() {}
@@ -131,16 +131,16 @@ impl Threads {
         address: &Arc<Address>,
         ni: &Ni,
         refiller: &Arc<Wakeup>,
-    ) -> Result<Slice<Arc<NetCpt>>> {
-        let staffed = |cpt: Cpt| cpt.cpus() > 0;
-        let stranded = !Cpt::all().any(|cpt| staffed(cpt) && ni.uses(cpt));
-        let chosen = |cpt: Cpt| staffed(cpt) && (stranded || ni.uses(cpt));
+    ) -> Result<BoxedSlice<Arc<NetCpt>>> {
+        let has_cpus = |cpt: Cpt| cpt.cpus() > 0;
+        let has_no_cpus = !Cpt::all().any(|cpt| has_cpus(cpt) && ni.uses(cpt));
+        let chosen = |cpt: Cpt| has_cpus(cpt) && (has_no_cpus || ni.uses(cpt));
         let count = Cpt::all().filter(|cpt| chosen(*cpt)).count().max(1);
         let mut partitions = self
             .partitions
             .iter_mut()
             .filter(|schedulers| chosen(schedulers.cpt));
-        Slice::try_new(count, || {
+        BoxedSlice::try_new(count, || {
             let schedulers = partitions.next().ok_or(Errno::ENODEV)?;
             let uses_cpt = |other: &Arc<Address>| {
                 Arc::ptr_eq(other, address) || other.nets().any(|net| net.ni.uses(schedulers.cpt))
@@ -183,7 +183,7 @@ impl Schedulers {
 fn connd(monitor: &Monitor, running: &Running) {
     while !running.should_stop() {
         let (now, changed) = (os::now(), settings::periods_changed());
-        let mut next = now.after(SOON);
+        let mut next = now.after(HOUSEKEEPING_PERIOD);
         for net in monitor.nets() {
             if changed {
                 net.conns.iter().for_each(|conn| conn.check());
@@ -217,10 +217,14 @@ fn watch(address: &Arc<Address>, running: &Running) {
             .monitor
             .shared
             .monitor
-            .wait(running, SOON, &mut seen);
+            .wait(running, HOUSEKEEPING_PERIOD, &mut seen);
         if changed || os::now() >= look_at {
             let unsettled = Address::refresh(address);
-            look_at = os::now().after(if unsettled { Span(0) } else { ROUND });
+            look_at = os::now().after(if unsettled {
+                Duration(0)
+            } else {
+                LINK_CHECK_PERIOD
+            });
         }
         address.dev.adapter().inspect(|adapter| adapter.maintain());
     }

@@ -11,11 +11,11 @@ use crate::lnet::{Msg, Ni};
 use crate::os::{self, reclaim, Counted, Gauge, Node, PageOwner, Result};
 use crate::proto::channel::Request;
 use crate::proto::conn::Tx;
+use crate::proto::negotiated::Negotiated;
 use crate::proto::outcome::{Failure, Outcome};
 use crate::proto::route::{self, DirectGet, LOOPBACK_HEADER};
-use crate::proto::terms::Terms;
 use crate::proto::wire::{Descriptor, LnetHeader, LnetType, LNET_HEADER_SIZE};
-use crate::rdma::{Access, Buffer, Direction, Initiator, Region, Remote, Revoked};
+use crate::rdma::{Access, Buffer, Direction, Initiator, Region, Remote, RemoteInvalidation};
 use crate::rdma::{Target, ToDevice, TxData};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -65,7 +65,7 @@ pub(crate) struct Transfer {
     /// The key of the peer's memory that it writes or reads.
     pub(super) peer_key: Option<RemoteKey>,
     /// The peer has invalidated our target's key.
-    pub(super) revoked: Option<Revoked>,
+    pub(super) invalidation: Option<RemoteInvalidation>,
     _counted: Counted,
 }
 
@@ -144,7 +144,7 @@ impl Transfer {
                 msg: None,
                 data: TxData::None,
                 peer_key: None,
-                revoked: None,
+                invalidation: None,
                 _counted: TRANSFERS.count(),
             })
         });
@@ -189,12 +189,12 @@ impl Transfer {
         .map_err(Failure::blameless)
     }
 
-    /// Chooses how the message goes on a connection with these `terms`, and readies its pages.
+    /// Chooses how the message goes on a connection with these `negotiated`, and readies its pages.
     pub(super) fn prepare(
         &mut self,
         ni: &Ni,
         pools: &Pools,
-        terms: &Terms,
+        negotiated: &Negotiated,
         direct_get: DirectGet,
     ) -> core::result::Result<(), Failure> {
         let msg = self.msg.as_mut().ok_or(Failure::blameless(Errno::EINVAL))?;
@@ -203,7 +203,7 @@ impl Transfer {
         }
         let send = describe(&self.header, self.routed, msg);
         let request = send
-            .route(terms, direct_get)
+            .route(negotiated, direct_get)
             .ok_or(Failure::blameless(Errno::EMSGSIZE))?;
         let carries_data = request != Request::Immediate
             || matches!(send.header.kind(), Some(LnetType::Put | LnetType::Reply));
@@ -236,24 +236,22 @@ impl Transfer {
         Ok(())
     }
 
-    fn is_seamless(&self) -> bool {
-        self.msg
-            .as_ref()
-            .is_some_and(|msg| msg.pages().is_seamless())
+    fn has_gaps(&self) -> bool {
+        self.msg.as_ref().map_or(true, |msg| msg.pages().has_gaps())
     }
 
     /// Lets the peer write the message's pages.
     pub(super) fn register_sink(&mut self, pools: &Pools) -> Result {
-        let seamless = self.is_seamless();
-        let region = pools.region(seamless)?;
-        self.register(pools, region, Access::RemoteWrite, seamless)
+        let has_gaps = self.has_gaps();
+        let region = pools.region(has_gaps)?;
+        self.register(pools, region, Access::RemoteWrite, has_gaps)
     }
 
     /// Lets the peer read the message's pages, if that needs no copy and no new region.
     fn register_source(&mut self, pools: &Pools) -> bool {
-        let region = self.is_seamless().then(|| pools.spare_region()).flatten();
+        let region = (!self.has_gaps()).then(|| pools.spare_region()).flatten();
         region.is_some_and(|region| {
-            self.register(pools, region, Access::RemoteRead, true)
+            self.register(pools, region, Access::RemoteRead, false)
                 .is_ok()
         })
     }
@@ -263,10 +261,10 @@ impl Transfer {
         pools: &Pools,
         region: Region,
         access: Access,
-        seamless: bool,
+        has_gaps: bool,
     ) -> Result {
         let msg = self.msg.take().ok_or(Errno::EINVAL)?;
-        let target = || Target::new(region, msg, access, seamless);
+        let target = || Target::new(region, msg, access, has_gaps);
         let target = reclaim::with_reserves(target).map_err(|(region, msg, errno)| {
             pools.keep_region(region);
             self.msg = Some(msg);
@@ -323,9 +321,9 @@ impl Transfer {
     }
 
     /// Puts a target out of the peer's reach, and says whether that worked. May sleep.
-    pub(super) fn fence(&mut self) -> bool {
+    pub(super) fn revoke_key(&mut self) -> bool {
         match &mut self.data {
-            TxData::Target(target) => target.fence(),
+            TxData::Target(target) => target.revoke_key(),
             _ => true,
         }
     }

@@ -33,9 +33,9 @@ impl Cpt {
         unsafe { c::o2ib_cpus_online_in(c::o2ib_shim_cpt_mask(self.0)) }
     }
 
-    /// One of its CPUs; successive values of `turn` go round them.
-    pub(crate) fn cpu(self, turn: u64) -> u32 {
-        let nth = turn.checked_rem(self.cpus().into()).unwrap_or_default() as u32;
+    /// One of its CPUs; successive values of `index` go round them.
+    pub(crate) fn cpu(self, index: u64) -> u32 {
+        let nth = index.checked_rem(self.cpus().into()).unwrap_or_default() as u32;
         // SAFETY: The partition exists, and its mask lives as long as LNet.
         unsafe { c::o2ib_nth_online_cpu_in(c::o2ib_shim_cpt_mask(self.0), nth) }
     }

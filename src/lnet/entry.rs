@@ -11,7 +11,7 @@ use super::{tunables, Exported, Msg, Ni, NiRequest, Outbound, Startup};
 use crate::base::errno::Errno;
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::netdev::Namespace;
-use crate::os::{alloc, check, reclaim, Arc, Foreign, Gate, KBox, Result};
+use crate::os::{alloc, check, reclaim, Arc, Foreign, KBox, Result, UserCount};
 use crate::proto::nid::Nid;
 use crate::proto::wire::{LnetHeader, LnetType};
 use core::ffi::CStr;
@@ -58,7 +58,7 @@ impl<D: Exported> Drop for Registration<D> {
 struct Started<D: Exported> {
     driver: Arc<D>,
     net: Arc<D::Net>,
-    gate: Arc<Gate>,
+    users: Arc<UserCount>,
 }
 
 /// # Safety
@@ -78,21 +78,21 @@ fn start<D: Exported>(
     startup: &Startup<'_>,
     request: NiRequest<'_>,
 ) -> Result<KBox<Started<D>>> {
-    let (room, gate) = (alloc::box_for()?, Gate::new()?);
+    let (room, users) = (alloc::box_for()?, UserCount::new()?);
     let ni = Ni {
         raw: startup.0,
-        _pass: Gate::enter(&gate).ok_or(Errno::EINVAL)?,
+        _user: UserCount::enter(&users).ok_or(Errno::EINVAL)?,
     };
     let net = D::startup(driver, startup, ni, request).inspect_err(|_| {
-        gate.drain();
-        driver.tidy();
+        users.drain();
+        driver.clean_up();
     })?;
     Ok(KBox::write(
         room,
         Started {
             driver: driver.clone(),
             net,
-            gate,
+            users,
         },
     ))
 }
@@ -126,10 +126,10 @@ pub(crate) unsafe fn startup<D: Exported>(
 pub(crate) unsafe fn shutdown<D: Exported>(data: *mut c_void) {
     // SAFETY: It is the box from start-up, and no other call uses it now or later.
     let started = unsafe { KBox::from_raw(data.cast::<Started<D>>()) };
-    let Started { driver, net, gate } = KBox::into_inner(started);
+    let Started { driver, net, users } = KBox::into_inner(started);
     driver.shutdown(net);
-    gate.drain();
-    driver.tidy();
+    users.drain();
+    driver.clean_up();
 }
 
 pub(crate) unsafe fn send<D: Exported>(

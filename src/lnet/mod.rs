@@ -52,7 +52,7 @@ pub(crate) trait Driver: Send + Sync + Sized + 'static {
     fn shutdown(&self, net: Arc<Self::Net>);
 
     /// Runs once the [`Ni`] of a start-up or a shutdown is gone.
-    fn tidy(&self);
+    fn clean_up(&self);
 
     fn send(net: &Arc<Self::Net>, outbound: Outbound);
 

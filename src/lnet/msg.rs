@@ -167,7 +167,7 @@ unsafe impl PageOwner for Msg {
         unsafe { c::o2ib_shim_gpu_unmap(device, list.as_mut_ptr(), list.len() as i32, direction) };
     }
 
-    fn sabotaged(&self) -> bool {
+    fn inject_short_map(&self) -> bool {
         // SAFETY: It has no preconditions.
         unsafe { c::o2ib_shim_inject_short_map() }
     }

@@ -10,7 +10,7 @@ use crate::base::time::Instant;
 use crate::bindings as c;
 use crate::os::alloc::NumaNode;
 use crate::os::netdev::Namespace;
-use crate::os::{check, DmaDevice, Pass, Result};
+use crate::os::{check, DmaDevice, Result, UserRef};
 use crate::proto::nid::Nid;
 use crate::proto::tunables::Tunables;
 use crate::proto::wire::LNET_HEADER_SIZE;
@@ -49,12 +49,12 @@ impl Startup<'_> {
         addr: Ipv4Addr,
         name: &Name,
         node: NumaNode,
-        settled: &Tunables,
+        resolved: &Tunables,
     ) -> Result {
-        let (name, settled) = (name.terminated().as_ptr(), tunables::to_c(settled));
+        let (name, resolved) = (name.terminated().as_ptr(), tunables::to_c(resolved));
         // SAFETY: By the invariant. The name ends in a NUL, and both it and the tunables are copied.
         check(unsafe {
-            c::o2ib_shim_ni_configure(self.0.as_ptr(), addr.into(), name, node.number(), &settled)
+            c::o2ib_shim_ni_configure(self.0.as_ptr(), addr.into(), name, node.number(), &resolved)
         })
     }
 }
@@ -63,10 +63,10 @@ impl Startup<'_> {
 ///
 /// # Invariants
 ///
-/// Neither a failed start-up nor a shutdown returns while `_pass` exists.
+/// Neither a failed start-up nor a shutdown returns while `_user` exists.
 pub(crate) struct Ni {
     pub(super) raw: NonNull<c::o2ib_ni>,
-    pub(super) _pass: Pass,
+    pub(super) _user: UserRef,
 }
 
 // SAFETY: LNet locks its interfaces.

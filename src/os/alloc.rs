@@ -43,9 +43,9 @@ pub(crate) fn arc_for<T>() -> Result<UniqueArc<MaybeUninit<T>>> {
 }
 
 /// A slice of fixed length. Dropping it may sleep.
-pub(crate) struct Slice<T>(KVVec<T>);
+pub(crate) struct BoxedSlice<T>(KVVec<T>);
 
-impl<T> Slice<T> {
+impl<T> BoxedSlice<T> {
     pub(crate) const fn empty() -> Self {
         Self(KVVec::new())
     }
@@ -72,7 +72,7 @@ impl<T> Slice<T> {
     }
 }
 
-impl<T> Deref for Slice<T> {
+impl<T> Deref for BoxedSlice<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
@@ -80,7 +80,7 @@ impl<T> Deref for Slice<T> {
     }
 }
 
-impl<T> DerefMut for Slice<T> {
+impl<T> DerefMut for BoxedSlice<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         &mut self.0
     }

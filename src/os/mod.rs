@@ -36,8 +36,8 @@ pub(crate) use queue::{Node, Queue};
 pub(crate) use text::Text;
 pub(crate) use thread::{cond_resched, need_resched, Running, Thread};
 pub(crate) use timers::Timers;
-pub(crate) use wait::{Gate, Pass, WaitQueue};
-pub(crate) use wake::{Broadcast, RunQueue, Turn, Wakeup};
+pub(crate) use wait::{UserCount, UserRef, WaitQueue};
+pub(crate) use wake::{Broadcast, RunQueue, RunQueueEntry, Wakeup};
 
 pub(crate) type Result<T = ()> = core::result::Result<T, Errno>;
 

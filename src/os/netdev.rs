@@ -114,7 +114,7 @@ pub(crate) trait Watcher: Send + Sync + 'static {
 }
 
 #[repr(C)]
-struct Hook {
+struct NotifierBlock {
     /// First, so that a pointer to it is a pointer to the hook.
     block: c::notifier_block,
     watcher: Arc<dyn Watcher>,
@@ -126,9 +126,9 @@ type Chain = unsafe extern "C" fn(*mut c::notifier_block) -> i32;
 ///
 /// # Invariants
 ///
-/// `hook` is a box that we own, registered on the chain that `unregister` leaves.
+/// `notifier` is a box that we own, registered on the chain that `unregister` leaves.
 pub(crate) struct Notifier {
-    hook: *mut Hook,
+    notifier: *mut NotifierBlock,
     unregister: Chain,
 }
 
@@ -157,10 +157,10 @@ impl Notifier {
     fn new(watcher: Arc<dyn Watcher>, register: Chain, unregister: Chain) -> Result<Self> {
         /// # Safety
         ///
-        /// `block` is that of a registered [`Hook`].
+        /// `block` is that of a registered [`NotifierBlock`].
         unsafe extern "C" fn call(block: *mut c::notifier_block, _: usize, _: *mut c_void) -> i32 {
             // SAFETY: By the contract. The chain writes only `block`.
-            unsafe { &(*block.cast::<Hook>()).watcher }.changed();
+            unsafe { &(*block.cast::<NotifierBlock>()).watcher }.changed();
             c::NOTIFY_DONE as i32
         }
 
@@ -169,22 +169,25 @@ impl Notifier {
             notifier_call: Some(call),
             ..Default::default()
         };
-        let hook = KBox::into_raw(alloc::boxed(Hook { block, watcher })?);
+        let notifier = KBox::into_raw(alloc::boxed(NotifierBlock { block, watcher })?);
         // SAFETY: The hook stays in place until `drop` has unregistered it.
-        if let Err(errno) = check(unsafe { register(hook.cast()) }) {
+        if let Err(errno) = check(unsafe { register(notifier.cast()) }) {
             // SAFETY: It is our box, and was not registered.
-            drop(unsafe { KBox::from_raw(hook) });
+            drop(unsafe { KBox::from_raw(notifier) });
             return Err(errno);
         }
-        Ok(Self { hook, unregister })
+        Ok(Self {
+            notifier,
+            unregister,
+        })
     }
 }
 
 impl Drop for Notifier {
     fn drop(&mut self) {
         // SAFETY: By the invariant.
-        unsafe { (self.unregister)(self.hook.cast()) };
+        unsafe { (self.unregister)(self.notifier.cast()) };
         // SAFETY: It is our box, and no call is running.
-        drop(unsafe { KBox::from_raw(self.hook) });
+        drop(unsafe { KBox::from_raw(self.notifier) });
     }
 }

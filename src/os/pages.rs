@@ -69,13 +69,13 @@ impl<'a> Pages<'a> {
         })
     }
 
-    /// Whether an adapter without gap support can register them as one range.
-    pub(crate) fn is_seamless(&self) -> bool {
+    /// Whether an adapter without gap support cannot register them as one range.
+    pub(crate) fn has_gaps(&self) -> bool {
         let ranges = self.parts().map(|(_, offset, len)| Frag {
             addr: offset.into(),
             len,
         });
-        frags::is_seamless(ranges, PAGE_SIZE as u64)
+        frags::has_gaps(ranges, PAGE_SIZE as u64)
     }
 
     /// An iterator over `len` of our bytes, starting `at` bytes in.
@@ -162,7 +162,7 @@ pub(crate) unsafe trait PageOwner: Send {
     );
 
     /// Whether the owner's fault injection wants this registration to come up short.
-    fn sabotaged(&self) -> bool;
+    fn inject_short_map(&self) -> bool;
 }
 
 /// Something that does DMA.

@@ -8,23 +8,23 @@ use super::{alloc, Fifo, KBox, Result};
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
-struct Link<T> {
-    next: Option<NonNull<Link<T>>>,
+struct ListNode<T> {
+    next: Option<NonNull<ListNode<T>>>,
     value: T,
 }
 
 /// A boxed value that can be queued.
-pub(crate) struct Node<T>(KBox<Link<T>>);
+pub(crate) struct Node<T>(KBox<ListNode<T>>);
 
 // SAFETY: The pointer is followed only by the queue that owns the node.
-unsafe impl<T: Send> Send for Link<T> {}
+unsafe impl<T: Send> Send for ListNode<T> {}
 
 impl<T> Node<T> {
     /// Makes the value only once there is room for it. May sleep.
     pub(crate) fn with(make: impl FnOnce() -> T) -> Result<Self> {
         Ok(Self(KBox::write(
             alloc::box_for()?,
-            Link {
+            ListNode {
                 next: None,
                 value: make(),
             },
@@ -54,8 +54,8 @@ impl<T> DerefMut for Node<T> {
 ///
 /// The queue owns the boxed links from `head` on, and `tail` is the last of them.
 pub(crate) struct Queue<T> {
-    head: Option<NonNull<Link<T>>>,
-    tail: Option<NonNull<Link<T>>>,
+    head: Option<NonNull<ListNode<T>>>,
+    tail: Option<NonNull<ListNode<T>>>,
     len: usize,
 }
 
@@ -118,7 +118,7 @@ impl<T> Fifo for Queue<T> {
     }
 
     fn remove(&mut self, wanted: impl Fn(&T) -> bool) -> Option<Node<T>> {
-        let (mut previous, mut at) = (None::<NonNull<Link<T>>>, self.head?);
+        let (mut previous, mut at) = (None::<NonNull<ListNode<T>>>, self.head?);
         loop {
             // SAFETY: We own the link.
             let link = unsafe { at.as_ref() };

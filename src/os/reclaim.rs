@@ -8,13 +8,13 @@
 use super::{now, Result};
 use crate::base::errno::Errno;
 use crate::base::shortage::Shortage;
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use crate::bindings as c;
 
 /// How often a waiting thread looks for memory.
 const PAUSE_MILLIS: u32 = 4;
 /// After this no further round of direct reclaim begins.
-const RECLAIM_TIME: Span = Span::millis(10);
+const RECLAIM_TIME: Duration = Duration::millis(10);
 
 static SHORTAGE: Shortage = Shortage::new();
 

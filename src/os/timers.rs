@@ -2,7 +2,7 @@
 
 //! A [`TimerWheel`] that threads can share, and that grows outside its lock.
 
-use super::alloc::Slice;
+use super::alloc::BoxedSlice;
 use super::{cond_resched, new_spinlock, now, pin_data, pin_init, Arc, PinInit, Result, SpinLock};
 use crate::base::time::Instant;
 use crate::base::timer_wheel::{Entry, TimerId, TimerWheel};
@@ -10,7 +10,7 @@ use crate::base::timer_wheel::{Entry, TimerId, TimerWheel};
 #[pin_data]
 pub(crate) struct Timers<T> {
     #[pin]
-    wheel: SpinLock<TimerWheel<Slice<Entry<Arc<T>>>>>,
+    wheel: SpinLock<TimerWheel<BoxedSlice<Entry<Arc<T>>>>>,
     /// The last index that [`Timers::nth`] found, and the position after it.
     #[pin]
     cursor: SpinLock<Option<(u32, usize)>>,
@@ -19,7 +19,7 @@ pub(crate) struct Timers<T> {
 impl<T> Timers<T> {
     pub(crate) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
-            wheel <- new_spinlock!(TimerWheel::new(Slice::empty(), now()), "ko2iblnd::timers"),
+            wheel <- new_spinlock!(TimerWheel::new(BoxedSlice::empty(), now()), "ko2iblnd::timers"),
             cursor <- new_spinlock!(None, "ko2iblnd::cursor"),
         })
     }
@@ -33,7 +33,7 @@ impl<T> Timers<T> {
                 Err(_) => wheel.wants().unwrap_or_default(),
             };
             drop(wheel);
-            let entries = Slice::new(wanted)?;
+            let entries = BoxedSlice::new(wanted)?;
             let spare = self.wheel.lock().grow(entries);
             drop(spare);
         }

@@ -2,7 +2,7 @@
 
 //! The tracepoints of the system `ko2iblnd`. Any context.
 
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use crate::bindings as c;
 
 /// The connection that an event is about; number 0 stands for none.
@@ -23,12 +23,12 @@ impl Subject {
         unsafe { c::o2ib_trace_message(&self.0, sent, kind, credits, size as u32) };
     }
 
-    pub(crate) fn credit_stall(&self, event: &str, waited: Span) {
+    pub(crate) fn credit_stall(&self, event: &str, waited: Duration) {
         // SAFETY: The pointers are valid for the call, and the length is the string's.
         unsafe { c::o2ib_trace_credit_stall(&self.0, event.as_ptr(), event.len(), waited.0) };
     }
 
-    pub(crate) fn timeout(&self, event: &str, waited: Span) {
+    pub(crate) fn timeout(&self, event: &str, waited: Duration) {
         // SAFETY: The pointers are valid for the call, and the length is the string's.
         unsafe { c::o2ib_trace_timeout(&self.0, event.as_ptr(), event.len(), waited.0) };
     }

@@ -3,8 +3,8 @@
 //! Sleeping until something happens.
 
 use super::{alloc, pin_data, pin_init, Arc, Opaque, PinInit, Result};
-use crate::base::passes::Passes;
-use crate::base::time::Span;
+use crate::base::closable_count::ClosableCount;
+use crate::base::time::Duration;
 use crate::bindings as c;
 use core::mem::MaybeUninit;
 
@@ -42,10 +42,10 @@ impl WaitQueue {
 
     /// Sleeps once, unless `ready`, which must not sleep. A wake-up after `ready` has begun is
     /// never lost; a spurious one is possible.
-    pub(crate) fn wait(&self, limit: Option<Span>, ready: impl FnOnce() -> bool) {
-        let jiffies = limit.map_or(isize::MAX, |span| {
+    pub(crate) fn wait(&self, limit: Option<Duration>, ready: impl FnOnce() -> bool) {
+        let jiffies = limit.map_or(isize::MAX, |duration| {
             // SAFETY: It has no preconditions.
-            let whole = unsafe { c::nsecs_to_jiffies(span.0) };
+            let whole = unsafe { c::nsecs_to_jiffies(duration.0) };
             isize::try_from(whole)
                 .unwrap_or(isize::MAX)
                 .saturating_add(1)
@@ -67,46 +67,48 @@ impl WaitQueue {
 
 /// Counts the users of something that C will take away, so that its owner can wait for them.
 #[pin_data]
-pub(crate) struct Gate {
-    passes: Passes,
+pub(crate) struct UserCount {
+    count: ClosableCount,
     #[pin]
     empty: WaitQueue,
 }
 
-/// Keeps [`Gate::drain`] from returning. It may be dropped in any context.
-pub(crate) struct Pass(Arc<Gate>);
+/// Keeps [`UserCount::drain`] from returning. It may be dropped in any context.
+pub(crate) struct UserRef(Arc<UserCount>);
 
-impl Gate {
+impl UserCount {
     pub(crate) fn new() -> Result<Arc<Self>> {
-        alloc::shared(pin_init!(Self { passes: Passes::default(), empty <- WaitQueue::new() }))
+        alloc::shared(
+            pin_init!(Self { count: ClosableCount::default(), empty <- WaitQueue::new() }),
+        )
     }
 
     /// Gives a pass unless the gate has closed. Any context.
-    pub(crate) fn enter(this: &Arc<Self>) -> Option<Pass> {
-        this.passes.enter().then(|| Pass(this.clone()))
+    pub(crate) fn enter(this: &Arc<Self>) -> Option<UserRef> {
+        this.count.enter().then(|| UserRef(this.clone()))
     }
 
     pub(crate) fn close(&self) {
-        self.passes.close();
+        self.count.close();
     }
 
     pub(crate) fn is_closed(&self) -> bool {
-        self.passes.is_closed()
+        self.count.is_closed()
     }
 
     /// Closes the gate and sleeps until every pass is gone. For one caller only.
     pub(crate) fn drain(&self) {
         self.close();
-        let empty = || self.passes.is_drained();
+        let empty = || self.count.is_drained();
         while !empty() {
             self.empty.wait(None, empty);
         }
     }
 }
 
-impl Drop for Pass {
+impl Drop for UserRef {
     fn drop(&mut self) {
-        if self.0.passes.leave() {
+        if self.0.count.leave() {
             self.0.empty.wake();
         }
     }

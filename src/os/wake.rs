@@ -5,7 +5,7 @@
 use super::netdev::Watcher;
 use super::{alloc, cond_resched, pin_data, pin_init};
 use super::{Arc, Fifo, IrqLock, Node, PinInit, Queue, Result, Running, WaitQueue};
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use core::mem::replace;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
@@ -32,7 +32,7 @@ impl Wakeup {
     }
 
     /// Sleeps until it is woken, `limit` has passed or the thread should stop.
-    pub(crate) fn wait(&self, running: &Running, limit: Span) {
+    pub(crate) fn wait(&self, running: &Running, limit: Duration) {
         self.sleepers.wait(Some(limit), || {
             self.pending.load(SeqCst) || running.should_stop()
         });
@@ -60,7 +60,7 @@ impl Broadcast {
     }
 
     /// As [`Wakeup::wait`], for a thread that keeps its own count in `seen`. Says whether it was woken.
-    pub(crate) fn wait(&self, running: &Running, limit: Span, seen: &mut u64) -> bool {
+    pub(crate) fn wait(&self, running: &Running, limit: Duration, seen: &mut u64) -> bool {
         self.sleepers.wait(Some(limit), || {
             self.count.load(SeqCst) != *seen || running.should_stop()
         });
@@ -75,7 +75,7 @@ impl Watcher for Broadcast {
     }
 }
 
-enum TurnState<T> {
+enum EntryState<T> {
     Idle(Node<T>),
     /// Queued or being served.
     Busy,
@@ -86,35 +86,35 @@ enum TurnState<T> {
 
 /// Keeps an object's one place in a [`RunQueue`] while it has nothing to do.
 #[pin_data]
-pub(crate) struct Turn<T> {
+pub(crate) struct RunQueueEntry<T> {
     #[pin]
-    state: IrqLock<TurnState<T>>,
+    state: IrqLock<EntryState<T>>,
 }
 
-impl<T> Turn<T> {
+impl<T> RunQueueEntry<T> {
     pub(crate) fn new() -> impl PinInit<Self> {
-        pin_init!(Self { state <- IrqLock::new(TurnState::Retired) })
+        pin_init!(Self { state <- IrqLock::new(EntryState::Retired) })
     }
 
-    /// The item usually refers to the object, and so keeps it until [`Turn::retire`].
+    /// The item usually refers to the object, and so keeps it until [`RunQueueEntry::retire`].
     pub(crate) fn begin(&self, item: Node<T>) {
         drop(
             self.state
-                .with(|state| replace(state, TurnState::Idle(item))),
+                .with(|state| replace(state, EntryState::Idle(item))),
         );
     }
 
     pub(crate) fn retire(&self) {
-        drop(self.state.with(|state| replace(state, TurnState::Retired)));
+        drop(self.state.with(|state| replace(state, EntryState::Retired)));
     }
 
     /// There is news. Gives the item to queue, unless it is out already. Any context.
     pub(crate) fn claim(&self) -> Option<Node<T>> {
         self.state.with(|state| {
-            let (next, item) = match replace(state, TurnState::Retired) {
-                TurnState::Idle(item) => (TurnState::Busy, Some(item)),
-                TurnState::Busy | TurnState::Again => (TurnState::Again, None),
-                TurnState::Retired => (TurnState::Retired, None),
+            let (next, item) = match replace(state, EntryState::Retired) {
+                EntryState::Idle(item) => (EntryState::Busy, Some(item)),
+                EntryState::Busy | EntryState::Again => (EntryState::Again, None),
+                EntryState::Retired => (EntryState::Retired, None),
             };
             *state = next;
             item
@@ -122,17 +122,17 @@ impl<T> Turn<T> {
     }
 
     /// Takes the item back, or gives it to be queued again if there has been news.
-    pub(crate) fn rest(&self, item: Node<T>) -> Option<Node<T>> {
+    pub(crate) fn release(&self, item: Node<T>) -> Option<Node<T>> {
         let (item, again) = self.state.with(|state| match state {
-            TurnState::Busy => {
-                *state = TurnState::Idle(item);
+            EntryState::Busy => {
+                *state = EntryState::Idle(item);
                 (None, false)
             }
-            TurnState::Again => {
-                *state = TurnState::Busy;
+            EntryState::Again => {
+                *state = EntryState::Busy;
                 (Some(item), true)
             }
-            TurnState::Idle(_) | TurnState::Retired => (Some(item), false),
+            EntryState::Idle(_) | EntryState::Retired => (Some(item), false),
         });
         item.filter(|_| again)
     }

@@ -22,7 +22,7 @@ pub struct Policy {
 
 /// How one of the listener's nets stands.
 #[derive(Clone, Copy, Debug)]
-pub struct Standing {
+pub struct NetLimits {
     pub host: Host,
     /// LNet has finished starting it.
     pub active: bool,
@@ -46,7 +46,7 @@ pub struct Refused<N> {
     pub refusal: Refusal,
     pub peer: Option<Nid>,
     pub net: Option<N>,
-    terms: Option<(Version, Host)>,
+    version_and_host: Option<(Version, Host)>,
 }
 
 impl<N> Admitted<N> {
@@ -56,14 +56,14 @@ impl<N> Admitted<N> {
             refusal,
             peer: Some(self.agreement.peer.nid),
             net: Some(self.net),
-            terms: Some((self.agreement.version, self.host)),
+            version_and_host: Some((self.agreement.version, self.host)),
         }
     }
 }
 
 impl<N> Refused<N> {
     pub fn reject(&self) -> Reject {
-        self.refusal.reject(self.terms)
+        self.refusal.reject(self.version_and_host)
     }
 }
 
@@ -73,13 +73,13 @@ impl Policy {
         &self,
         data: &[u8],
         source_port: u16,
-        nets: &mut dyn Iterator<Item = (N, Standing)>,
+        nets: &mut dyn Iterator<Item = (N, NetLimits)>,
     ) -> Result<Admitted<N>, Refused<N>> {
         let unplaced = |peer, refusal| Refused {
             refusal,
             peer,
             net: None,
-            terms: None,
+            version_and_host: None,
         };
         let request =
             Message::decode(data).map_err(|why| unplaced(None, Refusal::Malformed(why)))?;
@@ -87,10 +87,10 @@ impl Policy {
         if self.require_privileged_port && source_port >= FIRST_UNPRIVILEGED_PORT {
             return Err(unplaced(peer, Refusal::UnprivilegedPort(source_port)));
         }
-        let (net, standing) =
+        let (net, limits) =
             find(request.dst.nid, nets).map_err(|refusal| unplaced(peer, refusal))?;
-        let host = standing.host;
-        match self.judge(&request, &standing) {
+        let host = limits.host;
+        match self.judge(&request, &limits) {
             Ok(agreement) => Ok(Admitted {
                 net,
                 host,
@@ -100,7 +100,7 @@ impl Policy {
                 refusal,
                 peer,
                 net: Some(net),
-                terms: Some((request.version, host)),
+                version_and_host: Some((request.version, host)),
             }),
         }
     }
@@ -117,7 +117,7 @@ impl Policy {
         Ok(())
     }
 
-    fn judge(&self, request: &Message<'_>, net: &Standing) -> Result<Agreement, Refusal> {
+    fn judge(&self, request: &Message<'_>, net: &NetLimits) -> Result<Agreement, Refusal> {
         if !net.active {
             return Err(Refusal::Early(request.dst.nid));
         }
@@ -138,15 +138,15 @@ impl Policy {
 /// While no net is active, the one that is `wanted` may be yet to come.
 fn find<N>(
     wanted: Nid,
-    nets: &mut dyn Iterator<Item = (N, Standing)>,
-) -> Result<(N, Standing), Refusal> {
+    nets: &mut dyn Iterator<Item = (N, NetLimits)>,
+) -> Result<(N, NetLimits), Refusal> {
     let mut refusal = None;
-    for (net, standing) in nets {
-        let actual = standing.host.local.nid;
+    for (net, limits) in nets {
+        let actual = limits.host.local.nid;
         if actual == wanted {
-            return Ok((net, standing));
+            return Ok((net, limits));
         }
-        if standing.active {
+        if limits.active {
             refusal.get_or_insert(Refusal::WrongNid { wanted, actual });
         }
     }

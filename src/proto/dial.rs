@@ -3,23 +3,23 @@
 //! When to dial a peer, and with what offer.
 
 use super::handshake::{Offer, Reaction};
-use crate::base::time::{Instant, Span};
+use crate::base::time::{Duration, Instant};
 
-const FIRST_DELAY: Span = Span::millis(125);
+const FIRST_DELAY: Duration = Duration::millis(125);
 /// The longest that a waiting message is kept from a peer that may be back.
-const DEMAND_CAP: Span = Span::secs(1);
+const DEMAND_CAP: Duration = Duration::secs(1);
 /// The longest pause between attempts that nothing is waiting for.
-const BACKGROUND_CAP: Span = Span::secs(30);
+const BACKGROUND_CAP: Duration = Duration::secs(30);
 /// A connection that fails sooner than this counts as a failed attempt.
-const STABLE: Span = Span::secs(2);
+const STABLE: Duration = Duration::secs(2);
 /// The usual limit for each of address and route resolution.
-pub const RESOLVE_TIMEOUT: Span = Span::secs(5);
+pub const RESOLVE_TIMEOUT: Duration = Duration::secs(5);
 /// With NVIDIA's stack, InfiniBand first sends a request again after 18.4 s.
-const MIN_HANDSHAKE: Span = Span::secs(20);
+const MIN_HANDSHAKE: Duration = Duration::secs(20);
 
 /// The limit for each of address and route resolution. `lnets` is LNet's figure for a timeout, if the
 /// driver takes that. It does by default with Lustre 2.15, whose C driver gives resolution as much.
-pub fn resolve_timeout(lnets: Option<Span>) -> Span {
+pub fn resolve_timeout(lnets: Option<Duration>) -> Duration {
     lnets.map_or(RESOLVE_TIMEOUT, |lnets| {
         lnets.min(MIN_HANDSHAKE).max(RESOLVE_TIMEOUT)
     })
@@ -27,17 +27,17 @@ pub fn resolve_timeout(lnets: Option<Span>) -> Span {
 
 /// How long a request may go unanswered. The C driver's limit is a quarter of `timeout`, but it looks
 /// only four times in `timeout`, so its attempts can last twice that.
-pub fn connect_timeout(timeout: Span) -> Span {
-    Span(timeout.0 / 2).max(MIN_HANDSHAKE)
+pub fn connect_timeout(timeout: Duration) -> Duration {
+    Duration(timeout.0 / 2).max(MIN_HANDSHAKE)
 }
 
 /// How long an acceptance may go unconfirmed. It outlasts the dialler's patience.
-pub fn accept_timeout(timeout: Span) -> Span {
+pub fn accept_timeout(timeout: Duration) -> Duration {
     timeout.max(MIN_HANDSHAKE)
 }
 
 /// How long a message may wait for a connection.
-pub fn waiting_timeout(timeout: Span) -> Span {
+pub fn waiting_timeout(timeout: Duration) -> Duration {
     RESOLVE_TIMEOUT
         .plus(RESOLVE_TIMEOUT)
         .plus(connect_timeout(timeout))
@@ -122,15 +122,15 @@ impl Dialler {
             return false;
         }
         self.back_off(now, random);
-        let hopeless = reaction == Reaction::GiveUp;
-        if hopeless {
+        let gave_up = reaction == Reaction::GiveUp;
+        if gave_up {
             self.learned = None;
         }
-        hopeless
+        gave_up
     }
 
     /// The last connection closed, after living for `lived`.
-    pub fn lost(&mut self, lived: Span, in_error: bool, now: Instant, random: u32) {
+    pub fn lost(&mut self, lived: Duration, in_error: bool, now: Instant, random: u32) {
         // The peer may come back restarted, and configured otherwise.
         self.learned = None;
         if lived >= STABLE {
@@ -145,13 +145,13 @@ impl Dialler {
     /// The first failure costs no pause. Jitter spreads each later one over its second half.
     fn back_off(&mut self, now: Instant, random: u32) {
         let delay = match self.failures.checked_sub(1) {
-            None => Span(0),
-            Some(doublings) => Span(FIRST_DELAY.0 << doublings.min(16)),
+            None => Duration(0),
+            Some(doublings) => Duration(FIRST_DELAY.0 << doublings.min(16)),
         };
-        let jittered = |cap: Span| {
+        let jittered = |cap: Duration| {
             let half = delay.min(cap).0 / 2;
             let extra = (half / 1024).saturating_mul((random % 1024).into());
-            now.after(Span(half.saturating_add(extra)))
+            now.after(Duration(half.saturating_add(extra)))
         };
         self.demand_at = jittered(DEMAND_CAP);
         self.background_at = jittered(BACKGROUND_CAP);

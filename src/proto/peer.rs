@@ -18,11 +18,11 @@ use super::reason::Reason;
 use super::wire::Version;
 use crate::base::errno::Errno;
 use crate::base::fifo::Fifo;
-use crate::base::time::{Instant, Span};
+use crate::base::time::{Duration, Instant};
 use core::ops::DerefMut;
 
 /// How long an idle record is kept, for its back-off and its counts.
-const LINGER: Span = Span::secs(60);
+const LINGER: Duration = Duration::secs(60);
 
 /// A handle on a connection.
 pub trait Member: Clone {
@@ -33,7 +33,7 @@ pub trait Member: Clone {
 /// The settings of the moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
-    pub timeout: Span,
+    pub timeout: Duration,
     pub conns_per_peer: u16,
     /// The queue depth to offer.
     pub depth: u16,
@@ -66,7 +66,7 @@ pub enum Route<C, T> {
 
 /// What comes of establishing a connection.
 #[derive(Debug)]
-pub enum Promotion<C, Q> {
+pub enum EstablishResult<C, Q> {
     /// Close this other connection, and ask again.
     CloseFirst(C, Reason),
     /// It has been closed meanwhile.
@@ -86,7 +86,7 @@ pub enum Action<Q: Fifo> {
     Expire {
         tx: Q::Node,
         failure: Failure,
-        waited: Span,
+        waited: Duration,
         last: Option<Reason>,
     },
     /// Start an attempt, which leads to [`Peer::handle_attempt`] or [`Peer::handle_dial_failure`].
@@ -101,7 +101,7 @@ pub struct Summary {
     pub connections: usize,
     pub attempts: usize,
     pub waiting: usize,
-    pub oldest: Span,
+    pub oldest: Duration,
     pub persistent: bool,
     pub failures: u32,
     pub reconnects: u64,
@@ -110,7 +110,7 @@ pub struct Summary {
     pub errors: u64,
     /// Why the latest connection to end in trouble did, and how long ago. The attempts that follow
     /// do not hide it.
-    pub last_loss: Option<(Reason, Span)>,
+    pub last_loss: Option<(Reason, Duration)>,
 }
 
 /// What [`Summary::state`] gives.
@@ -143,13 +143,13 @@ pub struct Peer<C, Q> {
     /// Established connections. The next to be used is first.
     open: C,
     /// The life and protocol version of the peer that all of those are with.
-    life: Option<(Incarnation, Version)>,
+    incarnation: Option<(Incarnation, Version)>,
     /// Attempts in either direction.
     pending: C,
     waiting: Q,
     /// Messages to fail, and how.
     to_fail: Q,
-    verdict: Option<Failure>,
+    failure: Option<Failure>,
     /// When the attempt began, if the verdict rests on its silence.
     silent_since: Option<Instant>,
     report_down: bool,
@@ -236,7 +236,7 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
 
     /// An [`Action::Dial`] did not get as far as an attempt.
     pub fn handle_dial_failure(&mut self, reason: Reason, now: Instant, random: u32) {
-        self.ended(reason, Some(Reaction::GiveUp), Span(0), now, random);
+        self.ended(reason, Some(Reaction::GiveUp), Duration(0), now, random);
     }
 
     /// Starts using the attempt with this `number`, after [`Conn::prepare`].
@@ -245,20 +245,25 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         number: u64,
         conn: &mut Conn<S, Q>,
         now: Instant,
-    ) -> Promotion<C::Value, Q>
+    ) -> EstablishResult<C::Value, Q>
     where
         S: DerefMut<Target = [Slot<Q::Node>]>,
     {
         let Some(agreement) = conn.prepared() else {
-            return Promotion::TooLate;
+            return EstablishResult::TooLate;
         };
         // First, so that no answer to the peer's new life goes to its old one.
-        let life = Some((agreement.peer.stamp, agreement.version));
-        if let Some(old) = self.open.iter().next().filter(|_| self.life != life) {
-            return Promotion::CloseFirst(old.clone(), Reason::PeerRestarted);
+        let incarnation = Some((agreement.peer.stamp, agreement.version));
+        if let Some(old) = self
+            .open
+            .iter()
+            .next()
+            .filter(|_| self.incarnation != incarnation)
+        {
+            return EstablishResult::CloseFirst(old.clone(), Reason::PeerRestarted);
         }
         let Some(member) = self.pending.remove(|other| other.number() == number) else {
-            return Promotion::Broken(Invariant::Membership);
+            return EstablishResult::Broken(Invariant::Membership);
         };
         conn.establish(now);
         if conn.side() == Side::Dialled {
@@ -266,8 +271,8 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         }
         self.connects = self.connects.saturating_add(self.open.is_empty().into());
         self.open.push(member);
-        (self.life, self.report_down) = (life, false);
-        Promotion::Dispatch(core::mem::take(&mut self.waiting))
+        (self.incarnation, self.report_down) = (incarnation, false);
+        EstablishResult::Dispatch(core::mem::take(&mut self.waiting))
     }
 
     /// Stops all use of the connection or attempt with this `number`, unless it is closing
@@ -422,12 +427,12 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
     }
 
     fn fail_waiting(&mut self, failure: Failure) {
-        (self.verdict, self.silent_since) = (Some(failure), None);
+        (self.failure, self.silent_since) = (Some(failure), None);
         self.waiting.drain().for_each(|tx| self.to_fail.push(tx));
     }
 
     fn take_failed(&mut self) -> Option<(Q, Failure)> {
-        let failure = self.verdict.take().filter(|_| !self.to_fail.is_empty())?;
+        let failure = self.failure.take().filter(|_| !self.to_fail.is_empty())?;
         Some((core::mem::take(&mut self.to_fail), failure))
     }
 
@@ -437,18 +442,18 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         &mut self,
         reason: Reason,
         reaction: Option<Reaction>,
-        took: Span,
+        took: Duration,
         now: Instant,
         random: u32,
     ) {
-        let hopeless = reaction.is_some_and(|reaction| self.dialler.failed(reaction, now, random));
-        if hopeless && self.is_unconnected() {
+        let gave_up = reaction.is_some_and(|reaction| self.dialler.failed(reaction, now, random));
+        if gave_up && self.is_unconnected() {
             self.fail_waiting(reason.failure());
             self.silent_since = reason
                 .is_silence()
                 .then(|| Instant(now.0.saturating_sub(took.0)));
         }
-        let retrying = reaction.is_some() && !hopeless;
+        let retrying = reaction.is_some() && !gave_up;
         self.report_down |= reason.is_error() && self.is_unconnected() && !retrying;
         if !(retrying && matches!(reaction, Some(Reaction::Lower(_)))) {
             self.last_reason = Some(reason);

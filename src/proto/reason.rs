@@ -10,7 +10,7 @@ use super::phase::Phase;
 use super::wire::{Malformed, Reject, Why};
 use crate::base::errno::Errno;
 use crate::base::queues::Fault;
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use core::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,12 +45,12 @@ pub enum Reason {
     TimedOut {
         role: Option<Role>,
         wait: Wait,
-        waited: Span,
+        waited: Duration,
     },
     /// With work outstanding, the peer has answered no echo. If its adapter has `acknowledged` them,
     /// the node is frozen rather than gone.
     Silent {
-        waited: Span,
+        waited: Duration,
         acknowledged: bool,
     },
     /// The queue pair failed, and its packets are larger than our port or the peer's can carry.
@@ -239,7 +239,7 @@ impl Reason {
     pub fn is_repeat_of(self, other: Self) -> bool {
         let timeless = |mut reason: Self| {
             if let Self::TimedOut { waited, .. } | Self::Silent { waited, .. } = &mut reason {
-                *waited = Span(0);
+                *waited = Duration(0);
             }
             reason
         };

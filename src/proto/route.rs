@@ -3,8 +3,8 @@
 //! Whether a message from LNet travels inside a SEND or by RDMA, and what its portal says of it.
 
 use super::channel::Request;
+use super::negotiated::Negotiated;
 use super::outcome::Failure;
-use super::terms::Terms;
 use super::wire::{Features, LnetHeader, LnetType, LNET_HEADER_SIZE, MAX_PAYLOAD, PAYLOAD_AT};
 
 /// LNet's own portal, where a ping is answered with less than was asked for.
@@ -76,7 +76,7 @@ impl Send<'_> {
     /// a timeout. But LNet cannot resend a GET that has a reply, so a small one keeps that chance.
     pub fn fails_with_reply(&self, failure: Failure) -> bool {
         let is_lost = !failure.is_resendable() && self.header.get_portal() != PING_PORTAL;
-        let is_small = self.fits(Terms::PLAIN.max_inbound);
+        let is_small = self.fits(Negotiated::PLAIN.max_inbound);
         self.header.kind() == Some(LnetType::Get) && !self.routed && (is_lost || !is_small)
     }
 
@@ -85,22 +85,22 @@ impl Send<'_> {
     /// The C driver loses a reply that is shorter than a GET_REQ's sink. So a peer that has not
     /// announced [`Features::SHORT_GET`] gets an immediate GET, and answers with a PUT_REQ, unless
     /// `direct_get` says that replies will fill their sinks.
-    pub fn route(&self, terms: &Terms, direct_get: DirectGet) -> Option<Request> {
+    pub fn route(&self, negotiated: &Negotiated, direct_get: DirectGet) -> Option<Request> {
         let describable = self.len <= MAX_PAYLOAD;
         match self.header.kind()? {
             LnetType::Ack => Some(Request::Immediate),
-            LnetType::Put | LnetType::Reply if self.fits(terms.max_outbound) => {
+            LnetType::Put | LnetType::Reply if self.fits(negotiated.max_outbound) => {
                 Some(Request::Immediate)
             }
-            LnetType::Put | LnetType::Reply if terms.has(Features::PULL) && !self.gpu => {
+            LnetType::Put | LnetType::Reply if negotiated.has(Features::PULL) && !self.gpu => {
                 describable.then_some(Request::Pull)
             }
             LnetType::Put | LnetType::Reply => describable.then_some(Request::Put),
             LnetType::Get => {
-                let trusted =
-                    terms.has(Features::SHORT_GET) || direct_get.covers(self.header.get_portal());
+                let trusted = negotiated.has(Features::SHORT_GET)
+                    || direct_get.covers(self.header.get_portal());
                 // Even if the reply could be eager: only a GET_REQ hears that nothing matched.
-                let large = describable && !self.fits(Terms::PLAIN.max_inbound);
+                let large = describable && !self.fits(Negotiated::PLAIN.max_inbound);
                 let direct = trusted && large && !self.routed;
                 Some(if direct {
                     Request::Get

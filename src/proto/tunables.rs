@@ -120,7 +120,7 @@ impl Tunables {
     /// Settles the common tunables, and resets the rest to `module`'s unclamped values so that
     /// they can still be derived from a `peer_credits` that is given later.
     pub fn with_defaults(mut self, module: &Self) -> Self {
-        self.settle_common(module);
+        self.resolve_common(module);
         let Self {
             peer_timeout,
             peer_credits,
@@ -137,7 +137,7 @@ impl Tunables {
         }
     }
 
-    fn settle_common(&mut self, module: &Self) {
+    fn resolve_common(&mut self, module: &Self) {
         inherit(&mut self.peer_timeout, UNSET, module.peer_timeout);
         inherit(&mut self.credits, UNSET, module.credits);
         inherit(&mut self.peer_credits, UNSET, module.peer_credits);
@@ -150,8 +150,8 @@ impl Tunables {
     }
 
     /// Fills unset values from `module`, and clamps. The result is what will be in force.
-    pub fn settle(mut self, module: &Self) -> Result<Self, BadValue> {
-        self.settle_common(module);
+    pub fn resolve(mut self, module: &Self) -> Result<Self, BadValue> {
+        self.resolve_common(module);
         if self.credits < 1 {
             return invalid("credits", self.credits.into(), "1 or more");
         }

@@ -40,8 +40,8 @@ pub(crate) struct FromDevice<N> {
     /// The key that its message invalidated.
     invalidated: Option<u32>,
     /// The CPU has had it since the device last did, so it must be synced before it is posted.
-    reclaimed: bool,
-    /// The next message in [`Arrivals`].
+    synced_for_cpu: bool,
+    /// The next message in [`RecvStack`].
     below: Option<Buffer<Self>>,
 }
 
@@ -191,7 +191,7 @@ impl<P> Buffer<P> {
 
     /// Hands `len` bytes at `offset` to the device, and describes them. Gives `None` if they do
     /// not exist or are not mapped in `pd`.
-    pub(super) fn lend(&self, pd: &Pd, offset: usize, len: usize) -> Option<c::ib_sge> {
+    pub(super) fn sync_for_device(&self, pd: &Pd, offset: usize, len: usize) -> Option<c::ib_sge> {
         let (addr, direction) = self.range(pd, offset, len)?;
         // SAFETY: `range` has checked that they are mapped for this open adapter.
         unsafe { c::o2ib_ib_dma_sync_single_for_device(pd.open.raw(), addr, len, direction) };
@@ -203,7 +203,7 @@ impl<P> Buffer<P> {
     }
 
     /// Takes back bytes that the device has finished with.
-    pub(super) fn reclaim(&self, pd: &Pd, offset: usize, len: usize) {
+    pub(super) fn sync_for_cpu(&self, pd: &Pd, offset: usize, len: usize) {
         if let Some((addr, direction)) = self.range(pd, offset, len) {
             // SAFETY: `range` has checked that they are mapped for this open adapter.
             unsafe { c::o2ib_ib_dma_sync_single_for_cpu(pd.open.raw(), addr, len, direction) };
@@ -243,7 +243,7 @@ impl Buffer<ToDevice> {
         let (mut entries, mut count) = (list.iter_mut(), 1usize);
         *entries.next()? = head;
         for buffer in once(&*self).chain(self.used()) {
-            *entries.next()? = buffer.lend(pd, 0, buffer.bytes().len())?;
+            *entries.next()? = buffer.sync_for_device(pd, 0, buffer.bytes().len())?;
             count = count.saturating_add(1);
         }
         list.get_mut(..count)
@@ -252,7 +252,8 @@ impl Buffer<ToDevice> {
     /// Hands the contents to the device, and gives their ranges under the domain's local key.
     pub(super) fn runs<'a>(&'a self, pd: &'a Pd) -> impl Iterator<Item = Option<Frag>> + 'a {
         once(self).chain(self.used()).map(|buffer| {
-            let c::ib_sge { addr, length, .. } = buffer.lend(pd, 0, buffer.bytes().len())?;
+            let c::ib_sge { addr, length, .. } =
+                buffer.sync_for_device(pd, 0, buffer.bytes().len())?;
             Some(Frag { addr, len: length })
         })
     }
@@ -261,7 +262,7 @@ impl Buffer<ToDevice> {
     pub(super) fn sent(&self, pd: &Pd) {
         once(self)
             .chain(self.used())
-            .for_each(|buffer| buffer.reclaim(pd, 0, buffer.bytes().len()));
+            .for_each(|buffer| buffer.sync_for_cpu(pd, 0, buffer.bytes().len()));
     }
 
     /// Bytes that are not lent. The device may be reading the others.
@@ -283,8 +284,8 @@ impl<N> Buffer<FromDevice<N>> {
         let (mut next, mut count) = (Some(self), 0usize);
         while let Some(buffer) = next {
             // One that the last message did not reach is the device's still.
-            *list.get_mut(count)? = if core::mem::take(&mut buffer.purpose_mut().reclaimed) {
-                buffer.lend(pd, 0, BUFFER_SIZE)?
+            *list.get_mut(count)? = if core::mem::take(&mut buffer.purpose_mut().synced_for_cpu) {
+                buffer.sync_for_device(pd, 0, BUFFER_SIZE)?
             } else {
                 c::ib_sge {
                     addr: buffer.range(pd, 0, BUFFER_SIZE)?.0,
@@ -301,8 +302,8 @@ impl<N> Buffer<FromDevice<N>> {
     /// Takes back the buffers that a message of `len` bytes has filled.
     pub(super) fn received(&mut self, pd: &Pd, len: usize) {
         let _ = self.spread(len, |buffer, _| {
-            buffer.reclaim(pd, 0, BUFFER_SIZE);
-            buffer.purpose_mut().reclaimed = true;
+            buffer.sync_for_cpu(pd, 0, BUFFER_SIZE);
+            buffer.purpose_mut().synced_for_cpu = true;
             Ok(())
         });
     }
@@ -354,9 +355,9 @@ impl<N> Spares<N> {
 }
 
 /// A stack of received messages, each with the key that it invalidated. It needs no memory.
-pub(super) struct Arrivals<N>(Option<Buffer<FromDevice<N>>>);
+pub(super) struct RecvStack<N>(Option<Buffer<FromDevice<N>>>);
 
-impl<N> Arrivals<N> {
+impl<N> RecvStack<N> {
     pub(super) const EMPTY: Self = Self(None);
 
     pub(super) fn is_empty(&self) -> bool {
@@ -386,7 +387,7 @@ impl<N> Arrivals<N> {
     }
 }
 
-impl<N> Drop for Arrivals<N> {
+impl<N> Drop for RecvStack<N> {
     /// One at a time, or the kernel's stack would overflow.
     fn drop(&mut self) {
         while self.pop().is_some() {}

@@ -5,7 +5,7 @@
 use super::{DeviceRef, Plain, CM_IDS};
 use crate::base::cm::{CmEvent, Event, Rejection};
 use crate::base::errno::Errno;
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::netdev::Namespace;
 use crate::os::{alloc, check, check_ptr, fault, reclaim, Arc, Counted, Result};
@@ -61,8 +61,8 @@ pub(super) fn socket_address(address: SocketAddrV4) -> c::sockaddr_in {
     raw
 }
 
-fn millis(span: Span) -> usize {
-    (span.0 / 1_000_000) as usize
+fn millis(duration: Duration) -> usize {
+    (duration.0 / 1_000_000) as usize
 }
 
 /// # Safety
@@ -213,7 +213,7 @@ impl Locked<'_> {
         &self,
         from: SocketAddrV4,
         to: SocketAddrV4,
-        limit: Span,
+        limit: Duration,
     ) -> Result {
         let (mut from, to) = (socket_address(from), socket_address(to));
         fault::point()?;
@@ -228,7 +228,7 @@ impl Locked<'_> {
         })
     }
 
-    pub(crate) fn resolve_route(&self, limit: Span) -> Result {
+    pub(crate) fn resolve_route(&self, limit: Duration) -> Result {
         fault::point()?;
         // SAFETY: By the invariant. The core checks the state.
         check(unsafe { c::rdma_resolve_route(self.0, millis(limit)) })

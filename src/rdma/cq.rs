@@ -6,14 +6,14 @@
 //! It cannot overflow: it has room for every buffer of its shared receive queue, and a queue pair
 //! reserves room for all of its own requests before it is made.
 
-use super::mailbox::{self, Mailbox};
-use super::quarantine::Object;
+use super::completions::{self, QpCompletions};
+use super::deferred::Object;
 use super::recv::RECEIVE;
 use super::{Owner, Pd, Plain, Srq};
 use crate::base::errno::Errno;
 use crate::base::queues::Fault;
 use crate::bindings::{self as c, ffi::c_void};
-use crate::os::alloc::{self, Slice};
+use crate::os::alloc::{self, BoxedSlice};
 use crate::os::{check_ptr, fault, new_spinlock, pin_data, pin_init, Arc, Result, SpinLock};
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
@@ -29,7 +29,7 @@ pub(crate) trait Notify: Send + Sync + 'static {
 }
 
 /// What the callbacks are given.
-struct Hook {
+struct CqContext {
     notify: Arc<dyn Notify>,
     /// One more than the `enum ib_event_type` that broke the queue, or 0.
     event: AtomicU32,
@@ -37,30 +37,30 @@ struct Hook {
 
 /// # Safety
 ///
-/// `context` points to a live [`Hook`].
+/// `context` points to a live [`CqContext`].
 unsafe extern "C" fn completion(_: *mut c::ib_cq, context: *mut c_void) {
     // SAFETY: By the contract.
-    unsafe { &*context.cast::<Hook>() }.notify.completion();
+    unsafe { &*context.cast::<CqContext>() }.notify.completion();
 }
 
 /// # Safety
 ///
-/// `event` is valid, and `context` points to a live [`Hook`].
+/// `event` is valid, and `context` points to a live [`CqContext`].
 unsafe extern "C" fn event(event: *mut c::ib_event, context: *mut c_void) {
     // SAFETY: By the contract.
-    let (hook, event) = unsafe { (&*context.cast::<Hook>(), (*event).event) };
+    let (cq_context, event) = unsafe { (&*context.cast::<CqContext>(), (*event).event) };
     if event == c::IB_EVENT_CQ_ERR {
-        hook.event.store(event.saturating_add(1), SeqCst);
-        hook.notify.completion();
+        cq_context.event.store(event.saturating_add(1), SeqCst);
+        cq_context.notify.completion();
     }
 }
 
 /// # Invariants
 ///
-/// We own `raw`, which is on the adapter of `pd`, and whose context is `hook`.
+/// We own `raw`, which is on the adapter of `pd`, and whose context is `cq_context`.
 struct RawCq {
     raw: NonNull<c::ib_cq>,
-    hook: Arc<Hook>,
+    cq_context: Arc<CqContext>,
     pd: Arc<Pd>,
 }
 
@@ -73,7 +73,7 @@ impl Drop for RawCq {
     fn drop(&mut self) {
         let object = Object::Cq {
             raw: self.raw,
-            _context: self.hook.clone(),
+            _context: self.cq_context.clone(),
         };
         // SAFETY: We own the queue. Its destruction waits for the callbacks.
         unsafe { self.pd.destroy(object) };
@@ -87,7 +87,7 @@ impl Drop for RawCq {
 ///
 /// We own each of `pairs`, which is in `pd`.
 struct Undrained {
-    pairs: Slice<Option<Object>>,
+    pairs: BoxedSlice<Option<Object>>,
     pd: Arc<Pd>,
 }
 
@@ -101,14 +101,14 @@ impl Drop for Undrained {
 }
 
 /// A queue pair's address, which is only ever compared, and its mailbox.
-type Member<H> = (usize, Arc<Mailbox<H>>);
+type Member<H> = (usize, Arc<QpCompletions<H>>);
 
 struct State<H: Owner> {
-    batch: Slice<c::ib_wc>,
+    batch: BoxedSlice<c::ib_wc>,
     /// By address, with the vacant places last.
-    members: Slice<Option<Member<H>>>,
+    members: BoxedSlice<Option<Member<H>>>,
     /// What has yet to be reserved: places in `members`, and entries.
-    seats: usize,
+    free_members: usize,
     room: u32,
     fault: Option<Fault>,
     undrained: Undrained,
@@ -153,17 +153,17 @@ impl<H: Owner> Cq<H> {
         let room = entries.checked_sub(shared).filter(|_| one_domain);
         let keeps_pairs = pd.device().attrs.driver.leaves_stale_completions();
         let state = State {
-            batch: Slice::try_new(BATCH, || Ok(c::ib_wc::zero()))?,
-            members: Slice::new(MAX_MEMBERS)?,
-            seats: MAX_MEMBERS,
+            batch: BoxedSlice::try_new(BATCH, || Ok(c::ib_wc::zero()))?,
+            members: BoxedSlice::new(MAX_MEMBERS)?,
+            free_members: MAX_MEMBERS,
             room: room.ok_or(Errno::EINVAL)?,
             fault: None,
             undrained: Undrained {
-                pairs: Slice::new(if keeps_pairs { MAX_MEMBERS } else { 0 })?,
+                pairs: BoxedSlice::new(if keeps_pairs { MAX_MEMBERS } else { 0 })?,
                 pd: pd.clone(),
             },
         };
-        let hook = alloc::arc(Hook {
+        let cq_context = alloc::arc(CqContext {
             notify,
             event: AtomicU32::new(0),
         })?;
@@ -172,7 +172,7 @@ impl<H: Owner> Cq<H> {
         attr.comp_vector = cpu
             .checked_rem(pd.device().attrs.vectors)
             .unwrap_or_default();
-        let context = ptr::from_ref::<Hook>(&hook).cast_mut().cast();
+        let context = ptr::from_ref::<CqContext>(&cq_context).cast_mut().cast();
         fault::point()?;
         // SAFETY: The adapter is open, and the hook outlives the queue.
         let raw = check_ptr(unsafe {
@@ -180,7 +180,11 @@ impl<H: Owner> Cq<H> {
         })?;
         pd.device().resources.completion_queues.add(1);
         let pd = pd.clone();
-        let raw = RawCq { raw, hook, pd };
+        let raw = RawCq {
+            raw,
+            cq_context,
+            pd,
+        };
         alloc::shared(pin_init!(Self {
             state <- new_spinlock!(state, "ko2iblnd::cq"),
             raw,
@@ -206,14 +210,14 @@ impl<H: Owner> Cq<H> {
     }
 
     /// Sets room aside for a queue pair with so many requests of its own, if there is that much.
-    pub(crate) fn reserve(this: &Arc<Self>, entries: u32) -> Option<Seat<H>> {
+    pub(crate) fn reserve(this: &Arc<Self>, entries: u32) -> Option<CqReservation<H>> {
         let mut state = this.state.lock();
-        let seats = state
-            .seats
+        let free_members = state
+            .free_members
             .checked_sub(1)
             .filter(|_| state.fault.is_none())?;
-        (state.seats, state.room) = (seats, state.room.checked_sub(entries)?);
-        Some(Seat {
+        (state.free_members, state.room) = (free_members, state.room.checked_sub(entries)?);
+        Some(CqReservation {
             cq: this.clone(),
             entries,
             kept: false,
@@ -225,7 +229,7 @@ impl<H: Owner> Cq<H> {
     pub(crate) fn dispatch(&self, mut notify: impl FnMut(&Arc<H>, bool)) -> usize {
         let mut guard = self.state.lock();
         let state = &mut *guard;
-        if let Some(event) = self.raw.hook.event.load(SeqCst).checked_sub(1) {
+        if let Some(event) = self.raw.cq_context.event.load(SeqCst).checked_sub(1) {
             Self::fail(state, Fault::Event(event));
         }
         // SAFETY: We own the queue, and the batch has that many entries.
@@ -240,27 +244,27 @@ impl<H: Owner> Cq<H> {
         for run in batch.chunk_by(|one, next| one.qp == next.qp) {
             let key = run.first().map_or(0, |wc| wc.qp as usize);
             let found = search(&state.members, key).ok();
-            let Some((_, mailbox)) = found.and_then(|index| state.members.get(index)?.as_ref())
+            let Some((_, completions)) = found.and_then(|index| state.members.get(index)?.as_ref())
             else {
                 run.iter().for_each(|wc| self.discard(wc));
                 continue;
             };
             let mut urgent = false;
             for wc in run {
-                urgent |= mailbox.deliver(wc, pd, srq);
+                urgent |= completions.record(wc, pd, srq);
                 // Test builds can repeat a completion, as a faulty adapter might.
                 if fault::point().is_err() {
-                    mailbox.deliver(wc, pd, srq);
+                    completions.record(wc, pd, srq);
                 }
             }
-            notify(&mailbox.owner, urgent);
+            notify(&completions.owner, urgent);
         }
         count
     }
 
     /// For a completion whose queue pair has gone.
     fn discard(&self, wc: &c::ib_wc) {
-        let id = mailbox::id_of(wc);
+        let id = completions::id_of(wc);
         if let Some(srq) = self.srq.as_ref().filter(|_| id & RECEIVE != 0) {
             srq.take(id, 0)
                 .into_iter()
@@ -286,8 +290,8 @@ impl<H: Owner> Cq<H> {
     pub(crate) fn for_each_owner(&self, mut visit: impl FnMut(&H)) {
         let after = |key: usize| {
             let state = self.state.lock();
-            let (key, mailbox) = state.members.iter().flatten().find(|it| it.0 > key)?;
-            Some((*key, mailbox.owner.clone()))
+            let (key, completions) = state.members.iter().flatten().find(|it| it.0 > key)?;
+            Some((*key, completions.owner.clone()))
         };
         core::iter::successors(after(0), |(key, _)| after(*key)).for_each(|it| visit(&it.1));
     }
@@ -307,29 +311,29 @@ impl<H: Owner> Cq<H> {
     #[cold]
     fn fail(state: &mut State<H>, fault: Fault) {
         if state.fault.replace(fault).is_none() {
-            for (_, mailbox) in state.members.iter().flatten() {
-                fault.note(&mut mailbox.mail.lock().fault);
-                mailbox.owner.completion();
+            for (_, completions) in state.members.iter().flatten() {
+                fault.note(&mut completions.pending.lock().fault);
+                completions.owner.completion();
             }
         }
     }
 }
 
 /// A queue pair's room in a completion queue. Dropping it may sleep.
-pub(crate) struct Seat<H: Owner> {
+pub(crate) struct CqReservation<H: Owner> {
     pub(super) cq: Arc<Cq<H>>,
     pub(super) entries: u32,
     /// The queue pair could not be destroyed, so the room is never given back.
     pub(super) kept: bool,
 }
 
-impl<H: Owner> Seat<H> {
-    /// Has the completions of a new queue pair, which has posted nothing, go to `mailbox`. Once.
-    pub(super) fn occupy(&self, qp: *mut c::ib_qp, mailbox: &Arc<Mailbox<H>>) {
+impl<H: Owner> CqReservation<H> {
+    /// Has the completions of a new queue pair, which has posted nothing, go to `completions`. Once.
+    pub(super) fn attach_qp(&self, qp: *mut c::ib_qp, completions: &Arc<QpCompletions<H>>) {
         // Software adapters leave a destroyed queue pair's completions, and this may have its address.
         self.cq.flush();
         let (mut state, key) = (self.cq.state.lock(), qp as usize);
-        mailbox.mail.lock().fault = state.fault;
+        completions.pending.lock().fault = state.fault;
         let index = search(&state.members, key).unwrap_or_else(|index| {
             // Every seat has a place, so the last is vacant.
             let later = state.members.get_mut(index..).unwrap_or_default();
@@ -337,7 +341,7 @@ impl<H: Owner> Seat<H> {
             index
         });
         let place = state.members.get_mut(index);
-        let gone = place.and_then(|place| place.replace((key, mailbox.clone())));
+        let gone = place.and_then(|place| place.replace((key, completions.clone())));
         drop(state);
         drop(gone);
     }
@@ -357,14 +361,14 @@ impl<H: Owner> Seat<H> {
         }
     }
 
-    /// Sends `mailbox` what is left for it, and then no more.
-    pub(super) fn vacate(&self, mailbox: &Arc<Mailbox<H>>) {
+    /// Sends `completions` what is left for it, and then no more.
+    pub(super) fn detach_qp(&self, completions: &Arc<QpCompletions<H>>) {
         self.cq.flush();
         let mut state = self.cq.state.lock();
         let is_it = |member: &Option<Member<H>>| {
             member
                 .as_ref()
-                .is_some_and(|(_, other)| Arc::ptr_eq(other, mailbox))
+                .is_some_and(|(_, other)| Arc::ptr_eq(other, completions))
         };
         let index = state.members.iter().position(is_it);
         if let Some(later) = index.and_then(|index| state.members.get_mut(index..)) {
@@ -375,11 +379,11 @@ impl<H: Owner> Seat<H> {
     }
 }
 
-impl<H: Owner> Drop for Seat<H> {
+impl<H: Owner> Drop for CqReservation<H> {
     fn drop(&mut self) {
         if !self.kept {
             let mut state = self.cq.state.lock();
-            state.seats = state.seats.saturating_add(1);
+            state.free_members = state.free_members.saturating_add(1);
             state.room = state.room.saturating_add(self.entries);
         }
     }

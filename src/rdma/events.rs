@@ -3,7 +3,7 @@
 //! A queue pair's owner, and the events that the adapter raises for it.
 
 use super::Handler;
-use crate::base::passes::Passes;
+use crate::base::closable_count::ClosableCount;
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::{alloc, pin_data, pin_init, Arc, PageOwner, Result, WaitQueue};
 use core::ptr::NonNull;
@@ -33,11 +33,11 @@ pub(crate) trait Owner: Handler {
 ///
 /// `owner` is valid while a pass from `calls` is held.
 #[pin_data]
-pub(super) struct Hook<H: Owner> {
+pub(super) struct QpContext<H: Owner> {
     owner: NonNull<H>,
-    calls: Passes,
+    calls: ClosableCount,
     /// The queue pair has failed, and will take no more from its shared receive queue.
-    quiet: AtomicBool,
+    last_wqe: AtomicBool,
     /// The adapter has told the queue pair, and not its shared receive queue, that this has failed.
     pub(super) srq_failed: AtomicBool,
     /// Woken when it goes quiet, and when the last call has ended.
@@ -46,28 +46,28 @@ pub(super) struct Hook<H: Owner> {
 }
 
 // SAFETY: The pointer stands for a shared reference to a `Sync` type.
-unsafe impl<H: Owner> Send for Hook<H> {}
+unsafe impl<H: Owner> Send for QpContext<H> {}
 // SAFETY: Likewise.
-unsafe impl<H: Owner> Sync for Hook<H> {}
+unsafe impl<H: Owner> Sync for QpContext<H> {}
 
-impl<H: Owner> Hook<H> {
+impl<H: Owner> QpContext<H> {
     /// May sleep.
     ///
     /// # Safety
     ///
-    /// If [`event`] is ever given the result, `owner` lives until [`Hook::close`] has returned.
+    /// If [`event`] is ever given the result, `owner` lives until [`QpContext::close`] has returned.
     pub(super) unsafe fn new(owner: &H) -> Result<Arc<Self>> {
         alloc::shared(pin_init!(Self {
             owner: NonNull::from(owner),
-            calls: Passes::default(),
-            quiet: AtomicBool::new(false),
+            calls: ClosableCount::default(),
+            last_wqe: AtomicBool::new(false),
             srq_failed: AtomicBool::new(false),
             changed <- WaitQueue::new(),
         }))
     }
 
-    pub(super) fn is_quiet(&self) -> bool {
-        self.quiet.load(Ordering::SeqCst)
+    pub(super) fn has_last_wqe(&self) -> bool {
+        self.last_wqe.load(Ordering::SeqCst)
     }
 
     fn call(&self, work: impl FnOnce(&H)) {
@@ -92,16 +92,16 @@ impl<H: Owner> Hook<H> {
 
 /// # Safety
 ///
-/// `event` is valid, and `context` points to a live [`Hook`].
+/// `event` is valid, and `context` points to a live [`QpContext`].
 pub(super) unsafe extern "C" fn event<H: Owner>(event: *mut c::ib_event, context: *mut c_void) {
     // SAFETY: By the contract.
-    let (hook, event) = unsafe { (&*context.cast::<Hook<H>>(), (*event).event) };
-    hook.call(|owner| match event {
+    let (qp_context, event) = unsafe { (&*context.cast::<QpContext<H>>(), (*event).event) };
+    qp_context.call(|owner| match event {
         // The owner tells the connection manager, from a thread.
         c::IB_EVENT_COMM_EST => owner.completion(),
         c::IB_EVENT_QP_LAST_WQE_REACHED => {
-            hook.quiet.store(true, Ordering::SeqCst);
-            hook.changed.wake();
+            qp_context.last_wqe.store(true, Ordering::SeqCst);
+            qp_context.changed.wake();
             // With no request of its own to flush, nothing else says so.
             owner.completion();
         }
@@ -109,7 +109,7 @@ pub(super) unsafe extern "C" fn event<H: Owner>(event: *mut c::ib_event, context
             owner.broken(event)
         }
         c::IB_EVENT_SRQ_ERR => {
-            hook.srq_failed.store(true, Ordering::SeqCst);
+            qp_context.srq_failed.store(true, Ordering::SeqCst);
             owner.broken(event)
         }
         _ => {}

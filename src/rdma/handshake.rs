@@ -71,7 +71,7 @@ impl Locked<'_> {
     /// Makes sure that an established queue pair has the timer of [`ConnParams::short_rnr_wait`],
     /// which not every connection manager sets. Gives the timer's code, if the adapter tells it.
     pub(crate) fn confirm_short_rnr_wait(&self) -> Option<u8> {
-        // SAFETY: The identifier is live. `Qp::halt` clears this field under the handler's lock, which
+        // SAFETY: The identifier is live. `Qp::destroy` clears this field under the handler's lock, which
         // we hold, before it destroys the queue pair.
         let qp = NonNull::new(unsafe { (*self.raw()).qp })?.as_ptr();
         let mask = c::IB_QP_MIN_RNR_TIMER as i32;

@@ -13,7 +13,7 @@ use super::{Direction, Pd, Region, Remote};
 use crate::base::errno::Errno;
 use crate::base::frags::{self, Frag};
 use crate::bindings as c;
-use crate::os::alloc::{self, Slice};
+use crate::os::alloc::{self, BoxedSlice};
 use crate::os::{Arc, KBox, PageOwner, Result};
 
 /// What registered pages take of the send queue: an invalidation, a registration and a write or read.
@@ -67,7 +67,7 @@ impl<O: PageOwner> Plan<O> {
         // A registration costs a software adapter more than it saves.
         let scattered = count > REGISTERED_REQUESTS.saturating_mul(remote.width as usize)
             && !pd.device().attrs.is_software()
-            && pages.is_seamless();
+            && !pages.has_gaps();
         let mut region = scattered.then(spare).flatten();
         let registration = region
             .as_mut()
@@ -78,11 +78,11 @@ impl<O: PageOwner> Plan<O> {
                     addr: registration.address,
                     len,
                 };
-                (Slice::try_new(1, || Ok(whole))?, registration.key())
+                (BoxedSlice::try_new(1, || Ok(whole))?, registration.key())
             }
             None => {
                 let mut joined = frags::join(mapping.segments());
-                let runs = Slice::try_new(count, move || joined.next().ok_or(Errno::EINVAL))?;
+                let runs = BoxedSlice::try_new(count, move || joined.next().ok_or(Errno::EINVAL))?;
                 (runs, pd.local_key())
             }
         };

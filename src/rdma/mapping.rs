@@ -6,7 +6,7 @@ use super::{Pd, Plain};
 use crate::base::errno::Errno;
 use crate::base::frags::Frag;
 use crate::bindings as c;
-use crate::os::alloc::{Block, Slice};
+use crate::os::alloc::{Block, BoxedSlice};
 use crate::os::{fault, Arc, DmaDevice, PageOwner, Pages, Result, PAGE_SIZE};
 use core::marker::PhantomData;
 
@@ -17,7 +17,7 @@ use core::marker::PhantomData;
 /// `list` is mapped for `pd`'s adapter as `mapped` segments, by `O`'s hook if `gpu`. If there are
 /// none, it has been leaked.
 pub(super) struct Mapping<O: PageOwner> {
-    list: Slice<c::scatterlist>,
+    list: BoxedSlice<c::scatterlist>,
     mapped: usize,
     direction: c::dma_data_direction,
     gpu: bool,
@@ -29,11 +29,11 @@ pub(super) struct Mapping<O: PageOwner> {
 // SAFETY: Any thread may unmap, and the pages' owner is `Send`.
 unsafe impl<O: PageOwner> Send for Mapping<O> {}
 
-fn table(entries: usize) -> Result<Slice<c::scatterlist>> {
+fn table(entries: usize) -> Result<BoxedSlice<c::scatterlist>> {
     if entries == 0 || i32::try_from(entries).is_err() {
         return Err(Errno::EINVAL);
     }
-    let mut list = Slice::try_new(entries, || Ok(c::scatterlist::zero()))?;
+    let mut list = BoxedSlice::try_new(entries, || Ok(c::scatterlist::zero()))?;
     // SAFETY: The list has that many entries, and at least one.
     unsafe { c::sg_init_table(list.as_mut_ptr(), entries as u32) };
     Ok(list)
@@ -86,7 +86,7 @@ impl<O: PageOwner> Mapping<O> {
     /// `list` is filled with memory that outlives the mapping.
     unsafe fn map(
         pd: &Arc<Pd>,
-        mut list: Slice<c::scatterlist>,
+        mut list: BoxedSlice<c::scatterlist>,
         sink: bool,
         maybe_gpu: bool,
         len: usize,

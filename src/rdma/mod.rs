@@ -8,18 +8,18 @@
 
 mod buffer;
 mod cm;
+mod completions;
 mod cq;
+mod deferred;
 mod device;
 mod dma;
 mod events;
 mod handshake;
 mod initiator;
 mod listener;
-mod mailbox;
 mod mapping;
 mod pd;
 mod qp;
-mod quarantine;
 mod recv;
 mod region;
 mod requests;
@@ -29,7 +29,7 @@ mod target;
 
 pub(crate) use buffer::{Buffer, FromDevice, ToDevice, MAX_CHAIN};
 pub(crate) use cm::{CmId, Handler, Locked};
-pub(crate) use cq::{Cq, Notify, Seat, BATCH};
+pub(crate) use cq::{Cq, CqReservation, Notify, BATCH};
 pub(crate) use device::{Client, Device, DeviceRef, DeviceWatcher, Resources, CM_IDS};
 pub(crate) use dma::{Dma, BUFFER_SIZE};
 pub(crate) use events::Owner;
@@ -42,7 +42,7 @@ pub(crate) use region::{Access, Region};
 pub(crate) use requests::{Direction, Remote};
 pub(crate) use send::{SendOptions, TxData, HEAD_SIZE};
 pub(crate) use srq::Srq;
-pub(crate) use target::{Revoked, Target};
+pub(crate) use target::{RemoteInvalidation, Target};
 
 /// A C structure for which all zeroes is a value.
 ///

@@ -2,9 +2,9 @@
 
 //! A protection domain: the root of everything that we create on an adapter.
 
-use super::quarantine::{Object, Quarantine};
+use super::deferred::{DeferredDestroy, Object};
 use super::{Device, DeviceRef, Dma};
-use crate::base::passes::Passes;
+use crate::base::closable_count::ClosableCount;
 use crate::bindings as c;
 use crate::os::{self, alloc, check_ptr, fault, Arc, KBox, Result};
 use core::pin::Pin;
@@ -20,8 +20,8 @@ pub(crate) struct Pd {
     raw: NonNull<c::ib_pd>,
     pub(crate) dma: Arc<Dma>,
     /// Its queue pairs that may be running. A peer reaches a region only through one of them.
-    pub(super) pairs: Passes,
-    quarantine: Pin<KBox<Quarantine>>,
+    pub(super) pairs: ClosableCount,
+    deferred: Pin<KBox<DeferredDestroy>>,
     pub(crate) open: DeviceRef,
 }
 
@@ -34,7 +34,7 @@ impl Pd {
     /// May sleep.
     pub(crate) fn new(open: DeviceRef) -> Result<Arc<Self>> {
         let room = alloc::arc_for()?;
-        let quarantine = alloc::pinned(Quarantine::new())?;
+        let deferred = alloc::pinned(DeferredDestroy::new())?;
         // SAFETY: `drop` revokes it before it closes the adapter, and on failure it is unused.
         let dma = unsafe { Dma::new(&open) }?;
         fault::point()?;
@@ -45,8 +45,8 @@ impl Pd {
             .write(Self {
                 raw,
                 dma,
-                pairs: Passes::default(),
-                quarantine,
+                pairs: ClosableCount::default(),
+                deferred,
                 open,
             })
             .into())
@@ -77,12 +77,12 @@ impl Pd {
     /// The caller gives up the object, which was made for this domain.
     pub(super) unsafe fn destroy(&self, object: Object) {
         // SAFETY: By the contract, and the adapter is open for as long as the quarantine exists.
-        unsafe { self.quarantine.destroy(self.open.device(), object) };
+        unsafe { self.deferred.destroy(self.open.device(), object) };
     }
 
     /// Tries again to destroy what the adapter has refused to. Sleeps.
     pub(crate) fn retry_destruction(&self) {
-        self.quarantine.retry();
+        self.deferred.retry();
     }
 
     pub(super) fn raw(&self) -> *mut c::ib_pd {
@@ -98,14 +98,14 @@ impl Pd {
 
 impl Drop for Pd {
     fn drop(&mut self) {
-        self.quarantine.retry();
+        self.deferred.retry();
         // SAFETY: Nothing is left that could post a buffer, and unless the domain is lost every
         // queue pair has stopped.
         unsafe { self.dma.revoke() };
         // A queue points to its domain. A key that outlived a sealed one would work in the next
         // domain of that number.
-        let keys_matter = self.is_sealed() && !self.device().is_leaving();
-        let in_use = self.is_lost() || self.quarantine.holds(keys_matter);
+        let keys_matter = self.is_sealed() && !self.device().is_being_removed();
+        let in_use = self.is_lost() || self.deferred.holds(keys_matter);
         // SAFETY: We own it, and nothing that is left in it will use it.
         if in_use || unsafe { c::o2ib_ib_dealloc_pd(self.raw()) } != 0 {
             // The core's record of a domain points to our name, and a queue to our callbacks.

@@ -2,18 +2,19 @@
 
 //! A reliable queue pair.
 
-use super::buffer::Arrivals;
-use super::events::{self, Hook};
-use super::mailbox::Mailbox;
-use super::quarantine::Object;
+use super::buffer::RecvStack;
+use super::completions::QpCompletions;
+use super::deferred::Object;
+use super::events::{self, QpContext};
 use super::recv::RecvQueue;
 use super::send::{SendQueue, Staged};
 use super::{
-    Buffer, CmId, FromDevice, Locked, Owner, Pd, Plain, Revoked, Seat, SendOptions, Srq, TxData,
+    Buffer, CmId, CqReservation, FromDevice, Locked, Owner, Pd, Plain, RemoteInvalidation,
+    SendOptions, Srq, TxData,
 };
 use crate::base::errno::Errno;
 use crate::base::queues::{Fault, Queues};
-use crate::base::time::{Instant, Span};
+use crate::base::time::{Duration, Instant};
 use crate::bindings as c;
 use crate::os::alloc::NumaNode;
 use crate::os::{self, check, fault, Arc, Result};
@@ -21,17 +22,17 @@ use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::SeqCst;
 
 /// How long a dying queue pair gets to report its last requests, and how often it is looked at.
-const QUIET_TIMEOUT: Span = Span::millis(100);
-const QUIET_POLL: Span = Span::millis(1);
+const DRAIN_TIMEOUT: Duration = Duration::millis(100);
+const DRAIN_POLL: Duration = Duration::millis(1);
 
 pub(crate) enum Completion<H: Owner> {
     Sent(H::Tag, TxData<H::Pages>),
-    Received(Buffer<FromDevice<H::RxContext>>, Option<Revoked>),
+    Received(Buffer<FromDevice<H::RxContext>>, Option<RemoteInvalidation>),
     Failed(Fault),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Life {
+enum QpState {
     /// It is the queue pair of its identifier.
     Attached,
     /// The identifier has let go of it, but the adapter has not.
@@ -46,23 +47,23 @@ enum Life {
 ///
 /// # Invariants
 ///
-/// `raw` is ours until it is [`Life::Destroyed`], `id` is its identifier, and `hook` its context. While `running` it
+/// `raw` is ours until it is [`QpState::Destroyed`], `id` is its identifier, and `qp_context` its context. While `running` it
 /// holds a pass from its domain's `pairs`, and the adapter may reach all that its queues own.
 pub(crate) struct Qp<H: Owner> {
     raw: NonNull<c::ib_qp>,
-    life: Life,
+    state: QpState,
     running: bool,
     /// A request has failed, so it is in the error state whatever the adapter now answers.
     failed: bool,
     /// When we moved it to the error state, which only a reset could take it out of.
     stopped: Option<Instant>,
-    hook: Arc<Hook<H>>,
+    qp_context: Arc<QpContext<H>>,
     sends: SendQueue<H::Tag, H::Pages>,
     /// What has been taken from the mailbox: messages, oldest first, and what follows them.
-    inbox: Arrivals<H::RxContext>,
+    received: RecvStack<H::RxContext>,
     fault: Option<Fault>,
-    mailbox: Arc<Mailbox<H>>,
-    seat: Seat<H>,
+    completions: Arc<QpCompletions<H>>,
+    reservation: CqReservation<H>,
     id: Arc<CmId<H>>,
 }
 
@@ -76,28 +77,28 @@ impl<H: Owner> Qp<H> {
         locked: &Locked<'_>,
         id: &Arc<CmId<H>>,
         owner: &Arc<H>,
-        seat: Seat<H>,
+        reservation: CqReservation<H>,
         sizes: Queues,
         node: NumaNode,
     ) -> Result<Self> {
-        let (pd, srq) = (seat.cq.pd(), seat.cq.srq());
+        let (pd, srq) = (reservation.cq.pd(), reservation.cq.srq());
         // SAFETY: The handler's lock keeps the identifier's device, and excludes other creators.
         let vacant = unsafe { (*locked.raw()).qp.is_null() };
-        let fits = seat.entries >= sizes.own_completions(srq.is_some());
+        let fits = reservation.entries >= sizes.own_completions(srq.is_some());
         if locked.raw() != id.raw() || !vacant || !fits || !locked.is_on(&pd.open) {
             return Err(Errno::EINVAL);
         }
         let sends = SendQueue::new(pd, &sizes, node)?;
         let private = srq.is_none().then(|| RecvQueue::new(sizes.recv));
         // An honest peer can send more NOOPs than it was promised buffers for.
-        let mailbox = Mailbox::new(owner, private.transpose()?, sizes.completions())?;
+        let completions = QpCompletions::new(owner, private.transpose()?, sizes.completions())?;
         // SAFETY: `drop` closes it, before the mailbox lets go of the owner.
-        let hook = unsafe { Hook::new(&**owner) }?;
+        let qp_context = unsafe { QpContext::new(&**owner) }?;
 
         let mut attr = c::ib_qp_init_attr::zero();
         attr.event_handler = Some(events::event::<H>);
-        attr.qp_context = ptr::from_ref::<Hook<H>>(&hook).cast_mut().cast();
-        (attr.send_cq, attr.recv_cq) = (seat.cq.raw(), seat.cq.raw());
+        attr.qp_context = ptr::from_ref::<QpContext<H>>(&qp_context).cast_mut().cast();
+        (attr.send_cq, attr.recv_cq) = (reservation.cq.raw(), reservation.cq.raw());
         attr.cap.max_send_wr = sizes.send;
         attr.cap.max_send_sge = sizes.width;
         match srq {
@@ -113,45 +114,45 @@ impl<H: Owner> Qp<H> {
         // SAFETY: The identifier has no queue pair, and all that `attr` names outlives this one.
         check(unsafe { c::rdma_create_qp(id.raw(), pd.raw(), &mut attr) }).inspect_err(|_| {
             pd.pairs.leave();
-            hook.close();
+            qp_context.close();
         })?;
         pd.device().resources.queue_pairs.add(1);
         // SAFETY: On success the core has stored it there.
         let raw = unsafe { NonNull::new_unchecked((*id.raw()).qp) };
-        seat.occupy(raw.as_ptr(), &mailbox);
+        reservation.attach_qp(raw.as_ptr(), &completions);
         Ok(Self {
             raw,
-            life: Life::Attached,
+            state: QpState::Attached,
             running: true,
             failed: false,
             stopped: None,
-            hook,
+            qp_context,
             sends,
-            inbox: Arrivals::EMPTY,
+            received: RecvStack::EMPTY,
             fault: None,
-            mailbox,
-            seat,
+            completions,
+            reservation,
             id: id.clone(),
         })
     }
 
     fn pd(&self) -> &Arc<Pd> {
-        self.seat.cq.pd()
+        self.reservation.cq.pd()
     }
 
     pub(crate) fn srq(&self) -> Option<&Arc<Srq<H::RxContext>>> {
-        self.seat.cq.srq()
+        self.reservation.cq.srq()
     }
 
     /// The queue pair, unless its destruction has begun.
     fn attached(&self) -> Result<*mut c::ib_qp> {
-        (self.life == Life::Attached)
+        (self.state == QpState::Attached)
             .then_some(self.raw.as_ptr())
             .ok_or(Errno::EINVAL)
     }
 
     pub(super) fn belongs_to(&self, locked: &Locked<'_>) -> bool {
-        self.life == Life::Attached && self.id.raw() == locked.raw()
+        self.state == QpState::Attached && self.id.raw() == locked.raw()
     }
 
     /// Gives a buffer to its receive queue, or drops it. Only a private queue then fails.
@@ -160,8 +161,8 @@ impl<H: Owner> Qp<H> {
             srq.recycle(buffer);
             return Ok(());
         }
-        let (qp, mut mail) = (self.attached()?, self.mailbox.mail.lock());
-        let private = mail.private.as_mut().ok_or(Errno::EINVAL)?;
+        let (qp, mut pending) = (self.attached()?, self.completions.pending.lock());
+        let private = pending.private.as_mut().ok_or(Errno::EINVAL)?;
         // SAFETY: The queue pair is live, and the mailbox is kept until it has stopped.
         private.post(self.pd(), buffer, |request, bad| unsafe {
             c::o2ib_ib_post_recv(qp, request, bad)
@@ -191,7 +192,7 @@ impl<H: Owner> Qp<H> {
     }
 
     /// Posts all that is staged with one doorbell, and says how many requests that was.
-    pub(crate) fn ring(&mut self) -> Result<u32> {
+    pub(crate) fn post_send(&mut self) -> Result<u32> {
         let qp = self.attached()?;
         // SAFETY: It is our queue pair, and `drop` stops it first or else leaks the operations.
         unsafe { self.sends.post(qp) }
@@ -199,40 +200,40 @@ impl<H: Owner> Qp<H> {
 
     /// Fetches its mail for [`Qp::next`], and says whether there is anything to see.
     pub(crate) fn poll(&mut self) -> bool {
-        let went_quiet = !self.failed && self.hook.is_quiet();
-        if went_quiet {
+        let new_last_wqe = !self.failed && self.qp_context.has_last_wqe();
+        if new_last_wqe {
             // For the completion that says why, if there is one.
-            self.seat.cq.flush();
+            self.reservation.cq.flush();
         }
-        let mut mail = self.mailbox.mail.lock();
-        let (sent, failed) = (mail.sent.take(), mail.failed);
-        let fresh = self.inbox.is_empty().then(|| {
-            self.fault = self.fault.or(mail.fault.take());
-            mail.take_messages()
+        let mut pending = self.completions.pending.lock();
+        let (sent, failed) = (pending.sent.take(), pending.failed);
+        let fresh = self.received.is_empty().then(|| {
+            self.fault = self.fault.or(pending.fault.take());
+            pending.take_messages()
         });
-        drop(mail);
+        drop(pending);
         if let Some(fresh) = fresh {
-            self.inbox = fresh.reversed();
-            self.fault = self.fault.or(went_quiet.then_some(Fault::FLUSHED));
-            self.failed |= went_quiet || failed;
+            self.received = fresh.reversed();
+            self.fault = self.fault.or(new_last_wqe.then_some(Fault::FLUSHED));
+            self.failed |= new_last_wqe || failed;
         }
         sent.inspect(|id| self.sends.completed(*id));
-        sent.is_some() || !self.inbox.is_empty() || self.fault.is_some()
+        sent.is_some() || !self.received.is_empty() || self.fault.is_some()
     }
 
     /// Looks into the completion queue, and says whether [`Qp::next`] has given every message and
     /// fault that the adapter has reported.
     pub(crate) fn catch_up(&self) -> bool {
-        let emptied = self.seat.cq.catch_up();
-        let mail = self.mailbox.mail.lock();
-        let fetched = !self.inbox.is_empty() || self.fault.is_some();
-        emptied && !(fetched || mail.has_messages() || mail.fault.is_some())
+        let emptied = self.reservation.cq.catch_up();
+        let pending = self.completions.pending.lock();
+        let fetched = !self.received.is_empty() || self.fault.is_some();
+        emptied && !(fetched || pending.has_messages() || pending.fault.is_some())
     }
 
     /// Whether a message has come that [`Qp::poll`] has yet to fetch.
     pub(crate) fn has_messages(&self) -> bool {
-        self.seat.cq.flush();
-        self.mailbox.mail.lock().has_messages()
+        self.reservation.cq.flush();
+        self.completions.pending.lock().has_messages()
     }
 
     /// Whether the peer could have sent a message, and any that it did send has been seen.
@@ -242,9 +243,9 @@ impl<H: Owner> Qp<H> {
 
     /// Fetches only the completions of sends, for [`Qp::next_sent`]. Says whether no more will come.
     pub(crate) fn poll_sends(&mut self) -> bool {
-        let mut mail = self.mailbox.mail.lock();
-        mail.sent.take().inspect(|id| self.sends.completed(*id));
-        self.sends.is_done() || self.failed || mail.fault.is_some()
+        let mut pending = self.completions.pending.lock();
+        pending.sent.take().inspect(|id| self.sends.completed(*id));
+        self.sends.is_done() || self.failed || pending.fault.is_some()
     }
 
     pub(crate) fn next_sent(&mut self) -> Option<(H::Tag, TxData<H::Pages>)> {
@@ -256,12 +257,12 @@ impl<H: Owner> Qp<H> {
         if let Some((tag, data)) = self.next_sent() {
             return Some(Completion::Sent(tag, data));
         }
-        let Some((buffer, invalidated)) = self.inbox.pop() else {
+        let Some((buffer, invalidated)) = self.received.pop() else {
             return self.fault.take().map(Completion::Failed);
         };
         let pd = self.pd().raw() as usize;
-        let revoked = invalidated.map(|key| Revoked { key, pd });
-        Some(Completion::Received(buffer, revoked))
+        let invalidation = invalidated.map(|key| RemoteInvalidation { key, pd });
+        Some(Completion::Received(buffer, invalidation))
     }
 
     /// Moves it to the error state, in which it touches no memory, and says whether that worked.
@@ -269,85 +270,90 @@ impl<H: Owner> Qp<H> {
     pub(crate) fn stop(&mut self) -> bool {
         let mut attr = c::ib_qp_attr::zero();
         attr.qp_state = c::IB_QPS_ERR;
-        if self.life != Life::Destroyed && self.stopped.is_none() {
+        if self.state != QpState::Destroyed && self.stopped.is_none() {
             // bnxt_re reports as flushed whatever it has completed and we have yet to poll.
-            self.seat.cq.flush();
+            self.reservation.cq.flush();
             let mask = c::IB_QP_STATE as i32;
             // SAFETY: The queue pair is ours, and has not been destroyed.
             let status = unsafe { c::ib_modify_qp(self.raw.as_ptr(), &mut attr, mask) };
             self.stopped = (status == 0).then(os::now);
         }
-        self.life == Life::Destroyed || self.stopped.is_some()
+        self.state == QpState::Destroyed || self.stopped.is_some()
     }
 
     /// Whether the adapter has reported every request that was posted to the queue pair itself.
     fn is_drained(&self) -> bool {
-        self.seat.cq.flush();
-        let mail = self.mailbox.mail.lock();
-        let receiving = mail.private.as_ref().map(|queue| queue.posted.waiting());
-        self.sends.ends_with(mail.ended) && receiving.unwrap_or(0) == 0
+        self.reservation.cq.flush();
+        let pending = self.completions.pending.lock();
+        let receiving = pending.private.as_ref().map(|queue| queue.posted.waiting());
+        self.sends.ends_with(pending.ended) && receiving.unwrap_or(0) == 0
     }
 
     /// Stops it, and waits a little for its last completions, which [`Qp::poll`] then has. Says
     /// `false` if more are due. May sleep.
-    pub(crate) fn quiesce(&mut self) -> bool {
-        if let Some(srq) = self.srq().filter(|_| self.hook.srq_failed.load(SeqCst)) {
+    pub(crate) fn drain(&mut self) -> bool {
+        if let Some(srq) = self
+            .srq()
+            .filter(|_| self.qp_context.srq_failed.load(SeqCst))
+        {
             srq.fail();
         }
         // The last-WQE event lets a half-filled shared buffer be recovered, but hfi1, bnxt_re and iWARP
         // may never raise it. Its time runs from an earlier stop, so many queue pairs wait at once.
-        let quiet_by = self.stopped.map(|at| at.after(QUIET_TIMEOUT));
-        let stopped = self.life == Life::Attached && self.stop();
+        let last_wqe_deadline = self.stopped.map(|at| at.after(DRAIN_TIMEOUT));
+        let stopped = self.state == QpState::Attached && self.stop();
         let device = self.pd().device();
-        if !stopped || device.has_failed() || self.seat.cq.has_failed() {
-            self.seat.cq.flush();
+        if !stopped || device.has_failed() || self.reservation.cq.has_failed() {
+            self.reservation.cq.flush();
             return true;
         }
-        let quiet_by = quiet_by.filter(|_| self.srq().is_some());
-        let is_quiet = || self.hook.is_quiet() || quiet_by.map_or(true, |at| os::now() >= at);
-        let deadline = os::now().after(QUIET_TIMEOUT);
-        while !(is_quiet() && self.is_drained()) && os::now() < deadline {
-            let was_quiet = is_quiet();
-            let news = || is_quiet() != was_quiet;
-            self.hook.changed.wait(Some(QUIET_POLL), news);
+        let last_wqe_deadline = last_wqe_deadline.filter(|_| self.srq().is_some());
+        let has_last_wqe = || {
+            self.qp_context.has_last_wqe() || last_wqe_deadline.map_or(true, |at| os::now() >= at)
+        };
+        let deadline = os::now().after(DRAIN_TIMEOUT);
+        while !(has_last_wqe() && self.is_drained()) && os::now() < deadline {
+            let had_last_wqe = has_last_wqe();
+            let news = || has_last_wqe() != had_last_wqe;
+            self.qp_context.changed.wait(Some(DRAIN_POLL), news);
         }
         self.is_drained() || self.sends.is_broken()
     }
 
     /// Destroys the queue pair, or failing that stops it. If the adapter does neither, this says
     /// `false` and may be tried again. Sleeps.
-    pub(crate) fn halt(&mut self) -> bool {
+    pub(crate) fn destroy(&mut self) -> bool {
         if !self.running {
             return true;
         }
         let is_unsafe_to_destroy = self.pd().device().attrs.driver.leaves_stale_completions()
             && !self.is_drained()
             && self.stop();
-        if self.life == Life::Attached {
+        if self.state == QpState::Attached {
             // `rdma_destroy_qp` would do the same, but hide whether the adapter agreed.
             self.id.locked(|id| {
                 // SAFETY: The core uses the pointer only in handlers, and in calls that need `Locked`.
                 unsafe { (*id.raw()).qp = ptr::null_mut() }
             });
         }
-        self.life = if is_unsafe_to_destroy {
-            Life::Undrained
+        self.state = if is_unsafe_to_destroy {
+            QpState::Undrained
         // SAFETY: The queue pair is ours, and one that is running has not been destroyed.
         } else if unsafe { c::o2ib_ib_destroy_qp(self.raw.as_ptr()) } == 0 {
             self.pd().device().resources.queue_pairs.sub(1);
-            Life::Destroyed
+            QpState::Destroyed
         } else {
-            Life::Refused
+            QpState::Refused
         };
         // Only a queue pair in the error state goes quiet.
-        if self.failed || self.hook.is_quiet() || self.stop() {
+        if self.failed || self.qp_context.has_last_wqe() || self.stop() {
             self.running = false;
             self.pd().pairs.leave();
         }
         !self.running
     }
 
-    /// After [`Qp::halt`], an operation that it never finished.
+    /// After [`Qp::destroy`], an operation that it never finished.
     pub(crate) fn abandon(&mut self) -> Option<(H::Tag, TxData<H::Pages>)> {
         if self.running {
             return None;
@@ -356,14 +362,14 @@ impl<H: Owner> Qp<H> {
         unsafe { self.sends.abandon() }
     }
 
-    /// Whether [`Qp::give_up`] would cost a message its pages.
+    /// Whether [`Qp::leak`] would cost a message its pages.
     pub(crate) fn holds_pages(&self) -> bool {
         self.sends.holds_pages()
     }
 
-    /// Leaves one that will not [`Qp::halt`] to the adapter, with all that it can reach. Its domain
+    /// Leaves one that will not [`Qp::destroy`] to the adapter, with all that it can reach. Its domain
     /// is then sealed and lost.
-    pub(crate) fn give_up(&mut self) {
+    pub(crate) fn leak(&mut self) {
         if self.running {
             self.pd().dma.lose();
             self.pd().seal();
@@ -374,10 +380,10 @@ impl<H: Owner> Qp<H> {
 
 impl<H: Owner> Drop for Qp<H> {
     fn drop(&mut self) {
-        self.quiesce();
-        self.halt();
-        self.give_up();
-        self.seat.vacate(&self.mailbox);
+        self.drain();
+        self.destroy();
+        self.leak();
+        self.reservation.detach_qp(&self.completions);
         while self.poll() {
             while let Some(completion) = self.next() {
                 if let (Completion::Received(buffer, _), Some(srq)) = (completion, self.srq()) {
@@ -385,20 +391,20 @@ impl<H: Owner> Drop for Qp<H> {
                 }
             }
         }
-        self.hook.close();
+        self.qp_context.close();
         let pair = Object::Qp {
             raw: self.raw,
-            _context: self.hook.clone(),
+            _context: self.qp_context.clone(),
         };
-        match self.life {
-            Life::Refused => {
-                self.seat.kept = true;
+        match self.state {
+            QpState::Refused => {
+                self.reservation.kept = true;
                 // SAFETY: The queue pair is still ours. The core will not destroy its queues first.
                 unsafe { self.pd().destroy(pair) };
             }
             // SAFETY: The queue pair is still ours, and was made for its completion queue's domain.
-            Life::Undrained => unsafe { self.seat.destroy_with_queue(pair) },
-            Life::Attached | Life::Destroyed => {}
+            QpState::Undrained => unsafe { self.reservation.destroy_with_queue(pair) },
+            QpState::Attached | QpState::Destroyed => {}
         }
     }
 }

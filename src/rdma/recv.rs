@@ -7,7 +7,7 @@ use super::{Buffer, FromDevice, Pd, Plain};
 use crate::base::errno::Errno;
 use crate::base::posted::{Posted, Slot};
 use crate::bindings as c;
-use crate::os::alloc::Slice;
+use crate::os::alloc::BoxedSlice;
 use crate::os::{check, fault, Result};
 use core::mem::ManuallyDrop;
 use core::ptr;
@@ -16,14 +16,14 @@ use core::ptr;
 pub(super) const RECEIVE: u64 = 1 << 63;
 
 pub(super) struct RecvQueue<N> {
-    pub(super) posted: Posted<Slice<Slot<Buffer<FromDevice<N>>>>>,
+    pub(super) posted: Posted<BoxedSlice<Slot<Buffer<FromDevice<N>>>>>,
     scatter: [c::ib_sge; MAX_CHAIN],
 }
 
 impl<N> RecvQueue<N> {
     pub(super) fn new(capacity: u32) -> Result<Self> {
         Ok(Self {
-            posted: Posted::new(Slice::new(capacity as usize)?),
+            posted: Posted::new(BoxedSlice::new(capacity as usize)?),
             scatter: core::array::from_fn(|_| Plain::zero()),
         })
     }

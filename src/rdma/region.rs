@@ -2,8 +2,8 @@
 
 //! Fast-registration memory regions, and the requests that give their keys life and take it.
 
+use super::deferred::Object;
 use super::mapping::Mapping;
-use super::quarantine::Object;
 use super::{Pd, Plain};
 use crate::base::errno::Errno;
 use crate::base::frags;

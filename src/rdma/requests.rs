@@ -6,7 +6,7 @@ use super::Plain;
 use crate::base::errno::Errno;
 use crate::base::frags::{self, Frag, RemoteKey};
 use crate::bindings as c;
-use crate::os::alloc::Slice;
+use crate::os::alloc::BoxedSlice;
 use crate::os::Result;
 use core::mem::ManuallyDrop;
 
@@ -28,8 +28,8 @@ pub(crate) struct Remote<F> {
 /// Each of `list` has `num_sge` entries of `gather`, from the index in its `wr_id` until it is
 /// posted, and those lie within the runs that it was made for.
 pub(super) struct Requests {
-    list: Slice<c::ib_rdma_wr>,
-    gather: Slice<c::ib_sge>,
+    list: BoxedSlice<c::ib_rdma_wr>,
+    gather: BoxedSlice<c::ib_sge>,
     /// Those that have been given to a queue.
     posted: usize,
     pub(super) direction: Direction,
@@ -37,8 +37,8 @@ pub(super) struct Requests {
 
 impl Requests {
     pub(super) const NONE: Self = Self {
-        list: Slice::empty(),
-        gather: Slice::empty(),
+        list: BoxedSlice::empty(),
+        gather: BoxedSlice::empty(),
         posted: 0,
         direction: Direction::Read,
     };
@@ -64,8 +64,8 @@ impl Requests {
             )
         };
         let starts = pieces().filter(|piece| piece.starts.is_some()).count();
-        let mut list = Slice::try_new(starts, || Ok(c::ib_rdma_wr::zero()))?;
-        let mut gather = Slice::try_new(pieces().count(), || Ok(c::ib_sge::zero()))?;
+        let mut list = BoxedSlice::try_new(starts, || Ok(c::ib_rdma_wr::zero()))?;
+        let mut gather = BoxedSlice::try_new(pieces().count(), || Ok(c::ib_sge::zero()))?;
 
         let (mut unused, mut current) = (list.iter_mut(), None);
         let mut total = 0u32;

@@ -15,7 +15,7 @@ use crate::base::queues::PostError::{self, Full, Invalid};
 use crate::base::queues::Queues;
 use crate::base::ring::{self, wrap, Ring};
 use crate::bindings as c;
-use crate::os::alloc::{NumaNode, Slice};
+use crate::os::alloc::{BoxedSlice, NumaNode};
 use crate::os::{check, fault, Arc, KBox, PageOwner, Result};
 use core::mem::ManuallyDrop;
 use core::ptr;
@@ -133,9 +133,9 @@ impl Chain {
 /// `ring` owns every operation until it has completed, or the queue pair is gone. Their SENDs use
 /// cells `cells_retired..cells_staged`, each at its number modulo the length.
 pub(super) struct SendQueue<T, O: PageOwner> {
-    ring: Ring<Slice<Option<Operation<T, O>>>>,
-    cells: Slice<Cell>,
-    heads: Slice<Buffer<ToDevice>>,
+    ring: Ring<BoxedSlice<Option<Operation<T, O>>>>,
+    cells: BoxedSlice<Cell>,
+    heads: BoxedSlice<Buffer<ToDevice>>,
     chain: Chain,
     cells_retired: u64,
     cells_staged: u64,
@@ -170,9 +170,9 @@ impl<T, O: PageOwner> SendQueue<T, O> {
             })
         };
         Ok(Self {
-            ring: Ring::new(Slice::new(sizes.send as usize)?),
-            cells: Slice::try_new(cells, cell)?,
-            heads: Slice::try_new(cells.div_ceil(CELLS_PER_BUFFER), || {
+            ring: Ring::new(BoxedSlice::new(sizes.send as usize)?),
+            cells: BoxedSlice::try_new(cells, cell)?,
+            heads: BoxedSlice::try_new(cells.div_ceil(CELLS_PER_BUFFER), || {
                 Buffer::new(&pd.dma, node)
             })?,
             chain: Chain::EMPTY,
@@ -232,7 +232,7 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         // Through the base pointer, so that the chain's pointers to other cells stay valid.
         // SAFETY: The index is in range, and the cell is free, so nothing points to it.
         let cell = unsafe { &mut *self.cells.as_mut_ptr().add(index) };
-        let head = head.lend(&self.pd, offset, len).ok_or(Invalid)?;
+        let head = head.sync_for_device(&self.pd, offset, len).ok_or(Invalid)?;
         let gather = match data {
             TxData::Payload(payload) => payload.gather(&self.pd, head).ok_or(Invalid)?,
             _ => {
@@ -398,8 +398,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
 
     /// Whether an operation has a message's own pages, and not just a copy.
     pub(super) fn holds_pages(&self) -> bool {
-        let mut lent = self.ring.iter().map(|operation| &operation.data);
-        lent.any(|data| matches!(data, TxData::Initiator(_) | TxData::Target(_)))
+        let mut data = self.ring.iter().map(|operation| &operation.data);
+        data.any(|data| matches!(data, TxData::Initiator(_) | TxData::Target(_)))
     }
 
     /// Whether nothing more will complete, well or badly, if `latest` was the last to.
@@ -424,7 +424,7 @@ impl<T, O: PageOwner> SendQueue<T, O> {
             let (buffer, offset) = head_of(wrap(self.cells_retired, self.cells.len()));
             self.heads
                 .get(buffer)
-                .inspect(|head| head.reclaim(&self.pd, offset, len.into()));
+                .inspect(|head| head.sync_for_cpu(&self.pd, offset, len.into()));
             self.cells_retired = self.cells_retired.wrapping_add(1);
         }
         match &mut data {

@@ -10,10 +10,10 @@
 //! that event the queue gets a request for each of its queue pairs, which is as many as they can hide.
 
 use super::buffer::{Spares, MAX_CHAIN};
-use super::quarantine::Object;
+use super::deferred::Object;
 use super::recv::RecvQueue;
 use super::{Buffer, FromDevice, Pd, Plain};
-use crate::base::level::Level;
+use crate::base::srq_target::SrqTarget;
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::alloc::{self, NumaNode};
 use crate::os::{check, check_ptr, fault, new_spinlock, pin_data, pin_init, reclaim};
@@ -22,7 +22,7 @@ use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 /// What the adapter's events and completions have told. Any context may set the flags.
-struct Signals {
+struct SrqContext {
     /// The queue has reported an error: ever, and since [`Srq::take_error`].
     failed: AtomicBool,
     new_error: AtomicBool,
@@ -35,30 +35,30 @@ struct Signals {
 
 /// # Safety
 ///
-/// `event` is valid, and `context` points to live [`Signals`].
+/// `event` is valid, and `context` points to live [`SrqContext`].
 unsafe extern "C" fn event(event: *mut c::ib_event, context: *mut c_void) {
     // SAFETY: The RDMA core passes a valid event, and the context that `Srq::new` gave it.
-    let (signals, event) = unsafe { (&*context.cast::<Signals>(), (*event).event) };
+    let (srq_context, event) = unsafe { (&*context.cast::<SrqContext>(), (*event).event) };
     match event {
         c::IB_EVENT_SRQ_ERR => {
-            signals.failed.store(true, SeqCst);
-            signals.new_error.store(true, SeqCst);
+            srq_context.failed.store(true, SeqCst);
+            srq_context.new_error.store(true, SeqCst);
         }
         c::IB_EVENT_SRQ_LIMIT_REACHED => {
-            signals.ran_low.store(true, SeqCst);
-            signals.armed.store(false, SeqCst);
+            srq_context.ran_low.store(true, SeqCst);
+            srq_context.armed.store(false, SeqCst);
         }
         _ => return,
     }
-    signals.refiller.wake();
+    srq_context.refiller.wake();
 }
 
 /// # Invariants
 ///
-/// We own `raw`, which is in `pd`, and whose context is `signals`.
+/// We own `raw`, which is in `pd`, and whose context is `srq_context`.
 struct RawSrq {
     raw: NonNull<c::ib_srq>,
-    signals: Arc<Signals>,
+    srq_context: Arc<SrqContext>,
     pd: Arc<Pd>,
 }
 
@@ -71,7 +71,7 @@ impl Drop for RawSrq {
     fn drop(&mut self) {
         let object = Object::Srq {
             raw: self.raw,
-            _context: self.signals.clone(),
+            _context: self.srq_context.clone(),
         };
         // SAFETY: By the invariant. Its destruction waits for the callback.
         unsafe { self.pd.destroy(object) };
@@ -82,18 +82,18 @@ struct State<N> {
     queue: RecvQueue<N>,
     /// Fewer than make a chain.
     spares: Spares<N>,
-    level: Level,
+    target: SrqTarget,
     /// 0 until the first [`Srq::refill`].
     floor: u32,
     /// Since the last limit event, every refill has found requests missing.
-    pressed: bool,
+    under_pressure: bool,
     /// Requests made from the kernel's reserves since a refill last found free memory.
-    borrowed: u32,
+    from_reserves: u32,
 }
 
 impl<N> State<N> {
     fn wanted(&self) -> u32 {
-        self.level.get(self.floor)
+        self.target.get(self.floor)
     }
 
     fn waiting(&self) -> u32 {
@@ -128,16 +128,16 @@ impl<N: Default + Send> Srq<N> {
         let state = State {
             queue: RecvQueue::new(capacity)?,
             // The rest is for those that are stranded.
-            level: Level::new(capacity.saturating_sub(capacity / 4)),
+            target: SrqTarget::new(capacity.saturating_sub(capacity / 4)),
             spares: Spares::EMPTY,
             floor: 0,
-            pressed: false,
-            borrowed: 0,
+            under_pressure: false,
+            from_reserves: 0,
         };
         let mut attr = c::ib_srq_init_attr::zero();
         attr.attr.max_wr = capacity;
         attr.attr.max_sge = chain;
-        let signals = alloc::arc(Signals {
+        let srq_context = alloc::arc(SrqContext {
             failed: AtomicBool::new(false),
             new_error: AtomicBool::new(false),
             armed: AtomicBool::new(false),
@@ -145,13 +145,17 @@ impl<N: Default + Send> Srq<N> {
             refiller: refiller.clone(),
         })?;
         attr.event_handler = Some(event);
-        attr.srq_context = ptr::from_ref::<Signals>(&signals).cast_mut().cast();
+        attr.srq_context = ptr::from_ref::<SrqContext>(&srq_context).cast_mut().cast();
         fault::point()?;
         // SAFETY: The domain is live, and the signals outlive the queue.
         let raw = check_ptr(unsafe { c::o2ib_ib_create_srq(pd.raw(), &mut attr) })?;
         pd.device().resources.shared_receive_queues.add(1);
         let pd = pd.clone();
-        let raw = RawSrq { raw, signals, pd };
+        let raw = RawSrq {
+            raw,
+            srq_context,
+            pd,
+        };
         alloc::shared(pin_init!(Self {
             raw,
             state <- new_spinlock!(state, "ko2iblnd::srq"),
@@ -190,31 +194,31 @@ impl<N: Default + Send> Srq<N> {
 
     /// Takes note of a failure that the adapter has reported to one of its queue pairs.
     pub(super) fn fail(&self) {
-        self.raw.signals.failed.store(true, SeqCst);
+        self.raw.srq_context.failed.store(true, SeqCst);
     }
 
     /// Whether the adapter has reported an error to the queue itself, since the last call. bnxt_re
     /// does so when one queue pair has failed, and does not say which.
     pub(crate) fn take_error(&self) -> bool {
-        self.raw.signals.new_error.swap(false, SeqCst)
+        self.raw.srq_context.new_error.swap(false, SeqCst)
     }
 
     /// Whether it should get no new user: it has failed, or many buffers have gone down with queue
     /// pairs, which only its destruction gives back. `poll` empties its completion queues, so that
     /// good messages in them are not taken for lost.
-    pub(crate) fn is_worn(&self, poll: impl FnOnce()) -> bool {
+    pub(crate) fn needs_replacement(&self, poll: impl FnOnce()) -> bool {
         let (limit, state) = (self.capacity / 4, self.state.lock());
         let (taken, mark) = (state.queue.posted.taken(), state.queue.posted.mark());
         drop(state);
         let is_leaky = || {
             poll();
-            self.state.lock().queue.posted.stranded(mark) >= limit as usize
+            self.state.lock().queue.posted.never_completed(mark) >= limit as usize
         };
-        self.raw.signals.failed.load(SeqCst) || (taken >= limit && is_leaky())
+        self.raw.srq_context.failed.load(SeqCst) || (taken >= limit && is_leaky())
     }
 
     /// Adds `buffers` to the spares, and posts each whole chain that is wanted. Frees the others.
-    fn restock(&self, state: &mut State<N>, buffers: Buffer<FromDevice<N>>) -> Result {
+    fn repost(&self, state: &mut State<N>, buffers: Buffer<FromDevice<N>>) -> Result {
         state.spares.push(buffers);
         // One chain at most, since fewer than that were spare and no more were added.
         let Some(chain) = state.spares.pop(self.chain as usize) else {
@@ -232,7 +236,7 @@ impl<N: Default + Send> Srq<N> {
 
     /// Takes back a message's buffers. A failure is left to [`Srq::refill`]. Does not sleep.
     pub(crate) fn recycle(&self, buffers: Buffer<FromDevice<N>>) {
-        let _ = self.restock(&mut self.state.lock(), buffers);
+        let _ = self.repost(&mut self.state.lock(), buffers);
     }
 
     /// Posts a new request. If the queue `may_be_empty`, up to a floor's worth come from the kernel's
@@ -240,20 +244,20 @@ impl<N: Default + Send> Srq<N> {
     fn add(&self, may_be_empty: bool) -> Result {
         reclaim::wait_for_memory().or_else(|errno| {
             let mut state = self.state.lock();
-            let may_borrow = may_be_empty && state.borrowed < state.floor;
-            state.borrowed = state.borrowed.saturating_add(may_borrow.into());
-            may_borrow.then_some(()).ok_or(errno)
+            let may_use_reserves = may_be_empty && state.from_reserves < state.floor;
+            state.from_reserves = state.from_reserves.saturating_add(may_use_reserves.into());
+            may_use_reserves.then_some(()).ok_or(errno)
         })?;
         let chain = || Buffer::chain(&self.pd().dma, self.node, self.chain as usize);
         let chain = reclaim::with_reserves(chain)?;
-        self.restock(&mut self.state.lock(), chain)
+        self.repost(&mut self.state.lock(), chain)
     }
 
     /// Asks for the limit event when fewer than `limit` requests are left. Sleeps.
     fn arm(&self, limit: u32) -> Result {
         let mut attr = c::ib_srq_attr::zero();
         attr.srq_limit = limit;
-        let armed = &self.raw.signals.armed;
+        let armed = &self.raw.srq_context.armed;
         // First, because the event can come before the call returns.
         armed.store(true, SeqCst);
         // SAFETY: We own the queue, which lives as long as `self`.
@@ -265,38 +269,38 @@ impl<N: Default + Send> Srq<N> {
     /// It has `users` queue pairs, and `poll` empties their completion queues. An error means that it
     /// is still below the floor. Calls must not overlap. Sleeps.
     pub(crate) fn refill(&self, floor: u32, users: u32, poll: impl FnOnce()) -> Result {
-        let signals = &self.raw.signals;
-        let disarmed = !signals.armed.load(SeqCst);
-        let (was_filled, pressed) = {
+        let srq_context = &self.raw.srq_context;
+        let disarmed = !srq_context.armed.load(SeqCst);
+        let (was_filled, under_pressure) = {
             let state = self.state.lock();
-            (state.floor > 0, state.pressed)
+            (state.floor > 0, state.under_pressure)
         };
         // The limit event has come, or the adapter would not promise it.
         let may_be_empty = disarmed && was_filled;
-        if may_be_empty || pressed {
+        if may_be_empty || under_pressure {
             poll();
         }
-        let ran_low = signals.ran_low.load(SeqCst);
+        let ran_low = srq_context.ran_low.load(SeqCst);
         let has_memory = (ran_low || may_be_empty) && reclaim::wait_for_memory().is_ok();
 
         let mut state = self.state.lock();
         state.floor = floor;
         if has_memory {
-            state.borrowed = 0;
+            state.from_reserves = 0;
         }
         if ran_low && has_memory {
-            state.level.raise(floor);
+            state.target.raise(floor);
         }
         if may_be_empty {
             // After the event, all that seem to be waiting may have gone with former users.
             let doubtful = if ran_low { state.waiting() } else { 0 };
-            state.level.cover(users.max(doubtful));
+            state.target.cover_queue_pairs(users.max(doubtful));
         }
         let missing = state.waiting()..state.wanted();
-        state.pressed = (may_be_empty || pressed) && !missing.is_empty();
+        state.under_pressure = (may_be_empty || under_pressure) && !missing.is_empty();
         drop(state);
         let filled = missing.into_iter().try_for_each(|_| self.add(may_be_empty));
-        signals.ran_low.store(false, SeqCst);
+        srq_context.ran_low.store(false, SeqCst);
 
         // An empty queue raises no event, so one that could not be filled is not armed.
         if filled.is_ok() && disarmed {
@@ -306,10 +310,10 @@ impl<N: Default + Send> Srq<N> {
     }
 
     /// Wants fewer if few have been in use since the last call. They go as messages take them.
-    pub(crate) fn relax(&self) {
+    pub(crate) fn shrink(&self) {
         let mut state = self.state.lock();
         let floor = state.floor;
-        state.level.relax(floor);
+        state.target.shrink(floor);
     }
 
     /// The buffers that a completed request has filled with `len` bytes.
@@ -317,11 +321,11 @@ impl<N: Default + Send> Srq<N> {
         let mut state = self.state.lock();
         let mut message = state.queue.take(self.pd(), id, len)?;
         if let Some(unused) = message.trim() {
-            let _ = self.restock(&mut state, unused);
+            let _ = self.repost(&mut state, unused);
         }
-        let (floor, waiting, signals) = (state.floor, state.waiting(), &self.raw.signals);
-        if state.level.observe(floor, waiting) && !signals.ran_low.swap(true, SeqCst) {
-            signals.refiller.wake();
+        let (floor, waiting, srq_context) = (state.floor, state.waiting(), &self.raw.srq_context);
+        if state.target.observe(floor, waiting) && !srq_context.ran_low.swap(true, SeqCst) {
+            srq_context.refiller.wake();
         }
         Some(message)
     }

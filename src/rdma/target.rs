@@ -12,11 +12,11 @@ use super::{Access, Buffer, Direction, Pd, Region, Remote, ToDevice};
 use crate::base::errno::Errno;
 use crate::base::frags::{Frag, RemoteKey};
 use crate::bindings as c;
-use crate::os::alloc::{self, Block, NumaNode, Slice};
+use crate::os::alloc::{self, Block, BoxedSlice, NumaNode};
 use crate::os::{reclaim, Arc, KBox, PageOwner, Result, PAGE_SIZE};
 
 /// The adapter's word that a peer's message has invalidated a key.
-pub(crate) struct Revoked {
+pub(crate) struct RemoteInvalidation {
     pub(super) key: u32,
     /// The address of the protection domain, only ever compared.
     pub(super) pd: usize,
@@ -33,7 +33,7 @@ pub(super) enum Key {
 struct Exposed<O: PageOwner> {
     mapping: Mapping<O>,
     /// Stands in for pages with holes between them, which most adapters cannot register.
-    bounce: Slice<Block<PAGE_SIZE>>,
+    bounce: BoxedSlice<Block<PAGE_SIZE>>,
 }
 
 /// An owner's pages and their region. Dropping it may sleep.
@@ -65,20 +65,20 @@ impl<O: PageOwner> Exposed<O> {
         region: &mut Region,
         owner: &O,
         access: Access,
-        seamless: bool,
+        has_gaps: bool,
     ) -> Result<(Self, Registration)> {
         let (pd, pages) = (region.pd.clone(), owner.pages());
         let is_sink = access != Access::RemoteRead;
-        if region.takes_gaps() || seamless {
+        if region.takes_gaps() || !has_gaps {
             // SAFETY: By our contract.
             let mut mapping = unsafe { Mapping::of_pages(&pd, pages, is_sink) }?;
             match region.map(&mut mapping, access) {
-                Ok(_) if owner.sabotaged() => return Err(Errno::EINVAL),
+                Ok(_) if owner.inject_short_map() => return Err(Errno::EINVAL),
                 Ok(request) => {
                     return Ok((
                         Self {
                             mapping,
-                            bounce: Slice::empty(),
+                            bounce: BoxedSlice::empty(),
                         },
                         request,
                     ))
@@ -94,7 +94,7 @@ impl<O: PageOwner> Exposed<O> {
         let len = pages.len() as usize;
         // They are too much for the reserves.
         let block = || reclaim::unless_exhausted(|| Block::new(NumaNode::ANY));
-        let bounce = Slice::try_new(len.div_ceil(PAGE_SIZE), block)?;
+        let bounce = BoxedSlice::try_new(len.div_ceil(PAGE_SIZE), block)?;
         // SAFETY: The mapping is dropped before the blocks, both here and in the result.
         let mut mapping = unsafe { Mapping::of_blocks(&pd, &bounce) }?;
         let request = region.map(&mut mapping, access)?;
@@ -103,17 +103,17 @@ impl<O: PageOwner> Exposed<O> {
 }
 
 impl<O: PageOwner> Target<O> {
-    /// Prepares all of the owner's pages for registration. Unless they are `seamless` they are bounced,
+    /// Prepares all of the owner's pages for registration. With `has_gaps` they are bounced,
     /// which only a sink can be. May sleep.
     pub(crate) fn new(
         mut region: Region,
         owner: O,
         access: Access,
-        seamless: bool,
+        has_gaps: bool,
     ) -> core::result::Result<KBox<Self>, (Region, O, Errno)> {
         let made = alloc::box_for().and_then(|room| {
-            // SAFETY: The target drops its fields in order, after `fence`.
-            let exposed = unsafe { Exposed::new(&mut region, &owner, access, seamless) }?;
+            // SAFETY: The target drops its fields in order, after `revoke_key`.
+            let exposed = unsafe { Exposed::new(&mut region, &owner, access, has_gaps) }?;
             Ok((room, exposed))
         });
         let (room, (exposed, registration)) = match made {
@@ -156,7 +156,7 @@ impl<O: PageOwner> Target<O> {
             let count = payload.more().count().saturating_add(1);
             let mut runs = payload.runs(pd);
             // The buffer is of another domain if the address has moved since it was filled.
-            Slice::try_new(count, move || runs.next().flatten().ok_or(Errno::ENODEV))?
+            BoxedSlice::try_new(count, move || runs.next().flatten().ok_or(Errno::ENODEV))?
         };
         let frags = core::iter::once(whole);
         let remote = Remote { key, frags, width };
@@ -174,10 +174,12 @@ impl<O: PageOwner> Target<O> {
         (RemoteKey(self.registration.key()), range)
     }
 
-    /// Accepts that the key is dead, if `proof` is about it.
-    pub(crate) fn revoked(&mut self, proof: Revoked) {
-        let ours = self.pd().is_some_and(|pd| pd.raw() as usize == proof.pd);
-        if ours && proof.key == self.registration.key() && self.key == Key::Live {
+    /// Accepts that the key is dead, if `invalidation` is about it.
+    pub(crate) fn note_invalidation(&mut self, invalidation: RemoteInvalidation) {
+        let ours = self
+            .pd()
+            .is_some_and(|pd| pd.raw() as usize == invalidation.pd);
+        if ours && invalidation.key == self.registration.key() && self.key == Key::Live {
             self.key = Key::Dead;
         }
     }
@@ -194,7 +196,7 @@ impl<O: PageOwner> Target<O> {
         mut this: KBox<Self>,
         filled: u32,
     ) -> Option<(O, Result, Option<Region>)> {
-        if !this.fence() {
+        if !this.revoke_key() {
             this.leak();
         }
         let (region, Exposed { mapping, bounce }, owner) = this.parts.take()?;
@@ -214,7 +216,7 @@ impl<O: PageOwner> Target<O> {
     /// Puts the pages out of every peer's reach, and says whether they now are. If not, it may be
     /// tried again, and will succeed once the domain is sealed and its queue pairs have stopped.
     /// May sleep.
-    pub(crate) fn fence(&mut self) -> bool {
+    pub(crate) fn revoke_key(&mut self) -> bool {
         if let (Key::Live, Some((slot, ..))) = (self.key, &mut self.parts) {
             // After an error the region's state is unknown, so it is destroyed, not invalidated.
             let dead = |region: &mut Region| {
@@ -266,7 +268,7 @@ impl<O: PageOwner> Target<O> {
 
 impl<O: PageOwner> Drop for Target<O> {
     fn drop(&mut self) {
-        if !self.fence() {
+        if !self.revoke_key() {
             self.leak();
         }
     }

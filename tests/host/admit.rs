@@ -3,7 +3,7 @@
 //! Which requests a listener takes on, and what it tells the others.
 
 use crate::support::{encoded, A, B};
-use ko2iblnd::proto::admit::{Admitted, Policy, Refused, Standing};
+use ko2iblnd::proto::admit::{Admitted, NetLimits, Policy, Refused};
 use ko2iblnd::proto::handshake::{Host, Offer, Refusal};
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
 use ko2iblnd::proto::wire::Features;
@@ -17,7 +17,7 @@ const POLICY: Policy = Policy {
     max_peer_handshakes: 4,
 };
 /// Just within the limits.
-const READY: Standing = Standing {
+const READY: NetLimits = NetLimits {
     host: Host {
         local: A,
         max_depth: 8,
@@ -28,7 +28,7 @@ const READY: Standing = Standing {
     handshakes: 1,
 };
 /// On the same address, with net number 1.
-const OTHER: Standing = Standing {
+const OTHER: NetLimits = NetLimits {
     host: Host {
         local: Endpoint {
             nid: Nid(A.nid.0 + (1 << 32)),
@@ -40,7 +40,7 @@ const OTHER: Standing = Standing {
 };
 
 /// Has B ask for A. A net is known by its index.
-fn ask(policy: Policy, port: u16, nets: &[Standing]) -> Result<Admitted<usize>, Refused<usize>> {
+fn ask(policy: Policy, port: u16, nets: &[NetLimits]) -> Result<Admitted<usize>, Refused<usize>> {
     let request = encoded(&Offer::new(8).request(B, A.nid, Features::ALL, false));
     policy.admit(&request, port, &mut nets.iter().copied().enumerate())
 }
@@ -71,7 +71,7 @@ fn an_unprivileged_port_is_refused_only_if_that_is_asked_for() {
 
 #[test]
 fn an_unknown_nid_is_early_until_some_net_is_active() {
-    let starting = Standing {
+    let starting = NetLimits {
         active: false,
         ..OTHER
     };
@@ -94,7 +94,7 @@ fn an_unknown_nid_is_early_until_some_net_is_active() {
 fn a_net_that_cannot_take_a_request_says_so_with_its_own_terms() {
     for (net, refusal, why) in [
         (
-            Standing {
+            NetLimits {
                 active: false,
                 ..READY
             },
@@ -102,7 +102,7 @@ fn a_net_that_cannot_take_a_request_says_so_with_its_own_terms() {
             Why::EARLY,
         ),
         (
-            Standing {
+            NetLimits {
                 same_device: false,
                 ..READY
             },
@@ -110,7 +110,7 @@ fn a_net_that_cannot_take_a_request_says_so_with_its_own_terms() {
             Why::NO_RESOURCES,
         ),
         (
-            Standing {
+            NetLimits {
                 connections: 3,
                 ..READY
             },
@@ -118,7 +118,7 @@ fn a_net_that_cannot_take_a_request_says_so_with_its_own_terms() {
             Why::NO_RESOURCES,
         ),
         (
-            Standing {
+            NetLimits {
                 handshakes: 2,
                 ..READY
             },

@@ -2,7 +2,7 @@
 
 //! The credit counters, and each version's rule for NOOPs.
 
-use ko2iblnd::proto::credits::{Breach, Credits};
+use ko2iblnd::proto::credits::{CreditViolation, Credits};
 use ko2iblnd::proto::invariant::Invariant;
 use ko2iblnd::proto::wire::Version::{self, V1, V2};
 
@@ -49,12 +49,12 @@ fn only_version_2_spends_its_last_credit_on_a_request() {
 #[test]
 fn a_peer_cannot_return_more_than_we_spent() {
     let mut credits = after(V2, 3, 0);
-    let breach = Breach::Overpaid {
+    let violation = CreditViolation::Overpaid {
         held: 5,
         returned: 4,
         depth: 8,
     };
-    assert_eq!(credits.received(4, false), Err(breach));
+    assert_eq!(credits.received(4, false), Err(violation));
     assert_eq!(credits.received(3, false), Ok(()));
     assert_eq!(credits.held(), 8);
 }
@@ -62,7 +62,7 @@ fn a_peer_cannot_return_more_than_we_spent() {
 #[test]
 fn a_peer_cannot_spend_what_we_have_not_yet_returned() {
     let mut credits = after(V2, 0, 8);
-    assert_eq!(credits.received(0, true), Err(Breach::Overspent));
+    assert_eq!(credits.received(0, true), Err(CreditViolation::Overspent));
     assert_eq!(credits.received(0, false), Ok(()));
     credits.sent(false).unwrap();
     assert_eq!(credits.received(0, true), Ok(()));

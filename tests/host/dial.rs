@@ -3,7 +3,7 @@
 //! Rounds of attempts, and the back-off between them.
 
 use crate::support::seconds;
-use ko2iblnd::base::time::{Instant, Span};
+use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::proto::dial::{
     accept_timeout, connect_timeout, resolve_timeout, waiting_timeout, Dialler, Need,
 };
@@ -91,7 +91,7 @@ fn what_was_learned_is_forgotten_with_the_peer() {
         |dialler| assert!(dialler.failed(Reaction::GiveUp, seconds(1), 0)),
         |dialler| {
             dialler.succeeded();
-            dialler.lost(Span::secs(60), true, seconds(1), 0);
+            dialler.lost(Duration::secs(60), true, seconds(1), 0);
         },
     ];
     for end in endings {
@@ -111,7 +111,7 @@ fn what_was_learned_is_forgotten_with_the_peer() {
 fn only_a_connection_that_fails_young_keeps_the_back_off() {
     for (lived, in_error, at_once) in [(60, true, true), (0, false, true), (0, true, false)] {
         let (mut dialler, now) = (weary(), seconds(200));
-        dialler.lost(Span::secs(lived), in_error, now, 0);
+        dialler.lost(Duration::secs(lived), in_error, now, 0);
         assert_eq!(dialler.next(DEMAND, 1, 8, now).is_some(), at_once);
     }
 }
@@ -120,10 +120,10 @@ fn only_a_connection_that_fails_young_keeps_the_back_off() {
 fn a_handshake_outlasts_the_c_drivers_and_infinibands_first_resend() {
     let limits = |timeout| {
         [connect_timeout, accept_timeout, waiting_timeout]
-            .map(|of| of(Span::secs(timeout)).as_secs())
+            .map(|of| of(Duration::secs(timeout)).as_secs())
     };
     assert_eq!((limits(50), limits(16)), ([25, 50, 35], [20, 20, 30]));
     let resolving =
-        [None, Some(1), Some(16), Some(600)].map(|it| resolve_timeout(it.map(Span::secs)));
-    assert_eq!(resolving.map(Span::as_secs), [5, 5, 16, 20]);
+        [None, Some(1), Some(16), Some(600)].map(|it| resolve_timeout(it.map(Duration::secs)));
+    assert_eq!(resolving.map(Duration::as_secs), [5, 5, 16, 20]);
 }

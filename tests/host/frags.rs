@@ -2,7 +2,7 @@
 
 //! Fragment arithmetic, with pages of 4 KiB and of 64 KiB.
 
-use ko2iblnd::base::frags::{clip, is_seamless, join, pages_spanned, split, Frag, Part};
+use ko2iblnd::base::frags::{clip, has_gaps, join, pages_spanned, split, Frag, Part};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use std::iter::{once, repeat};
@@ -51,18 +51,22 @@ fn a_region_has_room_for_the_worst_alignment() {
 #[test]
 fn only_outer_edges_may_be_off_a_page_boundary() {
     for (page, _) in PAGES {
-        let seamless = |ranges: &[(u32, u32)]| {
+        let is_one_range = |ranges: &[(u32, u32)]| {
             let frag = |&(addr, len): &(u32, u32)| Frag {
                 addr: addr.into(),
                 len,
             };
-            is_seamless(ranges.iter().map(frag), page.into())
+            !has_gaps(ranges.iter().map(frag), page.into())
         };
-        assert!(seamless(&[]) && seamless(&[(7, 9)]));
-        assert!(seamless(&[(7, page - 7), (9 * page, page), (4 * page, 1)]));
-        assert!(!seamless(&[(0, page - 1), (page, 1)]));
-        assert!(!seamless(&[(0, page), (page + 1, 1)]));
-        assert_eq!(seamless(&[(0, 4096), (page, 1)]), page == 4096);
+        assert!(is_one_range(&[]) && is_one_range(&[(7, 9)]));
+        assert!(is_one_range(&[
+            (7, page - 7),
+            (9 * page, page),
+            (4 * page, 1)
+        ]));
+        assert!(!is_one_range(&[(0, page - 1), (page, 1)]));
+        assert!(!is_one_range(&[(0, page), (page + 1, 1)]));
+        assert_eq!(is_one_range(&[(0, 4096), (page, 1)]), page == 4096);
     }
 }
 

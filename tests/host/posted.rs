@@ -76,11 +76,14 @@ fn a_buffer_that_a_later_one_overtakes_is_stranded_until_it_completes() {
     table.take(b).unwrap();
     let mark = table.mark();
     assert_eq!((table.waiting(), table.taken()), (1, 1));
-    assert_eq!([early, mark].map(|mark| table.stranded(mark)), [0, 1]);
+    assert_eq!(
+        [early, mark].map(|mark| table.never_completed(mark)),
+        [0, 1]
+    );
     // Its completion was only waiting in another queue.
     table.take(a).unwrap();
     assert_eq!(
-        (table.waiting(), table.taken(), table.stranded(mark)),
+        (table.waiting(), table.taken(), table.never_completed(mark)),
         (1, 0, 0)
     );
 }

@@ -5,7 +5,7 @@
 use crate::support::{captured, A, B};
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::base::queues::Fault;
-use ko2iblnd::base::time::Span;
+use ko2iblnd::base::time::Duration;
 use ko2iblnd::proto::channel::{Loss, Role, Violation, Wait};
 use ko2iblnd::proto::handshake::{Offer, Reaction, Refusal};
 use ko2iblnd::proto::outcome::{Failure, Health};
@@ -20,7 +20,7 @@ fn rejected() -> Reason {
 }
 
 fn silent(acknowledged: bool) -> Reason {
-    let waited = Span::secs(8);
+    let waited = Duration::secs(8);
     Reason::Silent {
         waited,
         acknowledged,
@@ -31,7 +31,7 @@ fn timed_out(wait: Wait) -> Reason {
     Reason::TimedOut {
         role: Some(Role::PutSource),
         wait,
-        waited: Span::millis(50_250),
+        waited: Duration::millis(50_250),
     }
 }
 

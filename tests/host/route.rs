@@ -5,9 +5,9 @@
 use crate::support::lnet_header;
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::proto::channel::Request::{self, Get, Immediate, Pull, Put};
+use ko2iblnd::proto::negotiated::Negotiated;
 use ko2iblnd::proto::outcome::{Failure, Health};
 use ko2iblnd::proto::route::{DirectGet, Send};
-use ko2iblnd::proto::terms::Terms;
 use ko2iblnd::proto::wire::{Features, LnetHeader};
 
 const ACK: u8 = 0;
@@ -17,14 +17,20 @@ const REPLY: u8 = 3;
 
 /// With a peer that has no eager messages.
 fn route(kind: u8, len: u32, gpu: bool, routed: bool) -> Option<Request> {
-    let terms = Terms {
+    let negotiated = Negotiated {
         features: Features::SHORT_GET,
-        ..Terms::PLAIN
+        ..Negotiated::PLAIN
     };
-    route_on(&terms, kind, len, gpu, routed)
+    route_on(&negotiated, kind, len, gpu, routed)
 }
 
-fn route_on(terms: &Terms, kind: u8, len: u32, gpu: bool, routed: bool) -> Option<Request> {
+fn route_on(
+    negotiated: &Negotiated,
+    kind: u8,
+    len: u32,
+    gpu: bool,
+    routed: bool,
+) -> Option<Request> {
     let bytes = lnet_header(kind, 0);
     let header = LnetHeader(&bytes);
     Send {
@@ -33,7 +39,7 @@ fn route_on(terms: &Terms, kind: u8, len: u32, gpu: bool, routed: bool) -> Optio
         gpu,
         routed,
     }
-    .route(terms, DirectGet::Never)
+    .route(negotiated, DirectGet::Never)
 }
 
 #[test]
@@ -50,7 +56,7 @@ fn the_threshold_is_3976_bytes() {
 
 #[test]
 fn each_direction_has_its_own_eager_size_and_gpu_memory_is_neither_eager_nor_pulled() {
-    let terms = Terms {
+    let negotiated = Negotiated {
         features: Features::ALL,
         max_inbound: 20480,
         max_outbound: 36864,
@@ -63,7 +69,7 @@ fn each_direction_has_its_own_eager_size_and_gpu_memory_is_neither_eager_nor_pul
         (PUT, 8192, true, Put),
         (GET, 8192, true, Get),
     ] {
-        assert_eq!(route_on(&terms, kind, len, gpu, false), Some(expected));
+        assert_eq!(route_on(&negotiated, kind, len, gpu, false), Some(expected));
     }
 }
 
@@ -109,7 +115,7 @@ fn a_c_peer_gets_get_req_for_bulk_data_or_by_choice_and_never_for_a_ping() {
             } else {
                 Immediate
             };
-            let route = send.route(&Terms::PLAIN, DirectGet::from_parameter(parameter));
+            let route = send.route(&Negotiated::PLAIN, DirectGet::from_parameter(parameter));
             assert_eq!(route, Some(expected), "{parameter}, portal {portal}");
         }
     }
@@ -145,9 +151,9 @@ fn a_failed_get_takes_a_reply_with_it_unless_that_would_cost_a_small_one_its_res
 
 #[test]
 fn an_object_servers_bulk_goes_by_rdma_at_any_size_since_its_sink_may_be_a_gpu() {
-    let eager = Terms {
+    let eager = Negotiated {
         max_outbound: 36864,
-        ..Terms::PLAIN
+        ..Negotiated::PLAIN
     };
     let route = |portal: u32, len, routed| {
         let mut bytes = lnet_header(PUT, 0);

@@ -3,10 +3,10 @@
 //! Waiting for free memory.
 
 use ko2iblnd::base::shortage::{Shortage, RESERVED_ARRIVALS};
-use ko2iblnd::base::time::{Instant, Span};
+use ko2iblnd::base::time::{Duration, Instant};
 
 fn at(millis: u64) -> Instant {
-    Instant::PAST.after(Span::millis(millis))
+    Instant::PAST.after(Duration::millis(millis))
 }
 
 fn waits<const N: usize>(shortage: &Shortage, millis: [u64; N]) -> [bool; N] {

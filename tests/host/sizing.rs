@@ -12,7 +12,7 @@ fn with_credits(peer_credits: i32) -> Tunables {
         peer_credits,
         ..UNSET
     }
-    .settle(&MODULE)
+    .resolve(&MODULE)
     .unwrap()
 }
 
@@ -56,7 +56,7 @@ fn a_depth_below_3_is_never_offered() {
         credits: 1,
         ..UNSET
     }
-    .settle(&MODULE)
+    .resolve(&MODULE)
     .unwrap();
     assert_eq!(sizing::max_depth(&tunables, &RXE), 3);
 }

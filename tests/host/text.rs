@@ -3,8 +3,8 @@
 //! Quoting, times in print, and the pacing of log lines.
 
 use crate::support::seconds;
-use ko2iblnd::base::text::{Pace, Printable, Quoted};
-use ko2iblnd::base::time::Span;
+use ko2iblnd::base::text::{Printable, Quoted, RateLimit};
+use ko2iblnd::base::time::Duration;
 
 #[test]
 fn quoted_text_cannot_end_its_string_or_its_line() {
@@ -18,19 +18,21 @@ fn quoted_text_cannot_end_its_string_or_its_line() {
 
 #[test]
 fn spans_print_as_seconds() {
-    let span = Span(61_002_003_999);
-    assert_eq!(format!("{span} {span:#}"), "61.002 61.002003");
+    let duration = Duration(61_002_003_999);
+    assert_eq!(format!("{duration} {duration:#}"), "61.002 61.002003");
 }
 
 #[test]
 fn a_flood_gets_ten_lines_and_then_ten_a_minute_which_count_the_rest() {
-    let mut pace = Pace::default();
-    let burst: Vec<_> = (0..25).filter_map(|_| pace.admit(seconds(100))).collect();
+    let mut rate_limit = RateLimit::default();
+    let burst: Vec<_> = (0..25)
+        .filter_map(|_| rate_limit.admit(seconds(100)))
+        .collect();
     assert_eq!(burst, [0; 10]);
     let minute: Vec<_> = (101..=160)
-        .filter_map(|at| pace.admit(seconds(at)))
+        .filter_map(|at| rate_limit.admit(seconds(at)))
         .collect();
     assert_eq!(minute, [20, 5, 5, 5, 5, 5, 5, 5, 5, 5]);
-    let rested = (0..25).filter_map(|_| pace.admit(seconds(100_000)));
+    let rested = (0..25).filter_map(|_| rate_limit.admit(seconds(100_000)));
     assert_eq!(rested.count(), 10);
 }

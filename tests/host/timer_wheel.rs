@@ -4,30 +4,30 @@
 
 use crate::counted::{accesses_during, Counted};
 use crate::support::{seconds, storage};
-use ko2iblnd::base::time::{Instant, Span};
+use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::base::timer_wheel::{Entry, TimerId, TimerWheel, TICK};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
 /// A timer nearer than this never fires early, provided that the wheel is kept turning.
-const REACH: Span = Span::secs(30);
+const REACH: Duration = Duration::secs(30);
 
 #[derive(Clone, Debug)]
 enum Step {
     Insert,
     Remove(Index),
-    WakeBy(Index, Span),
-    Pass(Span),
+    WakeBy(Index, Duration),
+    Pass(Duration),
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let span = || prop_oneof![0..500u64, 0..5000u64, 0..100_000u64].prop_map(Span::millis);
+    let duration = || prop_oneof![0..500u64, 0..5000u64, 0..100_000u64].prop_map(Duration::millis);
     prop_oneof![
         3 => Just(Step::Insert),
         1 => any::<Index>().prop_map(Step::Remove),
-        4 => (any::<Index>(), span()).prop_map(|(which, delay)| Step::WakeBy(which, delay)),
-        1 => span().prop_map(Step::Pass),
+        4 => (any::<Index>(), duration()).prop_map(|(which, delay)| Step::WakeBy(which, delay)),
+        1 => duration().prop_map(Step::Pass),
     ]
 }
 
@@ -65,8 +65,8 @@ proptest! {
                     }
                     model.push(Member { id, timer_id: wheel.insert(id).unwrap(), timer: None });
                 }
-                Step::Pass(span) => {
-                    now = now.after(span);
+                Step::Pass(duration) => {
+                    now = now.after(duration);
                     fire(&mut wheel, &mut model, now);
                 }
                 _ if model.is_empty() => {}
@@ -93,7 +93,7 @@ proptest! {
 
 #[test]
 fn a_stall_is_noticed_within_a_second() {
-    assert!(TICK < Span::secs(1));
+    assert!(TICK < Duration::secs(1));
 }
 
 #[test]

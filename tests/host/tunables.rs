@@ -37,7 +37,7 @@ fn module(options: &str) -> Tunables {
 }
 
 fn start(options: &str) -> Result<Tunables, BadValue> {
-    UNSET.settle(&module(options))
+    UNSET.resolve(&module(options))
 }
 
 /// Credits, peer credits, mark, sends, ntx, pool, flush trigger, connections and tos.
@@ -102,7 +102,7 @@ fn site_configurations_yield_the_c_drivers_values() {
         let module = module(&options);
         let by_netlink = UNSET.with_defaults(&module);
         for given in [UNSET, by_netlink] {
-            assert_eq!(row(given.settle(&module).unwrap()), expected, "{site}");
+            assert_eq!(row(given.resolve(&module).unwrap()), expected, "{site}");
         }
     }
 }
@@ -111,7 +111,7 @@ fn site_configurations_yield_the_c_drivers_values() {
 fn an_export_imports_unchanged_under_other_parameters() {
     for (site, options, _) in sites() {
         let exported = start(&options).unwrap();
-        assert_eq!(exported.settle(&MODULE), Ok(exported), "{site}");
+        assert_eq!(exported.resolve(&MODULE), Ok(exported), "{site}");
     }
 }
 
@@ -122,7 +122,7 @@ fn lnetctl_derives_the_rest_from_the_peer_credits_it_was_given() {
     given.set(Key::ConnsPerPeer, 4).unwrap();
     given.set(Key::Tos, 106).unwrap();
     let expected = [256, 16, 8, 16, 512, 512, 384, 4, 106];
-    assert_eq!(row(given.settle(&MODULE).unwrap()), expected);
+    assert_eq!(row(given.resolve(&MODULE).unwrap()), expected);
 }
 
 #[test]
@@ -209,7 +209,7 @@ fn each_netlink_key_sets_one_value_and_leaves_the_others() {
         let (mut given, mut expected) = (UNSET.with_defaults(&MODULE), sites()[0].2);
         given.set(key, value).unwrap();
         expected[column] = value;
-        assert_eq!(row(given.settle(&MODULE).unwrap()), expected, "{key:?}");
+        assert_eq!(row(given.resolve(&MODULE).unwrap()), expected, "{key:?}");
     }
 }
 
@@ -228,7 +228,7 @@ fn zero_inherits_and_so_does_a_negative_tos() {
     given.set(Key::Tos, -7).unwrap();
     let module = module(&format!("{OMNI_PATH} tos=104"));
     assert_eq!(
-        row(given.settle(&module).unwrap())[4..],
+        row(given.resolve(&module).unwrap())[4..],
         [2048, 2048, 512, 4, 104]
     );
 }
@@ -259,5 +259,5 @@ fn a_timeout_of_zero_defers_to_lnet() {
 fn the_unset_tos_of_lustre_2_16_inherits() {
     let mut given = UNSET.with_defaults(&MODULE);
     given.set(Key::Tos, 4_294_967_295).unwrap();
-    assert_eq!(given.settle(&module("tos=104")).unwrap().tos, 104);
+    assert_eq!(given.resolve(&module("tos=104")).unwrap().tos, 104);
 }

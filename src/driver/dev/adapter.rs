@@ -5,19 +5,22 @@
 use super::idle::Age;
 use super::pools::{Pools, Quota};
 use crate::base::errno::Errno;
-use crate::base::time::{Instant, Span};
+use crate::base::time::{Duration, Instant};
 use crate::lnet::cpt::Cpt;
-use crate::os::alloc::{self, Slice};
+use crate::os::alloc::{self, BoxedSlice};
 use crate::os::{self, Arc, Result};
 use crate::rdma::{Device, Location, Pd};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// How long memory must lie unused to be freed. Only the longer time takes regions below the quota.
-const TRIMS: [(Age, Span); 2] = [(Age::Short, Span::secs(10)), (Age::Long, Span::secs(300))];
+const TRIMS: [(Age, Duration); 2] = [
+    (Age::Short, Duration::secs(10)),
+    (Age::Long, Duration::secs(300)),
+];
 
 pub(crate) struct Adapter {
     /// One for each CPU partition.
-    pools: Slice<Arc<Pools>>,
+    pools: BoxedSlice<Arc<Pools>>,
     /// When each of [`TRIMS`] last ran.
     trimmed: [AtomicU64; 2],
     pub(crate) port: u32,
@@ -34,7 +37,7 @@ impl Adapter {
             buffers: quota.buffers.div_ceil(count.max(1)),
             ..quota
         };
-        let pools = Slice::try_new(count, || {
+        let pools = BoxedSlice::try_new(count, || {
             Pools::new(&pd, cpts.next().ok_or(Errno::EINVAL)?.node(), quota)
         })?;
         alloc::arc(Self {

@@ -2,7 +2,7 @@
 
 //! A stack of idle objects, which knows how many of them traffic has not needed.
 
-use crate::os::alloc::Slice;
+use crate::os::alloc::BoxedSlice;
 use crate::os::{reclaim, SpinLock};
 
 const FIRST_CAPACITY: usize = 32;
@@ -15,7 +15,7 @@ pub(super) enum Age {
 }
 
 pub(super) struct Idle<T> {
-    items: Slice<Option<T>>,
+    items: BoxedSlice<Option<T>>,
     len: usize,
     /// For each [`Age`], the least `len` since its last trim.
     unused: [usize; 2],
@@ -24,7 +24,7 @@ pub(super) struct Idle<T> {
 impl<T> Idle<T> {
     pub(super) fn new() -> Self {
         Self {
-            items: Slice::empty(),
+            items: BoxedSlice::empty(),
             len: 0,
             unused: [0; 2],
         }
@@ -46,7 +46,7 @@ impl<T> Idle<T> {
 
     /// Adds `item`, or drops it if there are `limit` already or no memory to list it. May sleep.
     pub(super) fn keep(this: &SpinLock<Self>, item: T, limit: usize) {
-        let mut spare = Slice::empty();
+        let mut spare = BoxedSlice::empty();
         loop {
             let mut guard = this.lock();
             let idle = &mut *guard;
@@ -66,7 +66,7 @@ impl<T> Idle<T> {
             drop(guard);
             let capacity = len.saturating_mul(2).max(FIRST_CAPACITY).min(limit);
             // This is on the way to finishing a message, and takes a few words for each object.
-            match reclaim::with_reserves(|| Slice::new(capacity)) {
+            match reclaim::with_reserves(|| BoxedSlice::new(capacity)) {
                 Ok(larger) => spare = larger,
                 Err(_) => return,
             }

@@ -42,11 +42,11 @@ impl Dev {
     }
 
     /// Whether it has an adapter that is being removed.
-    pub(crate) fn is_leaving(&self) -> bool {
+    pub(crate) fn is_being_removed(&self) -> bool {
         let adapter = self.adapter.lock();
         adapter
             .as_ref()
-            .is_some_and(|adapter| adapter.pd.device().is_leaving())
+            .is_some_and(|adapter| adapter.pd.device().is_being_removed())
     }
 
     /// Gives the old adapter, whose dropping may sleep.

@@ -6,7 +6,7 @@
 
 use super::idle::{Age, Idle};
 use crate::base::errno::Errno;
-use crate::os::alloc::{self, NumaNode, Slice};
+use crate::os::alloc::{self, BoxedSlice, NumaNode};
 use crate::os::{new_spinlock, params, pin_data, pin_init, reclaim, Arc, Result, SpinLock};
 use crate::proto::wire::{MAX_EAGER, MAX_HEAD, MAX_MESSAGE, MAX_PAYLOAD};
 use crate::rdma::{Buffer, Pd, Region, ToDevice, BUFFER_SIZE, HEAD_SIZE, MAX_CHAIN};
@@ -38,7 +38,7 @@ struct Class {
 #[pin_data]
 pub(crate) struct Pools {
     /// One for each of [`CLASSES`].
-    buffers: Slice<Arc<Class>>,
+    buffers: BoxedSlice<Arc<Class>>,
     #[pin]
     regions: SpinLock<Idle<Region>>,
     /// The slower kind of region, only for sinks with holes.
@@ -55,7 +55,7 @@ pub(crate) struct Pools {
 
 impl Pools {
     pub(crate) fn new(pd: &Arc<Pd>, node: NumaNode, quota: Quota) -> Result<Arc<Self>> {
-        let buffers = Slice::try_new(CLASSES.len(), || {
+        let buffers = BoxedSlice::try_new(CLASSES.len(), || {
             alloc::shared(
                 pin_init!(Class { idle <- new_spinlock!(Idle::new(), "ko2iblnd::buffers") }),
             )
@@ -111,9 +111,9 @@ impl Pools {
         idle.map_or_else(|| admit().and_then(|()| reclaim::with_reserves(make)), Ok)
     }
 
-    /// A region for a sink, which has holes unless it is `seamless`.
-    pub(crate) fn region(&self, seamless: bool) -> Result<Region> {
-        let gaps = !seamless && params::use_fastreg_gaps() == 1 && self.pd.device().attrs.gaps;
+    /// A region for a sink, which has holes if `has_gaps`.
+    pub(crate) fn region(&self, has_gaps: bool) -> Result<Region> {
+        let gaps = has_gaps && params::use_fastreg_gaps() == 1 && self.pd.device().attrs.gaps;
         let idle = self.regions_of(gaps).lock().pop();
         idle.map_or_else(|| self.new_region(gaps), Ok)
     }

@@ -3,7 +3,7 @@
 //! The metrics, in Prometheus's text format. No label names a peer, so their number is bounded.
 
 use crate::base::text::Quoted;
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use crate::driver::monitor::Monitor;
 use crate::driver::net::Net;
 use crate::driver::report::stats::COUNTS;
@@ -174,7 +174,7 @@ fn latency(monitor: &Monitor, out: &mut dyn Write) -> Result {
                 total = total.wrapping_add(count);
                 write!(out, "{NAME}_bucket{{{labels},kind=\"{kind}\",le=")?;
                 match bound {
-                    Some(micros) => writeln!(out, "\"{:#}\"}} {total}", Span::micros(micros))?,
+                    Some(micros) => writeln!(out, "\"{:#}\"}} {total}", Duration::micros(micros))?,
                     None => writeln!(out, "\"+Inf\"}} {total}")?,
                 }
             }

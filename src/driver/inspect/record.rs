@@ -3,7 +3,7 @@
 //! One entry of a file, written as a YAML mapping or as a row of a table.
 
 use crate::base::text::Quoted;
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use core::fmt::{Arguments, Display, Result, Write};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,7 +54,7 @@ impl Record<'_> {
     }
 
     /// A time, to the microsecond.
-    pub(super) fn micros(&mut self, key: &str, value: Option<Span>) -> Result {
+    pub(super) fn micros(&mut self, key: &str, value: Option<Duration>) -> Result {
         match value {
             Some(time) => self.field(key, format_args!("{time:#}")),
             None => self.put(key, None),

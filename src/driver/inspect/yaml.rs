@@ -5,11 +5,11 @@
 use super::record::{list, table, Record};
 use crate::base::folding::Folded;
 use crate::base::text::Quoted;
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use crate::driver::monitor::Monitor;
-use crate::driver::net::{Conn, Flow, Link, Net, Peer};
+use crate::driver::net::{Conn, Flow, Net, PathInfo, Peer};
 use crate::driver::report::history::Entry;
-use crate::driver::report::stats::{Count, Tally, COUNTS};
+use crate::driver::report::stats::{Count, TrafficStats, COUNTS};
 use crate::driver::settings;
 use crate::os::{self, Arc, Timers};
 use crate::proto::channel::Role;
@@ -35,16 +35,22 @@ fn show_flow(item: &mut Record<'_>, flow: &Flow) -> Result {
         "oldest_waits_for",
         flow.oldest.map(|oldest| oldest.wait.name()),
     )?;
-    item.field("credit_wait_seconds", flow.tally.starved)
+    item.field("credit_wait_seconds", flow.traffic.starved)
 }
 
-fn show_link(item: &mut Record<'_>, link: Option<&Link>) -> Result {
-    let latency = link.map(|link| link.latency).unwrap_or_default();
+fn show_path(item: &mut Record<'_>, path: Option<&PathInfo>) -> Result {
+    let latency = path.map(|path| path.latency).unwrap_or_default();
     let (least, most) = latency.fabric_range.unzip();
-    item.maybe("features", link.map(|link| Quoted(link.terms.features)))?;
-    item.maybe("max_inbound", link.map(|link| link.terms.max_inbound))?;
-    item.maybe("max_outbound", link.map(|link| link.terms.max_outbound))?;
-    let theirs = link.map(|link| link.theirs).unwrap_or_default();
+    item.maybe(
+        "features",
+        path.map(|path| Quoted(path.negotiated.features)),
+    )?;
+    item.maybe("max_inbound", path.map(|path| path.negotiated.max_inbound))?;
+    item.maybe(
+        "max_outbound",
+        path.map(|path| path.negotiated.max_outbound),
+    )?;
+    let theirs = path.map(|path| path.theirs).unwrap_or_default();
     for (key, value) in [
         ("its_port_mtu", theirs.port_mtu),
         ("its_timeout", theirs.timeout),
@@ -52,8 +58,8 @@ fn show_link(item: &mut Record<'_>, link: Option<&Link>) -> Result {
     ] {
         item.maybe(key, (value != 0).then_some(value))?;
     }
-    item.maybe("silence_seconds", link.map(|link| link.silence))?;
-    item.maybe("echo_acknowledged", link.map(|link| link.acknowledged))?;
+    item.maybe("silence_seconds", path.map(|path| path.silence))?;
+    item.maybe("echo_acknowledged", path.map(|path| path.acknowledged))?;
     item.micros("rtt_seconds", latency.round_trip.or(least))?;
     item.micros("latency_local_seconds", latency.local)?;
     item.micros("latency_fabric_seconds", latency.fabric)?;
@@ -134,8 +140,8 @@ pub(super) fn interfaces(monitor: &Monitor, out: &mut dyn Write) -> Result {
         drop(adapter);
         item.field("timeout", settings::timeout_seconds())?;
         item.field("port_mtu", net.dev.port_mtu.load(Relaxed))?;
-        let censuses = net.cpts.iter().map(|net_cpt| net_cpt.census());
-        let (cqs, receives) = censuses.fold((0usize, 0usize), |sum, (cqs, receives)| {
+        let counts = net.cpts.iter().map(|net_cpt| net_cpt.queue_counts());
+        let (cqs, receives) = counts.fold((0usize, 0usize), |sum, (cqs, receives)| {
             (sum.0.saturating_add(cqs), sum.1.saturating_add(receives))
         });
         item.fields([("completion_queues", cqs), ("shared_receives", receives)])?;
@@ -147,7 +153,7 @@ pub(super) fn interfaces(monitor: &Monitor, out: &mut dyn Write) -> Result {
             peers = peers.saturating_add(summary.is_listed().into());
             waiting = waiting.saturating_add(summary.waiting);
             reconnects = reconnects.saturating_add(summary.reconnects);
-            flow.tally.add(&peer.past());
+            flow.traffic.add(&peer.past_traffic());
         }
         item.fields([
             ("peers", peers),
@@ -189,7 +195,7 @@ fn show_peer(item: &mut Record<'_>, (net, peer): &(Arc<Net>, Arc<Peer>)) -> Resu
             .cloned(),
     );
     let summary = peer.summary();
-    flow.tally.add(&peer.past());
+    flow.traffic.add(&peer.past_traffic());
     item.text("nid", peer.nid)?;
     item.text("local", net.local.nid)?;
     item.field("state", summary.state())?;
@@ -218,10 +224,10 @@ fn show_peer(item: &mut Record<'_>, (net, peer): &(Arc<Net>, Arc<Peer>)) -> Resu
     item.maybe("loss_seconds", age)?;
     item.field("queue_depth", flow.depth)?;
     show_flow(item, &flow)?;
-    let link = flow.link.or_else(|| peer.last_link());
-    item.maybe("mtu", link.map(|link| link.mtu))?;
-    show_link(item, link.as_ref())?;
-    item.fields(Tally::named(&flow.tally))
+    let path = flow.path.or_else(|| peer.last_path());
+    item.maybe("mtu", path.map(|path| path.mtu))?;
+    show_path(item, path.as_ref())?;
+    item.fields(TrafficStats::named(&flow.traffic))
 }
 
 pub(super) fn peers(monitor: &Monitor, out: &mut dyn Write) -> Result {
@@ -262,10 +268,10 @@ pub(super) fn connections(monitor: &Monitor, out: &mut dyn Write) -> Result {
             ])?;
             item.maybe("rnr_timer", status.rnr_timer)?;
             show_flow(item, &flow)?;
-            show_link(item, flow.link.as_ref())?;
+            show_path(item, flow.path.as_ref())?;
             let (sent, received) = status.numbers;
             item.fields([("sequence_sent", sent), ("sequence_received", received)])?;
-            item.fields(flow.tally.named())
+            item.fields(flow.traffic.named())
         },
     )
 }
@@ -287,9 +293,9 @@ pub(super) fn history(monitor: &Monitor, out: &mut dyn Write) -> Result {
                 local,
                 record,
             } = latest;
-            item.micros("time", Some(Span::micros(time)))?;
+            item.micros("time", Some(Duration::micros(time)))?;
             item.field("count", count)?;
-            item.micros("first_time", Some(Span::micros(first.time)))?;
+            item.micros("first_time", Some(Duration::micros(first.time)))?;
             item.text("peer", record.peer)?;
             item.text("local", local)?;
             item.field("id", record.conn)?;

@@ -6,18 +6,18 @@
 
 use super::conn::{Conn, Transport};
 use super::peer::Peer;
-use super::queues::Wanted;
+use super::queues::CqRequest;
 use super::{Net, NetCpt};
 use crate::base::cm::CmEvent;
 use crate::base::errno::Errno;
 use crate::driver::report::stats::Count;
 use crate::driver::settings;
 use crate::lnet::log::log;
-use crate::os::alloc::Slice;
+use crate::os::alloc::BoxedSlice;
 use crate::os::{self, params, reclaim, Arc, Fifo};
 use crate::proto::conn::{Action, Call, Ends, Local, Origin};
 use crate::proto::handshake::{Agreement, Host, Offer, Refusal};
-use crate::proto::peer::Promotion;
+use crate::proto::peer::EstablishResult;
 use crate::proto::phase::{Phase, Side};
 use crate::proto::reason::Reason;
 use crate::proto::wire::{Features, Message, Trailer, MAX_HEAD, MAX_MESSAGE};
@@ -261,15 +261,15 @@ impl Conn {
             features = features.without(Features::PULL);
         }
         let max_message = settings::max_message(features);
-        let wanted = Wanted {
+        let wanted = CqRequest {
             pools: &pools,
             sizes,
             depth: net.tunables.depth(),
             max_message,
         };
-        let (seat, lease) =
-            NetCpt::lease(&this.peer.net_cpt, &wanted).map_err(local("make a queue pair"))?;
-        let qp = Qp::new(id, &handle, this, seat, sizes, pools.node)
+        let (reservation, cq_user) =
+            NetCpt::reserve_cq(&this.peer.net_cpt, &wanted).map_err(local("make a queue pair"))?;
+        let qp = Qp::new(id, &handle, this, reservation, sizes, pools.node)
             .map_err(local("make a queue pair"))?;
 
         let size = |pages: u32| pages.saturating_mul(MAX_MESSAGE as u32).min(max_message);
@@ -290,7 +290,7 @@ impl Conn {
         let transport = Transport {
             mtu: id.path_mtu(&qp, forced).unwrap_or_default(),
             qp,
-            _lease: lease,
+            _cq_user: cq_user,
             pools,
             sizes,
             rnr_timer: None,
@@ -314,7 +314,7 @@ impl Conn {
     pub(super) fn prepare_session(&self, agreement: Agreement) -> Outcome {
         let limits = sizing::limits(agreement.depth, &self.net.tunables);
         let slots =
-            Slice::new(limits.slots(agreement.depth)).map_err(local("make a connection"))?;
+            BoxedSlice::new(limits.slots(agreement.depth)).map_err(local("make a connection"))?;
         let mut state = self.state.lock();
         let transport = state.transport.as_ref();
         let ours = Local {
@@ -331,15 +331,15 @@ impl Conn {
         self.prepare_session(agreement)?;
         let net = &self.net;
         let mut waiting = loop {
-            let promotion = self.peer.handle(net, |peer| {
+            let result = self.peer.handle(net, |peer| {
                 let conn = &mut self.state.lock().machine;
                 peer.machine.establish(self.number, conn, os::now())
             });
-            match promotion {
-                Promotion::CloseFirst(other, reason) => other.close(reason),
-                Promotion::TooLate => return Ok(()),
-                Promotion::Broken(invariant) => return Err(Reason::Broken(invariant)),
-                Promotion::Dispatch(waiting) => break waiting,
+            match result {
+                EstablishResult::CloseFirst(other, reason) => other.close(reason),
+                EstablishResult::TooLate => return Ok(()),
+                EstablishResult::Broken(invariant) => return Err(Reason::Broken(invariant)),
+                EstablishResult::Dispatch(waiting) => break waiting,
             }
             os::cond_resched();
         };

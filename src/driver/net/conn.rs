@@ -7,19 +7,19 @@
 
 use super::peer::Peer;
 use super::poller::Work;
-use super::queues::Lease;
+use super::queues::CqUser;
 use super::teardown::Progress;
 use super::Net;
 use crate::base::queues::Queues;
 use crate::base::time::Instant;
 use crate::base::timer_wheel::TimerId;
 use crate::driver::dev::Pools;
-use crate::driver::report::stats::{Count, Tally};
+use crate::driver::report::stats::{Count, TrafficStats};
 use crate::driver::settings;
 use crate::driver::transfer::Transfer;
-use crate::os::alloc::{self, Slice};
+use crate::os::alloc::{self, BoxedSlice};
 use crate::os::{self, new_spinlock, pin_data, pin_init, trace};
-use crate::os::{Arc, Counted, Gauge, Node, Queue, Result, SpinLock, Turn};
+use crate::os::{Arc, Counted, Gauge, Node, Queue, Result, RunQueueEntry, SpinLock};
 use crate::proto::channel::{Clock, Slot};
 use crate::proto::conn::{self, Origin};
 use crate::proto::phase::{Phase, Side};
@@ -31,15 +31,15 @@ use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 pub(crate) static CONNECTIONS: Gauge = Gauge::new();
 static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
 
-type Slots = Slice<Slot<Node<Transfer>>>;
+type Slots = BoxedSlice<Slot<Node<Transfer>>>;
 type Machine = conn::Conn<Slots, Queue<Transfer>>;
 type Session = conn::Session<Slots, Queue<Transfer>>;
-pub(super) type Remains = conn::Remains<Slots, Queue<Transfer>>;
+pub(super) type DetachedSession = conn::DetachedSession<Slots, Queue<Transfer>>;
 
 /// What a connection has on the adapter.
 pub(super) struct Transport {
     pub(super) qp: Qp<Conn>,
-    pub(super) _lease: Lease,
+    pub(super) _cq_user: CqUser,
     pub(super) pools: Arc<Pools>,
     pub(super) sizes: Queues,
     /// The code of its RNR timer, if it shares a receive queue and the adapter has told.
@@ -65,44 +65,44 @@ pub(super) struct State {
     pub(super) reap_item: Option<Node<Arc<Conn>>>,
     pub(super) teardown: Progress,
     /// Schedulers that are in the middle of a batch, and will pump at its end.
-    corks: u32,
-    tally: Tally,
+    batches: u32,
+    traffic: TrafficStats,
 }
 
 /// An established connection, with its lock held.
-pub(super) struct Open<'a> {
+pub(super) struct SessionGuard<'a> {
     pub(super) conn: &'a Conn,
     pub(super) transport: &'a mut Transport,
     pub(super) session: &'a mut Session,
-    pub(super) corks: &'a mut u32,
+    pub(super) batches: &'a mut u32,
     pub(super) timer: Option<TimerId>,
-    tally: &'a mut Tally,
+    traffic: &'a mut TrafficStats,
 }
 
 impl State {
-    pub(super) fn open<'a>(&'a mut self, conn: &'a Conn) -> Option<Open<'a>> {
-        Some(Open {
+    pub(super) fn session_guard<'a>(&'a mut self, conn: &'a Conn) -> Option<SessionGuard<'a>> {
+        Some(SessionGuard {
             conn,
             transport: self.transport.as_mut()?,
             session: self.machine.open()?,
-            corks: &mut self.corks,
+            batches: &mut self.batches,
             timer: self.timer,
-            tally: &mut self.tally,
+            traffic: &mut self.traffic,
         })
     }
 
-    pub(super) fn tally(&self, now: Instant) -> Tally {
-        let mut tally = self.tally;
+    pub(super) fn traffic(&self, now: Instant) -> TrafficStats {
+        let mut traffic = self.traffic;
         if let Some(session) = self.machine.session() {
-            tally.starved = session.channel().starved(now);
+            traffic.starved = session.channel().starved(now);
         }
-        tally
+        traffic
     }
 }
 
-impl Open<'_> {
+impl SessionGuard<'_> {
     pub(super) fn count(&mut self, count: Count, amount: u64) {
-        self.tally.count(count, amount);
+        self.traffic.count(count, amount);
         self.conn.peer.net_cpt.counters.add(count, amount);
     }
 
@@ -119,7 +119,7 @@ impl Open<'_> {
             .session
             .handle_tick(settings::echo_timeout(), listening, clock.now)?;
         next.inspect(|at| self.wake_by(*at));
-        self.pump(clock)
+        self.post_queued(clock)
     }
 }
 
@@ -130,7 +130,7 @@ pub(crate) struct Conn {
     #[pin]
     pub(super) state: SpinLock<State>,
     #[pin]
-    pub(super) turn: Turn<Work>,
+    pub(super) run_entry: RunQueueEntry<Work>,
     /// One more than the `enum ib_event_type` that broke the queue pair, or 0.
     pub(super) fault: AtomicU32,
     _counted: Counted,
@@ -154,7 +154,7 @@ impl Conn {
         let poll_item = Node::with(|| Work::Conn(this.clone()))?;
         let id = identify(&this)?;
 
-        this.turn.begin(poll_item);
+        this.run_entry.begin(poll_item);
         let mut state = this.state.lock();
         (state.id, state.reap_item) = (Some(id.clone()), Some(reap_item));
         let phase = state.machine.phase();
@@ -176,14 +176,14 @@ impl Conn {
             timer: None,
             reap_item: None,
             teardown: Progress::default(),
-            corks: 0,
-            tally: Tally::default(),
+            batches: 0,
+            traffic: TrafficStats::default(),
         };
         alloc::shared(pin_init!(Self {
             number: NEXT_NUMBER.fetch_add(1, Relaxed),
             side: origin.side(),
             state <- new_spinlock!(state(), "ko2iblnd::conn"),
-            turn <- Turn::new(),
+            run_entry <- RunQueueEntry::new(),
             fault: AtomicU32::new(0),
             _counted: CONNECTIONS.count(),
             peer: peer.clone(),
@@ -225,7 +225,9 @@ impl Conn {
             if let Some(timer) = state.timer {
                 self.net.conns.wake_by(timer, at);
             }
-            state.open(self).map_or(Ok(()), |mut open| open.tick(clock))
+            state
+                .session_guard(self)
+                .map_or(Ok(()), |mut guard| guard.tick(clock))
         });
         drop(state);
         self.close_on(checked);
@@ -241,24 +243,24 @@ impl Conn {
     }
 
     /// Runs `work` and posts what then can leave, if the connection is established.
-    pub(super) fn with_open(
+    pub(super) fn with_session(
         &self,
-        work: impl FnOnce(&mut Open<'_>, Clock) -> core::result::Result<(), Reason>,
+        work: impl FnOnce(&mut SessionGuard<'_>, Clock) -> core::result::Result<(), Reason>,
     ) {
         let mut state = self.state.lock();
-        let Some(mut open) = state.open(self) else {
+        let Some(mut guard) = state.session_guard(self) else {
             return;
         };
         let clock = settings::clock();
-        let pumped = work(&mut open, clock).and_then(|()| open.pump(clock));
+        let posted = work(&mut guard, clock).and_then(|()| guard.post_queued(clock));
         drop(state);
-        self.close_on(pumped);
+        self.close_on(posted);
     }
 
     /// Sends a NOOP, which fails if the queue pair has.
     pub(super) fn probe(&self) {
-        self.with_open(|open, _| {
-            open.session.probe();
+        self.with_session(|guard, _| {
+            guard.session.probe();
             Ok(())
         });
     }

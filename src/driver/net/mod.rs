@@ -23,7 +23,7 @@ pub(crate) use poller::{Jobs, Work};
 pub(crate) use reaper::{Reaper, ReaperRef};
 pub(crate) use refill::run_refiller;
 pub(crate) use rx::Rx;
-pub(crate) use status::{Flow, Link};
+pub(crate) use status::{Flow, PathInfo};
 
 use crate::base::errno::Errno;
 use crate::base::interface::Name;
@@ -36,7 +36,7 @@ use crate::driver::transfer::{self, Transfer};
 use crate::lnet::cpt::Cpt;
 use crate::lnet::log::log;
 use crate::lnet::{Ni, Outbound};
-use crate::os::alloc::{self, Slice};
+use crate::os::alloc::{self, BoxedSlice};
 use crate::os::{
     self, new_mutex, pin_data, pin_init, reclaim, Arc, Broadcast, Gauge, Mutex, Node, Queue,
     Result, RunQueue, RwLock, Timers, Wakeup,
@@ -108,7 +108,7 @@ impl NetCpt {
 /// A net's ways to the threads that work for it.
 pub(crate) struct Workers {
     /// Never empty.
-    pub(crate) cpts: Slice<Arc<NetCpt>>,
+    pub(crate) cpts: BoxedSlice<Arc<NetCpt>>,
     pub(crate) reaper: ReaperRef,
 }
 
@@ -118,9 +118,9 @@ pub(crate) struct Net {
     pub(crate) interface: Name,
     pub(crate) tunables: Tunables,
     /// Never empty.
-    pub(crate) cpts: Slice<Arc<NetCpt>>,
+    pub(crate) cpts: BoxedSlice<Arc<NetCpt>>,
     #[pin]
-    peers: RwLock<Table<Slice<Bucket<Arc<Peer>>>>>,
+    peers: RwLock<Table<BoxedSlice<Bucket<Arc<Peer>>>>>,
     /// The same peers, with their timers.
     #[pin]
     pub(crate) peer_timers: Timers<Peer>,
@@ -158,7 +158,7 @@ impl Net {
             interface,
             tunables,
             cpts,
-            peers <- RwLock::new(Table::new(Slice::empty(), os::random())),
+            peers <- RwLock::new(Table::new(BoxedSlice::empty(), os::random())),
             peer_timers <- Timers::new(),
             conns <- Timers::new(),
             connections: Gauge::new(),
@@ -277,7 +277,7 @@ impl Net {
             // A router's scheduler comes here when it forwards.
             let peer = reclaim::unless_exhausted(|| {
                 if let Some(wanted) = self.peers.read(Table::wants) {
-                    let buckets = Slice::new(wanted)?;
+                    let buckets = BoxedSlice::new(wanted)?;
                     drop(self.peers.write(|peers| peers.grow(buckets)));
                 }
                 Peer::new(self, nid, self.cpt_of(nid)?)

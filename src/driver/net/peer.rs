@@ -6,14 +6,14 @@
 //! is closing. Whatever calls LNet is left to `connd`, through the peer's timer.
 
 use super::conn::Conn;
-use super::{Link, Net, NetCpt};
-use crate::base::time::{Instant, Span};
+use super::{Net, NetCpt, PathInfo};
+use crate::base::time::{Duration, Instant};
 use crate::base::timer_wheel::TimerId;
 use crate::driver::report::history::CloseRecord;
-use crate::driver::report::stats::{Count, Tally};
+use crate::driver::report::stats::{Count, TrafficStats};
 use crate::driver::settings;
 use crate::driver::transfer::Transfer;
-use crate::os::alloc::{self, Slice};
+use crate::os::alloc::{self, BoxedSlice};
 use crate::os::{self, new_spinlock, pin_data, pin_init, trace};
 use crate::os::{Arc, Counted, Fifo, Gauge, Node, Queue, Result, SpinLock};
 use crate::proto::nid::Nid;
@@ -35,9 +35,9 @@ pub(super) struct State {
     /// `None` once the record has left the net.
     timer: Option<TimerId>,
     /// What its closed connections carried, and what failed without one.
-    pub(super) past: Tally,
+    pub(super) past_traffic: TrafficStats,
     /// How the latest of those stood.
-    pub(super) link: Option<Link>,
+    pub(super) path: Option<PathInfo>,
     /// While a reaper has one of its connections, those that are next.
     pub(super) to_reap: Option<Queue<Arc<Conn>>>,
 }
@@ -59,8 +59,8 @@ impl Peer {
         let state = State {
             machine: peer::Peer::new(os::now()),
             timer: None,
-            past: Tally::default(),
-            link: None,
+            past_traffic: TrafficStats::default(),
+            path: None,
             to_reap: None,
         };
         let this = alloc::shared(pin_init!(Self {
@@ -110,9 +110,9 @@ impl Peer {
     }
 
     /// Its connections and attempts, less any that come while this runs. May sleep.
-    pub(crate) fn conns(&self) -> Result<Slice<Option<Arc<Conn>>>> {
+    pub(crate) fn conns(&self) -> Result<BoxedSlice<Option<Arc<Conn>>>> {
         let summary = self.summary();
-        let mut list = Slice::new(summary.connections.saturating_add(summary.attempts))?;
+        let mut list = BoxedSlice::new(summary.connections.saturating_add(summary.attempts))?;
         for (place, conn) in list.iter_mut().zip(self.state.lock().machine.conns()) {
             *place = Some(conn.clone());
         }
@@ -182,7 +182,10 @@ impl Peer {
 
     /// Counts a failed message that no open connection can.
     pub(super) fn count_failure(&self) {
-        self.state.lock().past.count(Count::MessagesFailed, 1);
+        self.state
+            .lock()
+            .past_traffic
+            .count(Count::MessagesFailed, 1);
         self.net_cpt.counters.add(Count::MessagesFailed, 1);
     }
 
@@ -234,7 +237,7 @@ impl Peer {
         if let (Some(timer), Some(at)) = (state.timer, state.machine.poll_timeout(&config)) {
             // Not in the past, or `connd` would come straight back.
             net.peer_timers
-                .wake_by(timer, at.max(os::now().after(Span(1))));
+                .wake_by(timer, at.max(os::now().after(Duration(1))));
         }
     }
 
@@ -245,7 +248,7 @@ impl Peer {
             side: Side::Dialled,
             stage: Phase::ResolvingAddress,
             reason,
-            after: Span::default(),
+            after: Duration::default(),
             routine: !reason.is_error(),
             negotiation: false,
         });
@@ -261,12 +264,12 @@ impl Peer {
     }
 
     /// How its latest closed connection stood.
-    pub(crate) fn last_link(&self) -> Option<Link> {
-        self.state.lock().link
+    pub(crate) fn last_path(&self) -> Option<PathInfo> {
+        self.state.lock().path
     }
 
     /// What its closed connections carried, and what failed without one.
-    pub(crate) fn past(&self) -> Tally {
-        self.state.lock().past
+    pub(crate) fn past_traffic(&self) -> TrafficStats {
+        self.state.lock().past_traffic
     }
 }

@@ -4,15 +4,15 @@
 //!
 //! Whoever holds the connection's one item in the run queue reads its mailbox.
 
-use super::conn::{Conn, Open};
-use super::queues::Polling;
+use super::conn::{Conn, SessionGuard};
+use super::queues::CqPoller;
 use super::rx::{Rx, RxContext};
 use crate::driver::dev::Pools;
 use crate::driver::report::stats::Count;
 use crate::driver::settings;
 use crate::driver::transfer::Transfer;
 use crate::lnet::Msg;
-use crate::os::alloc::Slice;
+use crate::os::alloc::BoxedSlice;
 use crate::os::{self, Arc, Fifo, Node};
 use crate::proto::channel::{Clock, Finished, Received, Role, RxToken, Tag};
 use crate::proto::conn::pass::{self, Polled, Steps};
@@ -21,7 +21,7 @@ use crate::proto::invariant::Invariant;
 use crate::proto::phase::Phase;
 use crate::proto::reason::Reason;
 use crate::proto::wire::{self, Body, LnetHeader, Message, LNET_HEADER_SIZE};
-use crate::rdma::{Completion, Owner, Revoked};
+use crate::rdma::{Completion, Owner, RemoteInvalidation};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// With this much to do, another scheduler may poll the connection meanwhile.
@@ -32,7 +32,7 @@ const BYTES_PER_JOB: u32 = 64 << 10;
 /// What waits for a scheduler.
 pub(crate) enum Work {
     Conn(Arc<Conn>),
-    Queue(Polling),
+    Queue(CqPoller),
     /// A message that had arrived when its connection closed.
     Late(Option<Rx>),
 }
@@ -42,7 +42,7 @@ impl Work {
     pub(crate) fn serve(item: Node<Self>, jobs: &mut Jobs) {
         match &*item {
             Self::Conn(conn) => Conn::serve(&conn.clone(), item, jobs),
-            Self::Queue(_) => Polling::serve(item, jobs),
+            Self::Queue(_) => CqPoller::serve(item, jobs),
             Self::Late(_) => {
                 if let Self::Late(Some(rx)) = item.into_inner() {
                     Conn::deliver_late(rx);
@@ -64,19 +64,19 @@ enum Job {
     Write(Rx, RxToken, Node<Transfer>),
     Finish(Finished<Node<Transfer>>),
     /// An echo has come for a connection that is still waiting for its turn, or is held up in it.
-    ShowLife(Arc<Conn>),
+    SendNoop(Arc<Conn>),
 }
 
 /// A scheduler's room for one batch.
 pub(crate) struct Jobs {
-    slots: Slice<Option<Job>>,
+    slots: BoxedSlice<Option<Job>>,
     len: usize,
 }
 
 impl Jobs {
     pub(crate) fn new() -> os::Result<Self> {
         Ok(Self {
-            slots: Slice::new(pass::BUDGET)?,
+            slots: BoxedSlice::new(pass::BUDGET)?,
             len: 0,
         })
     }
@@ -89,15 +89,15 @@ impl Jobs {
         }
     }
 
-    pub(super) fn show_life(&mut self, conn: &Arc<Conn>) {
-        self.push(Job::ShowLife(conn.clone()));
+    pub(super) fn push_noop(&mut self, conn: &Arc<Conn>) {
+        self.push(Job::SendNoop(conn.clone()));
     }
 
-    pub(super) fn run_signs_of_life(&mut self) {
+    pub(super) fn send_noops(&mut self) {
         for job in self.drain() {
-            if let Job::ShowLife(conn) = job {
-                conn.with_open(|open, clock| {
-                    open.show_life(clock);
+            if let Job::SendNoop(conn) = job {
+                conn.with_session(|guard, clock| {
+                    guard.request_noop(clock);
                     Ok(())
                 });
             }
@@ -148,7 +148,7 @@ impl Owner for Conn {
 
 /// One pass of a scheduler over a connection.
 struct Pass<'a, 'b> {
-    open: &'a mut Open<'b>,
+    guard: &'a mut SessionGuard<'b>,
     jobs: &'a mut Jobs,
     clock: Clock,
     /// A transfer has ended, which makes room for any backlog.
@@ -157,17 +157,19 @@ struct Pass<'a, 'b> {
 
 impl Steps for Pass<'_, '_> {
     fn poll_one(&mut self) -> Result<Polled, Reason> {
-        let Self { open, clock, .. } = self;
-        let job = match open.transport.qp.next() {
+        let Self { guard, clock, .. } = self;
+        let job = match guard.transport.qp.next() {
             None => return Ok(Polled::Empty),
             Some(Completion::Sent(tag, data)) => {
-                if let Some(transfer) = open.session.handle_sent(tag, *clock) {
+                if let Some(transfer) = guard.session.handle_sent(tag, *clock) {
                     transfer.restore(data);
                 }
                 None
             }
-            Some(Completion::Received(rx, revoked)) => open.arrived(rx, revoked, *clock)?,
-            Some(Completion::Failed(fault)) => return Err(open.session.handle_failure(fault)),
+            Some(Completion::Received(rx, invalidation)) => {
+                guard.arrived(rx, invalidation, *clock)?
+            }
+            Some(Completion::Failed(fault)) => return Err(guard.session.handle_failure(fault)),
         };
         Ok(job.map_or(Polled::Handled, |job| {
             self.jobs.push(job);
@@ -176,17 +178,17 @@ impl Steps for Pass<'_, '_> {
     }
 
     fn finish_one(&mut self) -> bool {
-        let job = self.open.next_finished(self.clock);
+        let job = self.guard.next_finished(self.clock);
         self.finished |= job.is_some();
         job.map(|job| self.jobs.push(job)).is_some()
     }
 
-    fn pump(&mut self) -> Result<(), Reason> {
-        self.open.pump(self.clock)
+    fn post_queued(&mut self) -> Result<(), Reason> {
+        self.guard.post_queued(self.clock)
     }
 }
 
-impl Open<'_> {
+impl SessionGuard<'_> {
     /// Handles the mail, and says whether to come back without being called.
     fn poll_batch(&mut self, jobs: &mut Jobs) -> Result<bool, Reason> {
         let polled = self.transport.qp.poll();
@@ -195,7 +197,7 @@ impl Open<'_> {
             self.session.handle_activity(clock.now);
         }
         let mut steps = Pass {
-            open: self,
+            guard: self,
             jobs,
             clock,
             finished: false,
@@ -217,7 +219,7 @@ impl Open<'_> {
     }
 
     /// Makes a NOOP due out of turn, so that an overloaded node is not taken for a frozen one.
-    fn show_life(&mut self, clock: Clock) {
+    fn request_noop(&mut self, clock: Clock) {
         self.transport.qp.poll_sends();
         while let Some((tag, data)) = self.transport.qp.next_sent() {
             if let Some(transfer) = self.session.handle_sent(tag, clock) {
@@ -227,16 +229,16 @@ impl Open<'_> {
         self.session.probe();
     }
 
-    fn uncork(&mut self) -> Result<(), Reason> {
+    fn end_batch(&mut self) -> Result<(), Reason> {
         Invariant::Batches
-            .decrement(self.corks)
+            .decrement(self.batches)
             .map_err(Reason::Broken)
     }
 
     fn arrived(
         &mut self,
         rx: Rx,
-        revoked: Option<Revoked>,
+        invalidation: Option<RemoteInvalidation>,
         clock: Clock,
     ) -> Result<Option<Job>, Reason> {
         let message = Message::decode_chain(rx.bytes(), rx.more())?;
@@ -265,8 +267,10 @@ impl Open<'_> {
                     self.session
                         .item_mut(cookie)
                         .into_iter()
-                        .zip(revoked)
-                        .for_each(|(transfer, proof)| transfer.revoked = Some(proof));
+                        .zip(invalidation)
+                        .for_each(|(transfer, invalidation)| {
+                            transfer.invalidation = Some(invalidation)
+                        });
                 }
                 self.repost(rx).map(|()| None)
             }
@@ -303,7 +307,7 @@ impl Open<'_> {
 #[derive(Default)]
 struct Batch {
     /// The batch has several jobs, and so holds a cork.
-    corked: bool,
+    defers_posts: bool,
     pools: Option<Arc<Pools>>,
 }
 
@@ -311,7 +315,7 @@ impl Conn {
     /// Notes that there is news. Gives its item for the run queue, unless that is out. Any context.
     pub(super) fn claim(&self) -> Option<Node<Work>> {
         let counters = &self.peer.net_cpt.counters;
-        self.turn
+        self.run_entry
             .claim()
             .inspect(|_| counters.add(Count::Wakeups, 1))
     }
@@ -327,21 +331,23 @@ impl Conn {
         let (queue, mut batch) = (&this.peer.net_cpt.queue, Batch::default());
         let polled = this.poll_batch(jobs, &mut batch);
         this.close_on(polled.map(drop));
-        let give_up = |item| match polled {
+        let release_item = |item| match polled {
             Ok(true) => Some(item),
-            _ => this.turn.rest(item),
+            _ => this.run_entry.release(item),
         };
         let item = if jobs.weight() >= WORTH_SHARING {
-            give_up(item).into_iter().for_each(|item| queue.push(item));
+            release_item(item)
+                .into_iter()
+                .for_each(|item| queue.push(item));
             None
         } else {
             Some(item)
         };
         Self::work(this, jobs, batch.pools);
-        if batch.corked {
-            this.with_open(|open, _| open.uncork());
+        if batch.defers_posts {
+            this.with_session(|guard, _| guard.end_batch());
         }
-        if let Some(item) = item.and_then(give_up) {
+        if let Some(item) = item.and_then(release_item) {
             queue.push_back_quietly(item);
         }
     }
@@ -362,7 +368,7 @@ impl Conn {
                 Job::Finish(finished) => {
                     this.finish(finished.item, pools.as_deref(), finished.outcome)
                 }
-                Job::ShowLife(_) => {}
+                Job::SendNoop(_) => {}
             }
         }
     }
@@ -377,16 +383,16 @@ impl Conn {
             // If the last packet of the handshake is lost, the first message stands in for it. That
             // stays where it is until the connection manager has caught up.
             (Phase::Accepting, Some(id)) => _ = id.notify_established(),
-            (Phase::Closing, _) => self.net.reaper.late.wake_all(),
+            (Phase::Closing, _) => self.net.reaper.closing_events.wake_all(),
             _ => {}
         }
-        let Some(mut open) = state.open(self) else {
+        let Some(mut guard) = state.session_guard(self) else {
             return Ok(false);
         };
-        let again = open.poll_batch(jobs);
-        batch.corked = jobs.len > 1;
-        *open.corks = open.corks.saturating_add(batch.corked.into());
-        batch.pools = (jobs.len > 0).then(|| open.transport.pools.clone());
+        let again = guard.poll_batch(jobs);
+        batch.defers_posts = jobs.len > 1;
+        *guard.batches = guard.batches.saturating_add(batch.defers_posts.into());
+        batch.pools = (jobs.len > 0).then(|| guard.transport.pools.clone());
         again
     }
 }

@@ -13,9 +13,9 @@ use crate::driver::dev::Pools;
 use crate::driver::report::stats::Count;
 use crate::driver::settings;
 use crate::os::{self, alloc, pin_data, pin_init};
-use crate::os::{Arc, Fifo, Gate, Node, Pass, Result, RunQueue, Turn};
+use crate::os::{Arc, Fifo, Node, Result, RunQueue, RunQueueEntry, UserCount, UserRef};
 use crate::proto::sizing;
-use crate::rdma::{Cq, Notify, Seat, BATCH};
+use crate::rdma::{Cq, CqReservation, Notify, BATCH};
 
 /// The completion queues that a partition spreads its first connections over, if it has the CPUs and
 /// the adapter has the vectors.
@@ -25,41 +25,41 @@ const BURST: usize = 8;
 
 /// Brings a completion queue to the schedulers.
 #[pin_data]
-struct Bell {
+struct CqWaker {
     #[pin]
-    turn: Turn<Work>,
+    run_entry: RunQueueEntry<Work>,
     run_queue: Arc<RunQueue<Work>>,
 }
 
-impl Notify for Bell {
+impl Notify for CqWaker {
     /// It goes ahead of the connections, since sorting is quick and finds the echoes.
     fn completion(&self) {
-        if let Some(item) = self.turn.claim() {
+        if let Some(item) = self.run_entry.claim() {
             self.run_queue.push_front(item);
         }
     }
 }
 
 /// What a scheduler needs of a completion queue.
-pub(crate) struct Polling {
+pub(crate) struct CqPoller {
     cq: Arc<Cq<Conn>>,
-    bell: Arc<Bell>,
+    waker: Arc<CqWaker>,
     net_cpt: Arc<NetCpt>,
     /// When it last gave anything, if `busy_poll` is set.
     last_busy: Instant,
     /// Last, so that no scheduler is left to destroy a queue on a stuck adapter.
-    _pass: Pass,
+    _user: UserRef,
 }
 
-impl Polling {
+impl CqPoller {
     /// Sorts a batch, and says how many that was. The first connection is left to this scheduler,
     /// unless it will be busy here.
     fn dispatch(&self, jobs: &mut Jobs) -> usize {
-        let (run_queue, mut first) = (&self.bell.run_queue, None);
+        let (run_queue, mut first) = (&self.waker.run_queue, None);
         let count = self.cq.dispatch(|conn, urgent| match conn.claim() {
             Some(item) if first.is_none() => first = Some(item),
             Some(item) => run_queue.push(item),
-            None if urgent => jobs.show_life(conn),
+            None if urgent => jobs.push_noop(conn),
             None => {}
         });
         match first {
@@ -72,7 +72,7 @@ impl Polling {
     }
 
     /// Whether to go on polling an empty queue, instead of arming it.
-    fn spins(&mut self, count: usize) -> bool {
+    fn busy_polls(&mut self, count: usize) -> bool {
         let limit = settings::busy_poll();
         if limit.0 == 0 {
             return false;
@@ -89,8 +89,8 @@ impl Polling {
     fn poll(&mut self, jobs: &mut Jobs) -> bool {
         (0..BURST).all(|_| {
             let count = self.dispatch(jobs);
-            jobs.run_signs_of_life();
-            count == BATCH || self.spins(count) || self.cq.arm()
+            jobs.send_noops();
+            count == BATCH || self.busy_polls(count) || self.cq.arm()
         })
     }
 
@@ -98,11 +98,11 @@ impl Polling {
         let Work::Queue(this) = &mut *item else {
             return;
         };
-        let (again, bell) = (this.poll(jobs), this.bell.clone());
+        let (again, waker) = (this.poll(jobs), this.waker.clone());
         if again {
-            bell.run_queue.push(item);
-        } else if let Some(item) = bell.turn.rest(item) {
-            bell.run_queue.push(item);
+            waker.run_queue.push(item);
+        } else if let Some(item) = waker.run_entry.release(item) {
+            waker.run_queue.push(item);
         }
     }
 }
@@ -110,8 +110,8 @@ impl Polling {
 /// A completion queue that connections use. Dropping it sleeps.
 pub(super) struct SharedCq {
     pub(super) cq: Arc<Cq<Conn>>,
-    bell: Arc<Bell>,
-    pollers: Arc<Gate>,
+    waker: Arc<CqWaker>,
+    pollers: Arc<UserCount>,
     pub(super) users: u32,
     /// The net's own queue depth.
     pub(super) depth: u16,
@@ -119,13 +119,13 @@ pub(super) struct SharedCq {
 
 impl Drop for SharedCq {
     fn drop(&mut self) {
-        self.bell.turn.retire();
+        self.waker.run_entry.retire();
         self.pollers.drain();
     }
 }
 
 /// What a new connection needs.
-pub(super) struct Wanted<'a> {
+pub(super) struct CqRequest<'a> {
     pub(super) pools: &'a Pools,
     pub(super) sizes: Queues,
     /// The net's own queue depth, and the largest message to receive.
@@ -136,31 +136,31 @@ pub(super) struct Wanted<'a> {
 impl NetCpt {
     fn new_cq(
         this: &Arc<Self>,
-        wanted: &Wanted<'_>,
+        wanted: &CqRequest<'_>,
         srq: Option<&SharedRq>,
         entries: u32,
         index: u32,
     ) -> Result<SharedCq> {
-        let bell = alloc::shared(pin_init!(Bell {
-            turn <- Turn::new(),
+        let waker = alloc::shared(pin_init!(CqWaker {
+            run_entry <- RunQueueEntry::new(),
             run_queue: this.queue.clone(),
         }))?;
         let cpu = this.cpt.cpu(index.into());
-        let cq = Cq::new(&wanted.pools.pd, srq.cloned(), entries, cpu, bell.clone())?;
-        let pollers = Gate::new()?;
-        let polling = Polling {
+        let cq = Cq::new(&wanted.pools.pd, srq.cloned(), entries, cpu, waker.clone())?;
+        let pollers = UserCount::new()?;
+        let poller = CqPoller {
             cq: cq.clone(),
-            bell: bell.clone(),
+            waker: waker.clone(),
             net_cpt: this.clone(),
             last_busy: Instant::PAST,
-            _pass: Gate::enter(&pollers).ok_or(Errno::EINVAL)?,
+            _user: UserCount::enter(&pollers).ok_or(Errno::EINVAL)?,
         };
-        bell.turn.begin(Node::with(|| Work::Queue(polling))?);
+        waker.run_entry.begin(Node::with(|| Work::Queue(poller))?);
         // If that fails, its first user hears of it.
         cq.arm();
         Ok(SharedCq {
             cq,
-            bell,
+            waker,
             pollers,
             users: 0,
             depth: wanted.depth,
@@ -168,7 +168,10 @@ impl NetCpt {
     }
 
     /// Finds room for a queue pair, in the least used completion queue or in a new one. Sleeps.
-    pub(super) fn lease(this: &Arc<Self>, wanted: &Wanted<'_>) -> Result<(Seat<Conn>, Lease)> {
+    pub(super) fn reserve_cq(
+        this: &Arc<Self>,
+        wanted: &CqRequest<'_>,
+    ) -> Result<(CqReservation<Conn>, CqUser)> {
         let (pd, attrs) = (&wanted.pools.pd, &wanted.pools.pd.device().attrs);
         let mut cqs = this.cqs.lock();
         let srq = refill::choose(&cqs, wanted, &this.refiller);
@@ -186,15 +189,18 @@ impl NetCpt {
                     )
                 });
         let spread = count >= SPREAD.min(this.cpt.cpus()).min(attrs.vectors);
-        let seats = cqs.iter().filter(suits).filter(|_| spread);
-        let best = seats
+        let candidates = cqs.iter().filter(suits).filter(|_| spread);
+        let best = candidates
             .filter_map(|shared| Some((shared, Cq::reserve(&shared.cq, own)?)))
             .min_by_key(|(shared, _)| shared.users)
-            .map(|(shared, seat)| (shared.cq.clone(), seat));
-        let found = best.and_then(|(cq, seat)| {
-            Some((cqs.remove(|shared| Arc::ptr_eq(&shared.cq, &cq))?, seat))
+            .map(|(shared, reservation)| (shared.cq.clone(), reservation));
+        let found = best.and_then(|(cq, reservation)| {
+            Some((
+                cqs.remove(|shared| Arc::ptr_eq(&shared.cq, &cq))?,
+                reservation,
+            ))
         });
-        let (mut shared, seat) = match found {
+        let (mut shared, reservation) = match found {
             Some(found) => found,
             None => {
                 let needed = own.saturating_add(srq.as_ref().map_or(0, |srq| srq.capacity()));
@@ -206,29 +212,29 @@ impl NetCpt {
                         _ => break made?,
                     }
                 };
-                let seat = Cq::reserve(&shared.cq, own).ok_or(Errno::EIO)?;
-                (Node::with(|| shared)?, seat)
+                let reservation = Cq::reserve(&shared.cq, own).ok_or(Errno::EIO)?;
+                (Node::with(|| shared)?, reservation)
             }
         };
         shared.users = shared.users.saturating_add(1);
-        let lease = Lease {
+        let cq_user = CqUser {
             cq: shared.cq.clone(),
             net_cpt: this.clone(),
         };
         cqs.push(shared);
         let filled = srq.map_or(Ok(()), |srq| refill::admit(&cqs, &srq));
         drop(cqs);
-        filled.map(|()| (seat, lease))
+        filled.map(|()| (reservation, cq_user))
     }
 }
 
 /// One connection's use of a completion queue, which goes with the last. Dropping it sleeps.
-pub(super) struct Lease {
+pub(super) struct CqUser {
     cq: Arc<Cq<Conn>>,
     net_cpt: Arc<NetCpt>,
 }
 
-impl Drop for Lease {
+impl Drop for CqUser {
     fn drop(&mut self) {
         let mut cqs = self.net_cpt.cqs.lock();
         let Some(mut shared) = cqs.remove(|shared| Arc::ptr_eq(&shared.cq, &self.cq)) else {

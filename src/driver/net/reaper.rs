@@ -7,7 +7,7 @@
 //! most one reaper at a time.
 
 use super::conn::Conn;
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use crate::os::{self, alloc, new_spinlock, pin_data, pin_init};
 use crate::os::{
     Arc, Fifo, Gauge, Node, Queue, Result, RunQueue, Running, SpinLock, WaitQueue, Wakeup,
@@ -16,8 +16,8 @@ use core::ops::Deref;
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 /// How often the closer looks at waiting connections, while there are any.
-const TICK: Span = Span::millis(250);
-const IDLE: Span = Span::secs(3600);
+const TICK: Duration = Duration::millis(250);
+const IDLE: Duration = Duration::secs(3600);
 
 #[pin_data]
 pub(crate) struct Reaper {
@@ -32,7 +32,7 @@ pub(crate) struct Reaper {
     closer: Arc<Wakeup>,
     /// Tells the closer and the reapers that a closed connection has had an event or a completion.
     #[pin]
-    pub(super) late: WaitQueue,
+    pub(super) closing_events: WaitQueue,
     /// Closed connections that wait for the peer to confirm a disconnect.
     pub(super) unconfirmed: Gauge,
     retired: AtomicBool,
@@ -63,7 +63,7 @@ impl Reaper {
             ready,
             waiting <- new_spinlock!(Queue::default(), "ko2iblnd::waiting"),
             closer,
-            late <- WaitQueue::new(),
+            closing_events <- WaitQueue::new(),
             unconfirmed: Gauge::new(),
             retired: AtomicBool::new(false),
         }));
@@ -80,7 +80,7 @@ impl Reaper {
 
     /// A closed connection has had an event.
     pub(super) fn notice_event(&self) {
-        self.late.wake_all();
+        self.closing_events.wake_all();
         self.wake();
     }
 
@@ -108,7 +108,7 @@ impl Reaper {
         while !running.should_stop() {
             let mut closed = core::mem::take(&mut *self.closed.lock());
             for item in closed.drain() {
-                item.hang_up();
+                item.disconnect();
                 self.destroy(item);
                 os::cond_resched();
             }

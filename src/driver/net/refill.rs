@@ -6,11 +6,11 @@
 //! That thread never calls LNet, so peers find buffers even while every scheduler is held up there.
 
 use super::conn::Conn;
-use super::queues::{SharedCq, Wanted};
+use super::queues::{CqRequest, SharedCq};
 use super::rx::RxContext;
 use super::NetCpt;
-use crate::base::time::{Instant, Span};
-use crate::driver::settings::SOON;
+use crate::base::time::{Duration, Instant};
+use crate::driver::settings::HOUSEKEEPING_PERIOD;
 use crate::os::{self, params, Arc, Fifo, Queue, Result, Running, Wakeup};
 use crate::proto::sizing;
 use crate::rdma::Srq;
@@ -20,7 +20,7 @@ use crate::rdma::Srq;
 const CAPACITY: u32 = 2047;
 const IWARP_CAPACITY: u32 = 8191;
 /// How long a queue must be little used before it may shrink.
-const RELAX: Span = Span::secs(10);
+const SHRINK_PERIOD: Duration = Duration::secs(10);
 
 pub(super) type SharedRq = Arc<Srq<RxContext>>;
 
@@ -81,7 +81,7 @@ impl<'a> Group<'a> {
 /// The shared receive queue for a new connection, or `None` if it gets a private one. Sleeps.
 pub(super) fn choose(
     all: &Queue<SharedCq>,
-    wanted: &Wanted<'_>,
+    wanted: &CqRequest<'_>,
     refiller: &Arc<Wakeup>,
 ) -> Option<SharedRq> {
     let (pd, attrs) = (&wanted.pools.pd, &wanted.pools.pd.device().attrs);
@@ -94,7 +94,7 @@ pub(super) fn choose(
         Arc::ptr_eq(srq.pd(), pd)
             && srq.chain() == chain
             && group.users() < srq.max_users()
-            && !srq.is_worn(|| group.poll())
+            && !srq.needs_replacement(|| group.poll())
     };
     if let Some(group) = Group::each(all).find(suits) {
         return Some(group.srq.clone());
@@ -116,20 +116,20 @@ pub(super) fn admit(all: &Queue<SharedCq>, srq: &SharedRq) -> Result {
 
 impl NetCpt {
     /// What fails is left to the next call. Sleeps.
-    fn refill(&self, relax: bool) {
+    fn refill(&self, shrink: bool) {
         for group in Group::each(&self.cqs.lock()) {
             if group.srq.take_error() {
                 group.probe();
             }
-            if relax {
-                group.srq.relax();
+            if shrink {
+                group.srq.shrink();
             }
             let _ = group.refill();
         }
     }
 
     /// Its completion queues, and the messages that its shared receive queues are ready for. Sleeps.
-    pub(crate) fn census(&self) -> (usize, usize) {
+    pub(crate) fn queue_counts(&self) -> (usize, usize) {
         let cqs = self.cqs.lock();
         let waiting = Group::each(&cqs).map(|group| group.srq.waiting() as usize);
         (cqs.len(), waiting.fold(0, usize::saturating_add))
@@ -138,13 +138,13 @@ impl NetCpt {
 
 /// The body of a net's `kiblnd_refill` thread. Its queues use `wakeup` when they run low.
 pub(crate) fn run_refiller(cpts: &[Arc<NetCpt>], wakeup: &Wakeup, running: &Running) {
-    let mut relax_at = Instant::PAST;
+    let mut shrink_at = Instant::PAST;
     while !running.should_stop() {
-        let relax = os::now() >= relax_at;
-        if relax {
-            relax_at = os::now().after(RELAX);
+        let shrink = os::now() >= shrink_at;
+        if shrink {
+            shrink_at = os::now().after(SHRINK_PERIOD);
         }
-        cpts.iter().for_each(|net_cpt| net_cpt.refill(relax));
-        wakeup.wait(running, SOON);
+        cpts.iter().for_each(|net_cpt| net_cpt.refill(shrink));
+        wakeup.wait(running, HOUSEKEEPING_PERIOD);
     }
 }

@@ -2,7 +2,7 @@
 
 //! Receiving: giving a peer's message to LNet, and acting on LNet's answer.
 
-use super::conn::{Conn, Open};
+use super::conn::{Conn, SessionGuard};
 use super::poller::Work;
 use crate::base::errno::Errno;
 use crate::driver::report::stats::Count;
@@ -45,7 +45,7 @@ fn copy_payload(rx: &Rx, msg: &Msg, len: u32) -> Result<u32, Errno> {
     (at == len as usize).then_some(len).ok_or(Errno::EPROTO)
 }
 
-impl Open<'_> {
+impl SessionGuard<'_> {
     pub(super) fn repost(&mut self, rx: Rx) -> Result<(), Reason> {
         let posted = self.transport.qp.post_receive(rx);
         posted.map_err(|errno| Reason::Local("post a receive buffer", errno))
@@ -151,12 +151,12 @@ impl Conn {
     /// Readies a transfer of up to `len` bytes for the request or PUT_ACK in `rx`, and
     /// answers with it. May sleep, and may call the driver.
     pub(super) fn start(&self, rx: Rx, token: RxToken, mut transfer: Node<Transfer>, len: u32) {
-        let supplies = self
+        let resources = self
             .state
             .lock()
-            .open(self)
-            .map(|open| (open.transport.pools.clone(), open.transport.sizes.width));
-        let Some((pools, width)) = supplies else {
+            .session_guard(self)
+            .map(|guard| (guard.transport.pools.clone(), guard.transport.sizes.width));
+        let Some((pools, width)) = resources else {
             let failure = self.too_late(&transfer);
             return self.finish(transfer, None, Err(failure));
         };
@@ -197,7 +197,7 @@ impl Conn {
     /// connection is too late for.
     fn answer(&self, rx: Rx, token: RxToken, answer: Answer<Node<Transfer>>) -> Unstarted {
         let mut state = self.state.lock();
-        let Some(mut open) = state.open(self) else {
+        let Some(mut guard) = state.session_guard(self) else {
             let Answer::Accept(transfer, _) = answer else {
                 return None;
             };
@@ -206,13 +206,19 @@ impl Conn {
             return Some((transfer, failure));
         };
         // A credit alone can wait for the end of the batch, and leave with the others.
-        let can_wait = *open.corks > 0 && !token.needs_reply();
-        let reposted = open.repost(rx);
+        let can_wait = *guard.batches > 0 && !token.needs_reply();
+        let reposted = guard.repost(rx);
         let clock = settings::clock();
-        let unused = open.session.answer(token, answer, clock);
-        let pumped = reposted.and_then(|()| if can_wait { Ok(()) } else { open.pump(clock) });
+        let unused = guard.session.answer(token, answer, clock);
+        let posted = reposted.and_then(|()| {
+            if can_wait {
+                Ok(())
+            } else {
+                guard.post_queued(clock)
+            }
+        });
         drop(state);
-        self.close_on(pumped);
+        self.close_on(posted);
         unused
     }
 }

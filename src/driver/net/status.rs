@@ -2,34 +2,34 @@
 
 //! How a connection stands, for debugfs and `lctl`.
 
-use super::conn::{Conn, Open};
-use crate::base::time::Span;
-use crate::driver::report::stats::Tally;
+use super::conn::{Conn, SessionGuard};
+use crate::base::time::Duration;
+use crate::driver::report::stats::TrafficStats;
 use crate::os::{self, Fifo};
 use crate::proto::channel::{Latency, Pending};
 use crate::proto::handshake::Trailers;
+use crate::proto::negotiated::Negotiated;
 use crate::proto::phase::Phase;
-use crate::proto::terms::Terms;
 use crate::proto::wire::{Trailer, Version};
 
 /// What a connection has learnt of its peer, and of the way there.
 #[derive(Clone, Copy)]
-pub(crate) struct Link {
-    pub(crate) terms: Terms,
+pub(crate) struct PathInfo {
+    pub(crate) negotiated: Negotiated,
     /// All zero from a peer that sent none.
     pub(crate) theirs: Trailer,
     pub(crate) mtu: u32,
     pub(crate) latency: Latency,
-    pub(crate) silence: Span,
+    pub(crate) silence: Duration,
     /// The peer's adapter has acknowledged our echoes.
     pub(crate) acknowledged: bool,
 }
 
-impl Open<'_> {
-    pub(super) fn link(&self) -> Link {
+impl SessionGuard<'_> {
+    pub(super) fn path(&self) -> PathInfo {
         let channel = self.session.channel();
-        Link {
-            terms: *channel.terms(),
+        PathInfo {
+            negotiated: *channel.negotiated(),
             theirs: match channel.agreement().trailers {
                 Trailers::Heard(theirs) => theirs,
                 Trailers::None | Trailers::Asked => Trailer::default(),
@@ -53,9 +53,9 @@ pub(crate) struct Flow {
     pub(crate) active: usize,
     /// The operation whose deadline comes first.
     pub(crate) oldest: Option<Pending>,
-    pub(crate) tally: Tally,
+    pub(crate) traffic: TrafficStats,
     /// With the worst times of any.
-    pub(crate) link: Option<Link>,
+    pub(crate) path: Option<PathInfo>,
 }
 
 impl Flow {
@@ -71,9 +71,9 @@ impl Flow {
             .into_iter()
             .chain(other.oldest)
             .min_by_key(|pending| pending.began);
-        self.tally.add(&other.tally);
-        self.link = match (self.link, other.link) {
-            (Some(old), Some(new)) => Some(Link {
+        self.traffic.add(&other.traffic);
+        self.path = match (self.path, other.path) {
+            (Some(old), Some(new)) => Some(PathInfo {
                 latency: old.latency.worst(new.latency),
                 silence: old.silence.max(new.silence),
                 acknowledged: old.acknowledged && new.acknowledged,
@@ -87,7 +87,7 @@ impl Flow {
 pub(crate) struct Status {
     pub(crate) phase: Phase,
     /// The time in that phase.
-    pub(crate) age: Span,
+    pub(crate) age: Duration,
     pub(crate) version: Option<Version>,
     pub(crate) mtu: u32,
     pub(crate) rnr_timer: Option<u8>,
@@ -98,26 +98,29 @@ pub(crate) struct Status {
 
 impl Conn {
     pub(crate) fn established_mtu(&self) -> Option<u32> {
-        self.state.lock().open(self).map(|open| open.transport.mtu)
+        self.state
+            .lock()
+            .session_guard(self)
+            .map(|guard| guard.transport.mtu)
     }
 
     pub(crate) fn status(&self) -> Status {
         let (now, mut state) = (os::now(), self.state.lock());
-        let link = state.open(self).map(|open| open.link());
+        let path = state.session_guard(self).map(|guard| guard.path());
         let session = state.machine.session();
         let flow = session.map(|session| {
             let channel = session.channel();
-            let (credits, census) = (channel.credits(), channel.census());
+            let (credits, queue_counts) = (channel.credits(), channel.queue_counts());
             Flow {
                 depth: channel.agreement().depth,
                 held: credits.held().into(),
                 reserved: credits.reserved().into(),
                 owed: credits.owed().into(),
-                queued: census.queued.saturating_add(session.backlog().len()),
-                active: census.active,
+                queued: queue_counts.queued.saturating_add(session.backlog().len()),
+                active: queue_counts.active,
                 oldest: channel.most_urgent(),
-                tally: state.tally(now),
-                link,
+                traffic: state.traffic(now),
+                path,
             }
         });
         Status {

@@ -2,14 +2,14 @@
 
 //! Closing a connection, and the reaper's work of taking it apart.
 
-use super::conn::{Conn, Open, Remains, Transport};
-use crate::base::time::{Instant, Span};
+use super::conn::{Conn, DetachedSession, SessionGuard, Transport};
+use crate::base::time::{Duration, Instant};
 use crate::driver::report::history::CloseRecord;
 use crate::driver::report::stats::Count;
 use crate::driver::settings;
 use crate::lnet::log::log;
 use crate::os::{self, Arc};
-use crate::proto::conn::{Closed, Farewell};
+use crate::proto::conn::{Closed, DisconnectAction};
 use crate::proto::invariant::Invariant;
 use crate::proto::phase::Phase;
 use crate::proto::reason::Reason;
@@ -18,13 +18,13 @@ use crate::rdma::Completion;
 use core::sync::atomic::Ordering::Relaxed;
 
 /// The longest wait for an event that the connection manager has already queued.
-const EVENT_TIMEOUT: Span = Span::secs(1);
+const EVENT_TIMEOUT: Duration = Duration::secs(1);
 /// The longest that a goodbye delays the disconnect.
-const GOODBYE_TIMEOUT: Span = Span::millis(100);
+const GOODBYE_TIMEOUT: Duration = Duration::millis(100);
 /// The pause before an adapter that would not let go is asked again.
-const RETRY: Span = Span::millis(500);
+const RETRY_DELAY: Duration = Duration::millis(500);
 /// How often it is asked before its other connections are made to pay, or memory is left to it.
-const PATIENCE: u8 = 3;
+const MAX_DESTROY_ATTEMPTS: u8 = 3;
 /// The most closed connections of a net that wait for the peer to confirm a disconnect. NVIDIA's stack
 /// lets a port have 128 such messages unanswered, and holds back every other handshake behind them.
 const MAX_UNCONFIRMED: usize = 32;
@@ -34,23 +34,23 @@ const MAX_UNCONFIRMED: usize = 32;
 pub(super) struct Progress {
     /// Until when a goodbye has to leave.
     goodbye: Option<Instant>,
-    hung_up: bool,
+    disconnect_begun: bool,
     /// The peer has been sent a request to disconnect, which may need sending again.
     awaits_answer: bool,
     /// It is counted in [`super::Reaper::unconfirmed`].
     unconfirmed: bool,
     /// The times that the adapter has not let go, and when to ask next.
-    refusals: u8,
+    failed_attempts: u8,
     retry_at: Option<Instant>,
-    dismantled: bool,
+    qp_released: bool,
 }
 
-impl Open<'_> {
+impl SessionGuard<'_> {
     /// The first cause, where `reason` may only follow from it.
     fn explain(&self, reason: Reason) -> Reason {
-        let (link, ours) = (self.link(), self.conn.net.dev.port_mtu.load(Relaxed));
-        let goodbyes = link.terms.has(Features::GOODBYE);
-        reason.given_mtus(link.mtu, ours, link.theirs.port_mtu, goodbyes)
+        let (path, ours) = (self.path(), self.conn.net.dev.port_mtu.load(Relaxed));
+        let goodbyes = path.negotiated.has(Features::GOODBYE);
+        reason.given_mtus(path.mtu, ours, path.theirs.port_mtu, goodbyes)
     }
 }
 
@@ -70,16 +70,16 @@ impl Conn {
         let closed = self.peer.handle(&self.net, |peer| {
             let mut state = self.state.lock();
             let (now, random) = (os::now(), os::random() as u32);
-            if let Some(mut open) = state.open(self) {
-                reason = open.explain(reason);
-                peer.link = Some(open.link());
-                let said = open.say_goodbye(reason);
+            if let Some(mut guard) = state.session_guard(self) {
+                reason = guard.explain(reason);
+                peer.path = Some(guard.path());
+                let said = guard.send_goodbye(reason);
                 state.teardown.goodbye = said.then(|| now.after(GOODBYE_TIMEOUT));
             }
             let closed =
                 peer.machine
                     .close(self.number, &mut state.machine, reason, now, random)?;
-            peer.past.add(&state.tally(now));
+            peer.past_traffic.add(&state.traffic(now));
             let (timer, reap_item) = (state.timer.take(), state.reap_item.take());
             drop(state);
             // Before `connd` can fail a message for this reason.
@@ -134,9 +134,9 @@ impl Conn {
     }
 
     /// Stops the queue pair, and tells a peer that may think it has a connection. Sleeps.
-    pub(super) fn hang_up(&self) {
+    pub(super) fn disconnect(&self) {
         let mut state = self.state.lock();
-        let first = !core::mem::replace(&mut state.teardown.hung_up, true);
+        let first = !core::mem::replace(&mut state.teardown.disconnect_begun, true);
         let id = state.id.clone().filter(|_| first);
         let goodbye = state.teardown.goodbye;
         drop(state);
@@ -151,22 +151,22 @@ impl Conn {
         }
         self.stop_early();
         // Once a running handler has returned, the others find the connection closing.
-        let farewell = id.locked(|_| {
+        let action = id.locked(|_| {
             let mut state = self.state.lock();
             let on_infiniband = state
                 .transport
                 .as_ref()
                 .is_some_and(|transport| !transport.is_iwarp());
             state.teardown.awaits_answer = on_infiniband;
-            state.machine.farewell(on_infiniband)
+            state.machine.disconnect_action(on_infiniband)
         });
-        if farewell == Farewell::ConfirmAndDisconnect && id.notify_established() {
+        if action == DisconnectAction::ConfirmAndDisconnect && id.notify_established() {
             // The core stops resending the answer just before its event. A disconnect that came
             // sooner would leave those resends running, and the identifier would wait them out.
             let connected = || self.state.lock().machine.is_connected();
             self.wait_until(os::now().after(EVENT_TIMEOUT), connected);
         }
-        if farewell != Farewell::Nothing {
+        if action != DisconnectAction::Nothing {
             id.locked(|id| id.disconnect());
         }
     }
@@ -189,7 +189,7 @@ impl Conn {
     fn wait_until(&self, deadline: Instant, ready: impl Fn() -> bool) {
         while !ready() && os::now() < deadline {
             let left = deadline.since(os::now());
-            self.net.reaper.late.wait(Some(left), &ready);
+            self.net.reaper.closing_events.wait(Some(left), &ready);
         }
     }
 
@@ -209,26 +209,26 @@ impl Conn {
     /// Destroys what a closed connection holds, and finishes its messages. Says whether that is
     /// all done; if not, it must be called again. Sleeps.
     pub(super) fn reap(this: &Arc<Self>) -> bool {
-        this.hang_up();
+        this.disconnect();
         this.adopt_early_messages();
         let mut state = this.state.lock();
-        let (transport, remains) = (state.transport.take(), state.machine.take_remains());
-        let refusals = state.teardown.refusals;
+        let (transport, detached) = (state.transport.take(), state.machine.detach_session());
+        let failed_attempts = state.teardown.failed_attempts;
         state.teardown.retry_at = None;
         drop(state);
         if let Some(mut transport) = transport {
-            let mut remains = remains;
-            let drained = Self::drain(this, &mut transport, &mut remains) || refusals > 0;
-            if !(drained && this.release(&mut transport, &mut remains, refusals)) {
-                this.try_later(transport, remains);
+            let mut detached = detached;
+            let drained = Self::drain(this, &mut transport, &mut detached) || failed_attempts > 0;
+            if !(drained && this.release(&mut transport, &mut detached, failed_attempts)) {
+                this.try_later(transport, detached);
                 return false;
             }
-            this.dismantle(transport, remains);
+            this.finish_messages(transport, detached);
         }
-        if !core::mem::replace(&mut this.state.lock().teardown.dismantled, true) {
+        if !core::mem::replace(&mut this.state.lock().teardown.qp_released, true) {
             this.net.connections.sub(1);
         }
-        this.turn.retire();
+        this.run_entry.retire();
         if this.awaits_confirmation() {
             return false;
         }
@@ -264,53 +264,53 @@ impl Conn {
         *counted
     }
 
-    fn try_later(&self, transport: Transport, remains: Option<Remains>) {
+    fn try_later(&self, transport: Transport, detached: Option<DetachedSession>) {
         let mut state = self.state.lock();
         state.transport = Some(transport);
-        if let Some(remains) = remains {
-            state.machine.keep_remains(remains);
+        if let Some(detached) = detached {
+            state.machine.restore_session(detached);
         }
-        state.teardown.refusals = state.teardown.refusals.saturating_add(1);
-        state.teardown.retry_at = Some(os::now().after(RETRY));
+        state.teardown.failed_attempts = state.teardown.failed_attempts.saturating_add(1);
+        state.teardown.retry_at = Some(os::now().after(RETRY_DELAY));
     }
 
     /// Takes every message's pages from the adapter. Says whether there is no more to wait for.
     fn release(
         &self,
         transport: &mut Transport,
-        remains: &mut Option<Remains>,
-        refusals: u8,
+        detached: &mut Option<DetachedSession>,
+        failed_attempts: u8,
     ) -> bool {
         let (qp, pd) = (&mut transport.qp, &transport.pools.pd);
         let (local, peer) = (self.net.local.nid, self.peer.nid);
-        let cannot_wait = pd.device().is_leaving() || self.net.is_closing();
-        if !qp.halt() {
-            if refusals == PATIENCE {
+        let cannot_wait = pd.device().is_being_removed() || self.net.is_closing();
+        if !qp.destroy() {
+            if failed_attempts == MAX_DESTROY_ATTEMPTS {
                 log!(Error, "{local}: the RDMA device will not stop the queue pair to {peer}, so its messages cannot end; reset the adapter");
             }
             // LNet finishes deleting a net only once it has every message back.
             let mut frees_net = || {
                 let deleting = !self.net.ni.is_active();
-                deleting && !qp.holds_pages() && remains.as_mut().map_or(true, Self::fence)
+                deleting && !qp.holds_pages() && detached.as_mut().map_or(true, Self::revoke_keys)
             };
-            if refusals < PATIENCE || !(cannot_wait || frees_net()) {
+            if failed_attempts < MAX_DESTROY_ATTEMPTS || !(cannot_wait || frees_net()) {
                 return false;
             }
-            qp.give_up();
+            qp.leak();
             self.net.shared.monitor.wake();
         }
-        let Some(remains) = remains else {
+        let Some(detached) = detached else {
             return true;
         };
         while let Some((tag, data)) = qp.abandon() {
-            if let Some(transfer) = remains.item_of(tag) {
+            if let Some(transfer) = detached.item_of(tag) {
                 transfer.restore(data);
             }
         }
-        if Self::fence(remains) || (pd.is_lost() && cannot_wait) {
+        if Self::revoke_keys(detached) || (pd.is_lost() && cannot_wait) {
             return true;
         }
-        if refusals >= PATIENCE && !pd.is_sealed() {
+        if failed_attempts >= MAX_DESTROY_ATTEMPTS && !pd.is_sealed() {
             log!(Error, "{local}: the RDMA device will not destroy a memory region that {peer} can reach; closing all of its connections");
             pd.seal();
             self.net.shared.monitor.wake();
@@ -319,28 +319,32 @@ impl Conn {
     }
 
     /// Puts every sink out of the peer's reach, and says whether that worked. Sleeps.
-    fn fence(remains: &mut Remains) -> bool {
-        let fenced = remains.items().map(|transfer| transfer.fence());
-        fenced.filter(|fenced| !fenced).count() == 0
+    fn revoke_keys(detached: &mut DetachedSession) -> bool {
+        let revoked = detached.items().map(|transfer| transfer.revoke_key());
+        revoked.filter(|revoked| !revoked).count() == 0
     }
 
     /// Reports the sends that did complete, and passes on the messages that did arrive. Says whether
     /// the adapter has reported every request. Sleeps, and may call the driver.
-    fn drain(this: &Arc<Self>, transport: &mut Transport, remains: &mut Option<Remains>) -> bool {
+    fn drain(
+        this: &Arc<Self>,
+        transport: &mut Transport,
+        detached: &mut Option<DetachedSession>,
+    ) -> bool {
         let qp = &mut transport.qp;
-        let drained = qp.quiesce();
+        let drained = qp.drain();
         while qp.poll() {
             while let Some(completion) = qp.next() {
-                let unused = match (completion, &mut *remains) {
-                    (Completion::Sent(tag, data), Some(remains)) => {
-                        if let Some(transfer) = remains.handle_sent(tag, settings::clock()) {
+                let unused = match (completion, &mut *detached) {
+                    (Completion::Sent(tag, data), Some(detached)) => {
+                        if let Some(transfer) = detached.handle_sent(tag, settings::clock()) {
                             transfer.restore(data);
                         }
                         None
                     }
-                    (Completion::Received(rx, _), Some(remains)) if !this.net.is_closing() => {
+                    (Completion::Received(rx, _), Some(detached)) if !this.net.is_closing() => {
                         let message = Message::decode_chain(rx.bytes(), rx.more());
-                        match remains.handle_message(message, settings::clock()) {
+                        match detached.handle_message(message, settings::clock()) {
                             Some(token) => {
                                 Self::queue_late(this, rx, token);
                                 None
@@ -360,14 +364,14 @@ impl Conn {
     }
 
     /// Finishes the messages, and only then destroys the rest, which can be slow.
-    fn dismantle(&self, transport: Transport, remains: Option<Remains>) {
-        let Some(remains) = remains else {
+    fn finish_messages(&self, transport: Transport, detached: Option<DetachedSession>) {
+        let Some(detached) = detached else {
             return;
         };
-        if let Some(invariant) = remains.unreported() {
+        if let Some(invariant) = detached.unreported() {
             self.report_bug(invariant);
         }
-        for finished in remains.abort() {
+        for finished in detached.abort() {
             self.finish(finished.item, Some(&transport.pools), finished.outcome);
         }
     }

@@ -2,9 +2,9 @@
 
 //! Sending: from LNet's message to the send queue.
 
-use super::conn::{Conn, Open};
+use super::conn::{Conn, SessionGuard};
 use crate::base::queues::PostError;
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use crate::driver::dev::Pools;
 use crate::driver::report::stats::Count;
 use crate::driver::settings;
@@ -109,7 +109,7 @@ impl Transmit<Node<Transfer>> for Poster<'_> {
         let is_resendable = matches!(what, Outgoing::Immediate | Outgoing::PutReq(_));
         let options = SendOptions {
             urgent: peer_key.is_some() || is_resendable,
-            invalidate: peer_key.filter(|_| envelope.terms().has(Features::REMOTE_INVALIDATE)),
+            invalidate: peer_key.filter(|_| envelope.negotiated().has(Features::REMOTE_INVALIDATE)),
         };
         let (conn, mut size) = (self.conn, 0);
         let encode = |out: &mut [u8], data: &TxData<Msg>| {
@@ -140,12 +140,14 @@ impl Transmit<Node<Transfer>> for Poster<'_> {
     }
 
     fn invalidate(&mut self, tag: Tag, item: &mut Node<Transfer>) -> Result<bool, PostError> {
-        let Transfer { data, revoked, .. } = &mut **item;
+        let Transfer {
+            data, invalidation, ..
+        } = &mut **item;
         let TxData::Target(target) = data else {
             return Ok(false);
         };
-        if let Some(proof) = revoked.take() {
-            target.revoked(proof);
+        if let Some(invalidation) = invalidation.take() {
+            target.note_invalidation(invalidation);
         }
         if !target.is_live() {
             return Ok(false);
@@ -154,14 +156,14 @@ impl Transmit<Node<Transfer>> for Poster<'_> {
     }
 }
 
-impl Open<'_> {
+impl SessionGuard<'_> {
     /// Posts all that can leave, with one doorbell.
-    pub(super) fn pump(&mut self, clock: Clock) -> Result<(), Reason> {
+    pub(super) fn post_queued(&mut self, clock: Clock) -> Result<(), Reason> {
         let (qp, conn) = (&mut self.transport.qp, self.conn);
-        match self.session.pump(&mut Poster { qp, conn }, clock)? {
+        match self.session.post_queued(&mut Poster { qp, conn }, clock)? {
             Some(Stall::Began) => {
                 conn.peer.net_cpt.counters.add(Count::CreditStalls, 1);
-                conn.subject().credit_stall("began", Span::default());
+                conn.subject().credit_stall("began", Duration::default());
             }
             Some(Stall::Ended(waited)) => conn.subject().credit_stall("ended", waited),
             None => {}
@@ -169,11 +171,11 @@ impl Open<'_> {
         if self.session.take_wakeup() {
             self.begin_watch(clock);
         }
-        self.ring()
+        self.post_send()
     }
 
-    fn ring(&mut self) -> Result<(), Reason> {
-        let posted = self.transport.qp.ring();
+    fn post_send(&mut self) -> Result<(), Reason> {
+        let posted = self.transport.qp.post_send();
         let requests = posted.map_err(|errno| Reason::Local("post a send", errno))?;
         if requests > 0 {
             let counters = &self.conn.peer.net_cpt.counters;
@@ -188,45 +190,46 @@ impl Open<'_> {
     fn begin_watch(&self, clock: Clock) {
         let tick = settings::echo_timeout().tick();
         self.wake_by(clock.now.after(tick));
-        if tick < settings::SOON {
+        if tick < settings::HOUSEKEEPING_PERIOD {
             self.conn.net.shared.connd.wake();
         }
     }
 
     /// Tells the peer why the connection is about to close, if it can, and says whether it has.
-    pub(super) fn say_goodbye(&mut self, reason: Reason) -> bool {
+    pub(super) fn send_goodbye(&mut self, reason: Reason) -> bool {
         let (qp, conn) = (&mut self.transport.qp, self.conn);
         let poster = &mut Poster { qp, conn };
-        self.session.say_goodbye(poster, reason, settings::clock()) && self.ring().is_ok()
+        self.session.send_goodbye(poster, reason, settings::clock()) && self.post_send().is_ok()
     }
 }
 
 impl Conn {
     /// Gives the message back, untouched, if the connection has closed. May sleep.
     pub(crate) fn send(&self, mut transfer: Node<Transfer>) -> Result<(), Node<Transfer>> {
-        let terms = |open: Open<'_>| {
+        let snapshot = |guard: SessionGuard<'_>| {
             (
-                open.transport.pools.clone(),
-                *open.session.channel().terms(),
-                open.transport.sizes.width,
+                guard.transport.pools.clone(),
+                *guard.session.channel().negotiated(),
+                guard.transport.sizes.width,
             )
         };
-        let Some((pools, terms, width)) = self.state.lock().open(self).map(terms) else {
+        let Some((pools, negotiated, width)) = self.state.lock().session_guard(self).map(snapshot)
+        else {
             return Err(transfer);
         };
         let prepared = if transfer.is_loopback() {
             transfer.prepare_loopback(&pools, width)
         } else {
-            transfer.prepare(&self.net.ni, &pools, &terms, settings::direct_get())
+            transfer.prepare(&self.net.ni, &pools, &negotiated, settings::direct_get())
         };
         if let Err(failure) = prepared {
             self.finish(transfer, Some(&pools), Err(failure));
             return Ok(());
         }
         let mut unsent = Some(transfer);
-        self.with_open(|open, clock| {
+        self.with_session(|guard, clock| {
             if let Some(transfer) = unsent.take() {
-                open.session.submit(transfer, clock.now);
+                guard.session.submit(transfer, clock.now);
             }
             Ok(())
         });
@@ -240,8 +243,8 @@ impl Conn {
     /// Ends a transfer that is not, or no longer, in the channel. May sleep, and may call the driver.
     pub(super) fn finish(&self, transfer: Node<Transfer>, pools: Option<&Pools>, outcome: Outcome) {
         if outcome.is_err() {
-            let count = |mut open: Open<'_>| open.count(Count::MessagesFailed, 1);
-            let counted = self.state.lock().open(self).map(count);
+            let count = |mut guard: SessionGuard<'_>| guard.count(Count::MessagesFailed, 1);
+            let counted = self.state.lock().session_guard(self).map(count);
             counted.unwrap_or_else(|| self.peer.count_failure());
         }
         Transfer::finish(transfer, &self.net.ni, pools, outcome);

@@ -3,10 +3,10 @@
 //! Closes and rejects: the log line for each, and a history of the latest. Nothing here sleeps.
 
 use crate::base::folding::{Folded, Folding};
-use crate::base::text::Pace;
-use crate::base::time::Span;
+use crate::base::text::RateLimit;
+use crate::base::time::Duration;
 use crate::lnet::log::{self, Level};
-use crate::os::alloc::Slice;
+use crate::os::alloc::BoxedSlice;
 use crate::os::{self, new_spinlock, pin_data, pin_init, PinInit, Result, SpinLock};
 use crate::proto::nid::Nid;
 use crate::proto::phase::{Phase, Side};
@@ -25,7 +25,7 @@ pub(crate) struct CloseRecord {
     pub(crate) stage: Phase,
     pub(crate) reason: Reason,
     /// How long it was in that stage.
-    pub(crate) after: Span,
+    pub(crate) after: Duration,
     /// Nothing is wrong, so the console need not hear of it.
     pub(crate) routine: bool,
     /// It is a reject that only asks for less.
@@ -89,9 +89,9 @@ impl fmt::Display for Entry {
 }
 
 struct Ring {
-    entries: Folding<Slice<Option<Folded<Entry>>>>,
+    entries: Folding<BoxedSlice<Option<Folded<Entry>>>>,
     /// One for each cause, so that a flood of one hides no other, and one for expired messages.
-    paces: [Pace; CAUSES.len() + 1],
+    rate_limits: [RateLimit; CAUSES.len() + 1],
 }
 
 #[pin_data]
@@ -104,8 +104,8 @@ impl History {
     /// May sleep.
     pub(crate) fn new() -> Result<impl PinInit<Self>> {
         let ring = Ring {
-            entries: Folding::new(Slice::new(HISTORY)?),
-            paces: Default::default(),
+            entries: Folding::new(BoxedSlice::new(HISTORY)?),
+            rate_limits: Default::default(),
         };
         Ok(pin_init!(Self { ring <- new_spinlock!(ring, "ko2iblnd::history") }))
     }
@@ -122,27 +122,27 @@ impl History {
         if record.routine {
             log::line(Level::Net, format_args!("{entry}"));
         } else {
-            self.complain(record.reason.cause_index(), format_args!("{entry}"));
+            self.log_limited(record.reason.cause_index(), format_args!("{entry}"));
         }
     }
 
     /// Reports a message that never had a connection. `last` is how the latest attempt ended.
-    pub(crate) fn expired(&self, local: Nid, peer: Nid, waited: Span, last: Option<Reason>) {
+    pub(crate) fn expired(&self, local: Nid, peer: Nid, waited: Duration, last: Option<Reason>) {
         let last: &dyn fmt::Display = match &last {
             Some(reason) => reason,
             None => &"none has ended",
         };
-        self.complain(CAUSES.len(), format_args!("{local}: Timed out tx for {peer}: no connection after {waited} s; last attempt: {last}"));
+        self.log_limited(CAUSES.len(), format_args!("{local}: Timed out tx for {peer}: no connection after {waited} s; last attempt: {last}"));
     }
 
     /// What the console is spared still reaches LNet's debug log.
-    fn complain(&self, kind: usize, line: fmt::Arguments<'_>) {
+    fn log_limited(&self, kind: usize, line: fmt::Arguments<'_>) {
         let admitted = self
             .ring
             .lock()
-            .paces
+            .rate_limits
             .get_mut(kind)
-            .and_then(|pace| pace.admit(os::now()));
+            .and_then(|rate_limit| rate_limit.admit(os::now()));
         match admitted {
             Some(0) => log::line(Level::Error, line),
             Some(skipped) => log::line(

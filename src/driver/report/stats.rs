@@ -2,7 +2,7 @@
 
 //! Counts of what the driver has done.
 
-use crate::base::time::Span;
+use crate::base::time::Duration;
 use crate::proto::reason::CAUSES;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -38,17 +38,17 @@ counts! {
 }
 
 /// The counts that each connection and peer also has: the first of [`COUNTS`].
-const TALLIED: usize = Count::MessagesFailed as usize + 1;
+const TRAFFIC_COUNTS: usize = Count::MessagesFailed as usize + 1;
 
 /// What a connection has carried, or all those of a peer.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Tally {
-    counts: [u64; TALLIED],
+pub(crate) struct TrafficStats {
+    counts: [u64; TRAFFIC_COUNTS],
     /// Time spent with sends waiting for credits.
-    pub(crate) starved: Span,
+    pub(crate) starved: Duration,
 }
 
-impl Tally {
+impl TrafficStats {
     pub(crate) fn count(&mut self, count: Count, amount: u64) {
         if let Some(total) = self.counts.get_mut(count as usize) {
             *total = total.wrapping_add(amount);
@@ -78,7 +78,7 @@ pub(crate) struct Histogram {
 }
 
 impl Histogram {
-    pub(crate) fn record(&self, time: Span) {
+    pub(crate) fn record(&self, time: Duration) {
         let bucket = time.0.div_ceil(1_000).next_power_of_two().trailing_zeros() as usize;
         if let Some(bucket) = self.buckets.get(bucket).or(self.buckets.last()) {
             bucket.fetch_add(1, Relaxed);
@@ -91,7 +91,7 @@ impl Histogram {
 #[derive(Default)]
 pub(crate) struct Distribution {
     buckets: [u64; BUCKETS],
-    pub(crate) sum: Span,
+    pub(crate) sum: Duration,
 }
 
 impl Distribution {
@@ -99,7 +99,7 @@ impl Distribution {
         for (total, bucket) in self.buckets.iter_mut().zip(&histogram.buckets) {
             *total = total.wrapping_add(bucket.load(Relaxed));
         }
-        self.sum = self.sum.plus(Span(histogram.nanos.load(Relaxed)));
+        self.sum = self.sum.plus(Duration(histogram.nanos.load(Relaxed)));
         self
     }
 

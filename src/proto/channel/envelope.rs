@@ -5,39 +5,39 @@
 
 use super::Violation;
 use crate::proto::handshake::{Agreement, Trailers};
+use crate::proto::negotiated::Negotiated;
 use crate::proto::nid::Incarnation;
-use crate::proto::terms::Terms;
 use crate::proto::wire::{Body, Features, Message, Trailer, PAYLOAD_AT};
 
 /// All that the next message needs besides its body.
 #[derive(Clone, Copy)]
 pub struct Envelope<'a> {
-    link: &'a Link,
+    framing: &'a Framing,
     /// What it hands back.
     pub credits: u8,
 }
 
 impl Envelope<'_> {
-    pub fn terms(&self) -> &Terms {
-        &self.link.terms
+    pub fn negotiated(&self) -> &Negotiated {
+        &self.framing.negotiated
     }
 
     pub fn message<'a>(&self, summed: bool, body: Body<'a>) -> Message<'a> {
-        let link = self.link;
-        let mut message = link.agreement.message(self.credits, summed, body);
-        if link.terms.has(Features::SEQUENCE) && !link.owes_greeting {
+        let framing = self.framing;
+        let mut message = framing.agreement.message(self.credits, summed, body);
+        if framing.negotiated.has(Features::SEQUENCE) && !framing.owes_trailer {
             message.numbered = true;
-            message.dst.stamp = Incarnation(message.dst.stamp.0.wrapping_add(link.sent));
+            message.dst.stamp = Incarnation(message.dst.stamp.0.wrapping_add(framing.sent));
         }
         message
     }
 }
 
-pub(super) struct Link {
+pub(super) struct Framing {
     pub(super) agreement: Agreement,
-    pub(super) terms: Terms,
+    pub(super) negotiated: Negotiated,
     ours: Trailer,
-    owes_greeting: bool,
+    owes_trailer: bool,
     /// Messages of every kind, each way, whether or not they showed their numbers.
     pub(super) sent: u64,
     pub(super) received: u64,
@@ -45,45 +45,45 @@ pub(super) struct Link {
     expects_numbers: bool,
 }
 
-impl Link {
+impl Framing {
     pub(super) fn new(mut agreement: Agreement, ours: Trailer) -> Self {
         if ours.features == Features::NONE {
             agreement.trailers = Trailers::None;
         }
         Self {
             agreement,
-            terms: match &agreement.trailers {
-                Trailers::Heard(theirs) => Terms::settle(&ours, theirs),
-                _ => Terms::PLAIN,
+            negotiated: match &agreement.trailers {
+                Trailers::Heard(theirs) => Negotiated::negotiate(&ours, theirs),
+                _ => Negotiated::PLAIN,
             },
             ours,
             // A CONNREQ has no room for our trailer, so that follows in a NOOP.
-            owes_greeting: matches!(agreement.trailers, Trailers::Heard(_)),
+            owes_trailer: matches!(agreement.trailers, Trailers::Heard(_)),
             sent: 0,
             received: 0,
             expects_numbers: false,
         }
     }
 
-    pub(super) fn awaits_greeting(&self) -> bool {
+    pub(super) fn awaits_trailer(&self) -> bool {
         matches!(self.agreement.trailers, Trailers::Asked)
     }
 
     /// The trailer that the next message must have.
-    pub(super) fn greeting(&self) -> Option<Trailer> {
-        self.owes_greeting.then_some(self.ours)
+    pub(super) fn trailer_to_send(&self) -> Option<Trailer> {
+        self.owes_trailer.then_some(self.ours)
     }
 
     pub(super) fn envelope(&self, credits: u8) -> Envelope<'_> {
         Envelope {
-            link: self,
+            framing: self,
             credits,
         }
     }
 
-    /// A message has been posted in [`Link::envelope`].
+    /// A message has been posted in [`Framing::envelope`].
     pub(super) fn sent(&mut self) {
-        (self.sent, self.owes_greeting) = (self.sent.wrapping_add(1), false);
+        (self.sent, self.owes_trailer) = (self.sent.wrapping_add(1), false);
     }
 
     /// Checks that a message is the next of this connection, and is within its terms.
@@ -95,7 +95,7 @@ impl Link {
             return Err(Violation::Misaddressed);
         }
         match message.numbered {
-            true if !self.terms.has(Features::SEQUENCE) => {
+            true if !self.negotiated.has(Features::SEQUENCE) => {
                 return Err(Violation::NotAgreed(Features::SEQUENCE))
             }
             true if number != expected => return Err(Violation::Sequence { expected, number }),
@@ -107,26 +107,29 @@ impl Link {
         self.received = expected.wrapping_add(1);
 
         let needs = message.body.kind().needs();
-        if !self.terms.has(needs) {
+        if !self.negotiated.has(needs) {
             return Err(Violation::NotAgreed(needs));
         }
         let first = PAYLOAD_AT.saturating_add(message.body.payload().len()) as u32;
-        let (size, limit) = (first.saturating_add(message.spill), self.terms.max_inbound);
+        let (size, limit) = (
+            first.saturating_add(message.spill),
+            self.negotiated.max_inbound,
+        );
         if size > limit {
             return Err(Violation::TooLarge { size, limit });
         }
-        if self.awaits_greeting() {
-            self.settle(&message.body);
+        if self.awaits_trailer() {
+            self.negotiate(&message.body);
         }
         Ok(())
     }
 
-    fn settle(&mut self, first: &Body<'_>) {
+    fn negotiate(&mut self, first: &Body<'_>) {
         self.agreement.trailers = Trailers::None;
         if let Body::Noop(Some(theirs)) = first {
             self.agreement.trailers = Trailers::Heard(*theirs);
-            self.terms = Terms::settle(&self.ours, theirs);
-            self.expects_numbers = self.terms.has(Features::SEQUENCE);
+            self.negotiated = Negotiated::negotiate(&self.ours, theirs);
+            self.expects_numbers = self.negotiated.has(Features::SEQUENCE);
         }
     }
 }

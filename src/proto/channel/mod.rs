@@ -4,7 +4,7 @@
 //!
 //! The caller feeds in requests from LNet ([`Channel::submit`]), the peer's messages
 //! ([`Channel::receive`]), LNet's answers ([`Channel::answer`]) and completions
-//! ([`Channel::completed`]). After any of them it calls [`Channel::pump`] to post what can leave,
+//! ([`Channel::completed`]). After any of them it calls [`Channel::post_queued`] to post what can leave,
 //! and collects what has ended from [`Channel::pop_finished`]. Every item of type `T` that goes in
 //! comes back exactly once.
 //!
@@ -21,7 +21,7 @@
 //! A peer's request gets its slot on arrival, so answering it never needs memory.
 
 mod envelope;
-mod pump;
+mod post;
 mod receive;
 mod signals;
 mod slots;
@@ -32,15 +32,15 @@ mod watch;
 use super::credits::Credits;
 use super::handshake::Agreement;
 use super::invariant::{Invariant, Latch};
+use super::negotiated::Negotiated;
 use super::outcome::Outcome;
-use super::terms::Terms;
 use super::wire::{Cookie, Trailer};
 use crate::base::errno::Errno;
-use crate::base::time::{Instant, Span, Stopwatch};
+use crate::base::time::{Duration, Instant, Stopwatch};
 use core::ops::DerefMut;
 pub use envelope::Envelope;
-use envelope::Link;
-pub use pump::{Moved, Op, Outgoing, Stall, Tag, Transmit};
+use envelope::Framing;
+pub use post::{Moved, Op, Outgoing, Stall, Tag, Transmit};
 pub use receive::{Received, Violation};
 use signals::Signals;
 pub use slots::Slot;
@@ -48,7 +48,7 @@ use slots::{Fifo, Index, Stage};
 pub use timing::Latency;
 use timing::Timing;
 pub use token::{Bulk, Delivery, RxToken};
-pub use watch::{Census, Loss, Pending, Wait};
+pub use watch::{Loss, Pending, QueueCounts, Wait};
 
 /// A transfer's part in moving one LNet message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,7 +134,7 @@ pub struct Finished<T> {
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
     pub now: Instant,
-    pub timeout: Span,
+    pub timeout: Duration,
 }
 
 /// The local limits of a connection.
@@ -160,7 +160,7 @@ impl Limits {
 }
 
 pub struct Channel<S> {
-    link: Link,
+    framing: Framing,
     limits: Limits,
     credits: Credits,
     slots: S,
@@ -201,7 +201,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         now: Instant,
     ) -> Self {
         Self {
-            link: Link::new(agreement, ours),
+            framing: Framing::new(agreement, ours),
             limits,
             credits: Credits::new(agreement.version, agreement.depth, limits.mark),
             free: Fifo::of_all(&mut slots),
@@ -227,22 +227,22 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     }
 
     pub fn agreement(&self) -> &Agreement {
-        &self.link.agreement
+        &self.framing.agreement
     }
 
-    /// An acceptor's are [`Terms::PLAIN`] until the dialler's first message has settled them.
-    pub fn terms(&self) -> &Terms {
-        &self.link.terms
+    /// An acceptor's are [`Negotiated::PLAIN`] until the dialler's first message has settled them.
+    pub fn negotiated(&self) -> &Negotiated {
+        &self.framing.negotiated
     }
 
     /// Whether the peer's first message will settle the terms.
-    pub fn awaits_greeting(&self) -> bool {
-        self.link.awaits_greeting()
+    pub fn awaits_trailer(&self) -> bool {
+        self.framing.awaits_trailer()
     }
 
     /// The messages sent and received so far, and so the numbers of the next.
     pub fn numbers(&self) -> (u64, u64) {
-        (self.link.sent, self.link.received)
+        (self.framing.sent, self.framing.received)
     }
 
     pub fn latency(&self) -> Latency {
@@ -294,13 +294,13 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             _ => slot.begin(clock),
         }
         slot.stage = match answer {
-            Answer::Decline(result) => Stage::Report(result.map_or_else(Errno::status, |()| 0)),
+            Answer::Decline(result) => Stage::SendDone(result.map_or_else(Errno::status, |()| 0)),
             Answer::Accept(item, len) => {
                 slot.item = Some(item);
                 slot.len = len;
                 slot.outcome = Ok(len);
                 if slot.role == Role::PutSink {
-                    Stage::Offer
+                    Stage::SendAck
                 } else {
                     Stage::Write
                 }
@@ -309,7 +309,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         match (slot.role, slot.stage) {
             (Role::PutSource, _) => self.broken.note(self.credits.unreserve()),
             // The buffer is now promised to the PUT_DONE.
-            (_, Stage::Offer) => {}
+            (_, Stage::SendAck) => {}
             _ => self.broken.note(self.credits.owe()),
         }
         match slot.stage {
@@ -347,7 +347,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             });
             // A pull's data is delivered without waiting for its PULL_DONE to complete.
             if slot.posted > 0 {
-                slot.stage = Stage::Settled;
+                slot.stage = Stage::AwaitCompletions;
             } else {
                 *slot = Slot::default();
                 self.vacate(index, role);
@@ -405,14 +405,14 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                 &mut self.bulk
             }
             Stage::Fetched => {
-                slot.stage = Stage::Report(slot.len as i32);
+                slot.stage = Stage::SendDone(slot.len as i32);
                 &mut self.control
             }
             Stage::Filled => {
-                slot.stage = Stage::Revoke;
+                slot.stage = Stage::Invalidate;
                 &mut self.control
             }
-            Stage::Settled => {
+            Stage::AwaitCompletions => {
                 // The PUT_REQ's credit, held until now so that it also bounds the slots in use.
                 if slot.role == Role::PutSink && slot.item.is_some() {
                     self.broken.note(self.credits.owe());

@@ -6,7 +6,7 @@ use super::slots::{self, Index, Slot, Stage};
 use super::{Channel, Role, RxToken};
 use crate::base::errno::Errno;
 use crate::base::time::Instant;
-use crate::proto::credits::Breach;
+use crate::proto::credits::CreditViolation;
 use crate::proto::outcome::{Failure, Health};
 use crate::proto::wire::{
     Body, Cookie, Ending, Features, Malformed, Message, Outline, Signal, Type,
@@ -17,7 +17,7 @@ use core::ops::DerefMut;
 /// What the caller must do with a message.
 #[derive(Debug)]
 pub enum Received<T> {
-    /// Post its buffer again before the next [`Channel::pump`].
+    /// Post its buffer again before the next [`Channel::post_queued`].
     Handled,
     /// Give it to LNet, then [`Channel::answer`] it.
     Request(RxToken),
@@ -33,7 +33,7 @@ pub enum Violation {
     Malformed(Malformed),
     /// Its NIDs or incarnations are not this connection's.
     Misaddressed,
-    Credits(Breach),
+    Credits(CreditViolation),
     Unexpected(Type),
     Cookie(Type, Cookie),
     Count {
@@ -62,8 +62,10 @@ impl fmt::Display for Violation {
         match self {
             Self::Malformed(why) => why.fmt(f),
             Self::Misaddressed => f.write_str("stale message: wrong NID or incarnation"),
-            Self::Credits(Breach::Overspent) => f.write_str("message sent without a credit"),
-            Self::Credits(Breach::Overpaid {
+            Self::Credits(CreditViolation::Overspent) => {
+                f.write_str("message sent without a credit")
+            }
+            Self::Credits(CreditViolation::Overpaid {
                 held,
                 returned,
                 depth,
@@ -110,7 +112,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         message: &Message<'_>,
         now: Instant,
     ) -> Result<Received<T>, Violation> {
-        self.link.receive(message)?;
+        self.framing.receive(message)?;
         let kind = message.body.kind();
         let credited = match kind {
             Type::Immediate | Type::PutReq | Type::GetReq | Type::PullReq => true,
@@ -121,13 +123,13 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             .received(message.credits, credited)
             .map_err(Violation::Credits)?;
         if message.body.header().is_some() {
-            self.timing.lent(now);
+            self.timing.given_to_lnet(now);
         }
 
         match message.body {
             Body::ConnReq(_) | Body::ConnAck(..) => Err(Violation::Unexpected(kind)),
             Body::Signal(Signal::EchoReq { stamp }) => {
-                self.hear_echo_request(stamp);
+                self.handle_echo_request(stamp);
                 Ok(Received::Handled)
             }
             Body::Signal(Signal::EchoRep {
@@ -135,7 +137,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                 held_micros,
                 late,
             }) => self
-                .hear_echo(stamp, held_micros, late, now)
+                .handle_echo_reply(stamp, held_micros, late, now)
                 .map(|()| Received::Handled),
             Body::Signal(Signal::Goodbye(cause)) => Ok(Received::Goodbye(cause)),
             Body::Noop(_) => {
@@ -162,7 +164,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             Body::PutAck { source, cookie, .. } => {
                 let (index, slot) = self.awaiting(Role::PutSource, kind, source, now)?;
                 let item = slot.item.take().ok_or(Violation::Cookie(kind, source))?;
-                slot.stage = Stage::Lent;
+                slot.stage = Stage::WithLnet;
                 slot.peer_cookie = cookie;
                 let token = RxToken {
                     slot: Some(index),
@@ -185,7 +187,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         outline: Outline,
     ) -> Result<Received<T>, Violation> {
         let (index, slot) = self.occupy(role).ok_or(Violation::TooManyRequests)?;
-        slot.stage = Stage::Lent;
+        slot.stage = Stage::WithLnet;
         slot.peer_cookie = cookie;
         Ok(Received::Request(RxToken {
             slot: Some(index),
@@ -220,7 +222,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             Ending::GetDone => Role::GetSink,
             Ending::PullDone => Role::PullSource,
         };
-        let short_is_safe = self.link.terms.has(Features::SHORT_GET);
+        let short_is_safe = self.framing.negotiated.has(Features::SHORT_GET);
         let (index, slot) = self.awaiting(role, kind, cookie, now)?;
         let sink = slot.len;
         slot.outcome = match (ending, Errno::check(status)) {
@@ -237,7 +239,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         slot.stage = if role.is_target() {
             Stage::Filled
         } else {
-            Stage::Settled
+            Stage::AwaitCompletions
         };
         if role.is_ours() {
             self.broken.note(self.credits.unreserve());

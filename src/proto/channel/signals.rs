@@ -3,10 +3,10 @@
 //! The messages that carry no transfer: the greeting, echoes, the goodbye and plain NOOPs. No more
 //! than two of them are ever uncompleted.
 
-use super::pump::Progress;
+use super::post::Progress;
 use super::{Channel, Clock, Outgoing, Slot, Tag, Transmit, Violation};
 use crate::base::queues::PostError::Full;
-use crate::base::time::{Instant, Span};
+use crate::base::time::{Duration, Instant};
 use crate::proto::wire::{Features, Signal, Type};
 use core::ops::DerefMut;
 
@@ -24,7 +24,7 @@ pub(super) struct Signals {
 impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     /// Makes an ECHO_REQ due, if the terms have echoes.
     pub fn ask_echo(&mut self) {
-        self.signals.echo_due = self.link.terms.has(Features::ECHO);
+        self.signals.echo_due = self.framing.negotiated.has(Features::ECHO);
     }
 
     /// When the latest ECHO_REQ left.
@@ -39,12 +39,12 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
 
     /// Posts a GOODBYE, if the terms have one and there is room at once, and says whether it did.
     /// Nothing may be posted afterwards.
-    pub fn say_goodbye(&mut self, wire: &mut impl Transmit<T>, cause: u32, clock: Clock) -> bool {
+    pub fn send_goodbye(&mut self, wire: &mut impl Transmit<T>, cause: u32, clock: Clock) -> bool {
         let goodbye = Outgoing::Signal(Signal::Goodbye(cause));
-        self.link.terms.has(Features::GOODBYE)
-            && self.link.greeting().is_none()
+        self.framing.negotiated.has(Features::GOODBYE)
+            && self.framing.trailer_to_send().is_none()
             && self.check().is_ok()
-            && self.send_free(wire, goodbye, clock).is_ok()
+            && self.send_as_noop(wire, goodbye, clock).is_ok()
     }
 
     pub(super) fn post_echo(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
@@ -57,7 +57,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                 held_micros,
                 late,
             };
-            self.send_free(wire, Outgoing::Signal(reply), clock)?;
+            self.send_as_noop(wire, Outgoing::Signal(reply), clock)?;
             self.timing.reported(clock.now);
             self.signals.to_answer = None;
             return Ok(());
@@ -65,24 +65,24 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         if !self.signals.echo_due {
             return Err(Full);
         }
-        let asked = clock.now.max(self.signals.asked.after(Span(1)));
+        let asked = clock.now.max(self.signals.asked.after(Duration(1)));
         let request = Signal::EchoReq { stamp: asked.0 };
-        self.send_free(wire, Outgoing::Signal(request), clock)?;
+        self.send_as_noop(wire, Outgoing::Signal(request), clock)?;
         (self.signals.asked, self.signals.echo_due) = (asked, false);
         Ok(())
     }
 
     pub(super) fn post_noop(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
         // A message that waits only for room in the send queue will carry the credits soon.
-        let carrier = self.control.head.is_some()
+        let will_piggyback = self.control.head.is_some()
             || (self.credited.head.is_some() && self.credits.may_spend());
-        if carrier || !(self.keepalive_due || self.credits.is_return_due()) {
+        if will_piggyback || !(self.keepalive_due || self.credits.is_return_due()) {
             return Err(Full);
         }
-        self.send_free(wire, Outgoing::Noop(None), clock)
+        self.send_as_noop(wire, Outgoing::Noop(None), clock)
     }
 
-    pub(super) fn send_free(
+    pub(super) fn send_as_noop(
         &mut self,
         wire: &mut impl Transmit<T>,
         what: Outgoing,
@@ -91,7 +91,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         if !self.credits.noop_due(true, self.noops) {
             return Err(Full);
         }
-        let envelope = self.link.envelope(self.credits.to_return());
+        let envelope = self.framing.envelope(self.credits.to_return());
         wire.send(Tag::NOOP, envelope, what, None)?;
         self.sent(self.credits.noop_is_credited(), clock.now);
         if self.noops == 0 {
@@ -101,11 +101,11 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         Ok(())
     }
 
-    pub(super) fn hear_echo_request(&mut self, stamp: u64) {
+    pub(super) fn handle_echo_request(&mut self, stamp: u64) {
         self.signals.to_answer = Some(stamp);
     }
 
-    pub(super) fn hear_echo(
+    pub(super) fn handle_echo_reply(
         &mut self,
         stamp: u64,
         held_micros: u32,
@@ -118,7 +118,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         }
         self.signals.answered = stamp;
         self.timing
-            .echoed(now.since(stamp), Span::micros(held_micros.into()), late);
+            .echoed(now.since(stamp), Duration::micros(held_micros.into()), late);
         Ok(())
     }
 }

@@ -12,11 +12,11 @@ use crate::proto::wire::Cookie;
 pub(super) enum Stage {
     Free,
     /// Waits for the holder of its token, who may take as long as it likes.
-    Lent,
+    WithLnet,
     /// Queued to send IMMEDIATE, PUT_REQ, GET_REQ or PULL_REQ.
     Request,
     /// Queued to send PUT_ACK.
-    Offer,
+    SendAck,
     /// Waits for the peer.
     Awaiting,
     /// Queued to write or read.
@@ -24,15 +24,15 @@ pub(super) enum Stage {
     /// Waits for some of those to complete before it posts more.
     Writing,
     /// Queued to send PUT_NAK or a DONE with this status.
-    Report(i32),
+    SendDone(i32),
     /// Its data has moved, or is being read, and it waits for what it has posted to complete.
     Filled,
     /// Queued to invalidate its key.
-    Revoke,
+    Invalidate,
     /// A pull sink that has its data, and waits for any invalidation to complete.
     Fetched,
     /// Has posted all it will, and waits for the completions.
-    Settled,
+    AwaitCompletions,
     Finished,
 }
 

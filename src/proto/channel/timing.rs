@@ -5,29 +5,29 @@
 //! As TCP does, it times one send and one answer at a time, so a transfer needs no room for that.
 
 use super::slots::Index;
-use crate::base::time::{Instant, Span};
+use crate::base::time::{Duration, Instant};
 
 /// The least and the greatest time are those of the last one or two such periods with traffic.
-const PERIOD: Span = Span::secs(4);
+const PERIOD: Duration = Duration::secs(4);
 /// A SEND that takes this much longer than the least has probably been sent again.
-const LATE: Span = Span::millis(200);
+const LATE: Duration = Duration::millis(200);
 
 /// Recent averages. A part that has never been measured is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Latency {
     /// From a request being queued to its being posted.
-    pub local: Option<Span>,
+    pub local: Option<Duration>,
     /// From a SEND being posted to the peer's adapter acknowledging it.
-    pub fabric: Option<Span>,
+    pub fabric: Option<Duration>,
     /// The least and the greatest of those.
-    pub fabric_range: Option<(Span, Span)>,
+    pub fabric_range: Option<(Duration, Duration)>,
     /// How many of those were [`LATE`], and how many of its own the peer last said were.
     pub late: u16,
     pub its_late: u16,
     /// What the peer's LNet takes to accept a request.
-    pub peer: Option<Span>,
+    pub peer: Option<Duration>,
     /// From an ECHO_REQ to its answer.
-    pub round_trip: Option<Span>,
+    pub round_trip: Option<Duration>,
     /// When the fabric's part was last measured.
     pub measured: Option<Instant>,
 }
@@ -49,20 +49,23 @@ impl Latency {
 }
 
 /// Gives a new sample one part in 2 to the power of `shift`.
-fn blend(average: &mut Option<Span>, sample: Span, shift: u32) {
-    let Span(old) = average.unwrap_or(sample);
+fn blend(average: &mut Option<Duration>, sample: Duration, shift: u32) {
+    let Duration(old) = average.unwrap_or(sample);
     let kept = old.saturating_sub(old >> shift);
-    *average = Some(Span(kept.saturating_add(sample.0 >> shift)));
+    *average = Some(Duration(kept.saturating_add(sample.0 >> shift)));
 }
 
-fn widen(range: Option<(Span, Span)>, (least, most): (Span, Span)) -> (Span, Span) {
+fn widen(
+    range: Option<(Duration, Duration)>,
+    (least, most): (Duration, Duration),
+) -> (Duration, Duration) {
     range.map_or((least, most), |old| (old.0.min(least), old.1.max(most)))
 }
 
 pub(super) struct Timing {
     /// Its range and its count are those of the period which ends at `period_end`.
     latency: Latency,
-    earlier_range: Option<(Span, Span)>,
+    earlier_range: Option<(Duration, Duration)>,
     earlier_late: u16,
     period_end: Instant,
     /// The SEND that is being timed, and the request whose answer is.
@@ -72,7 +75,7 @@ pub(super) struct Timing {
     holding: u16,
     changed: Instant,
     /// The time that it has had them in all since the last report, and how many it has let go.
-    held: Span,
+    held: Duration,
     releases: u64,
 }
 
@@ -87,7 +90,7 @@ impl Timing {
             answer: None,
             holding: 0,
             changed: now,
-            held: Span(0),
+            held: Duration(0),
             releases: 0,
         }
     }
@@ -102,7 +105,7 @@ impl Timing {
     }
 
     /// A transfer has posted a SEND. If that is its request, it has `waited` so long.
-    pub(super) fn posted(&mut self, index: Index, waited: Option<Span>, now: Instant) {
+    pub(super) fn posted(&mut self, index: Index, waited: Option<Duration>, now: Instant) {
         if let Some(waited) = waited {
             blend(&mut self.latency.local, waited, 3);
         }
@@ -139,20 +142,20 @@ impl Timing {
     }
 
     /// Echoes are seconds apart, so each counts for much.
-    pub(super) fn echoed(&mut self, round_trip: Span, held: Span, its_late: u16) {
+    pub(super) fn echoed(&mut self, round_trip: Duration, held: Duration, its_late: u16) {
         self.latency.its_late = its_late;
         blend(&mut self.latency.round_trip, round_trip, 1);
         blend(&mut self.latency.peer, held, 1);
     }
 
-    fn held_until(&self, now: Instant) -> Span {
+    fn held_until(&self, now: Instant) -> Duration {
         let each = now.since(self.changed).0;
         self.held
-            .plus(Span(each.saturating_mul(self.holding.into())))
+            .plus(Duration(each.saturating_mul(self.holding.into())))
     }
 
     /// A request of the peer's goes to our LNet.
-    pub(super) fn lent(&mut self, now: Instant) {
+    pub(super) fn given_to_lnet(&mut self, now: Instant) {
         (self.held, self.changed) = (self.held_until(now), now);
         self.holding = self.holding.saturating_add(1);
     }
@@ -164,15 +167,15 @@ impl Timing {
     }
 
     /// How long our LNet has held the average request since the last report.
-    pub(super) fn held(&self, now: Instant) -> Span {
+    pub(super) fn held(&self, now: Instant) -> Duration {
         let requests = self.releases.max(self.holding.into());
-        Span(self.held_until(now).0.checked_div(requests).unwrap_or(0))
+        Duration(self.held_until(now).0.checked_div(requests).unwrap_or(0))
     }
 
     /// While LNet lets nothing go, the time goes on growing from one report to the next.
     pub(super) fn reported(&mut self, now: Instant) {
         if self.releases > 0 {
-            (self.held, self.changed, self.releases) = (Span(0), now, 0);
+            (self.held, self.changed, self.releases) = (Duration(0), now, 0);
         }
     }
 }

@@ -5,7 +5,7 @@
 use super::slots::{Slot, Stage};
 use super::{Channel, Finished, Role};
 use crate::base::errno::Errno;
-use crate::base::time::{Instant, Span};
+use crate::base::time::{Duration, Instant};
 use crate::proto::outcome::{Failure, Health};
 use core::ops::DerefMut;
 
@@ -71,7 +71,7 @@ pub struct Pending {
 
 /// How many transfers are where.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Census {
+pub struct QueueCounts {
     pub queued: usize,
     pub active: usize,
 }
@@ -81,7 +81,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         let starved = !self.credits.may_spend()
             || (slot.role != Role::Immediate && self.credits.reserved() == 0);
         Some(match slot.stage {
-            Stage::Free | Stage::Lent | Stage::Finished => return None,
+            Stage::Free | Stage::WithLnet | Stage::Finished => return None,
             _ if slot.posted > 0 => Wait::Completion,
             Stage::Awaiting => Wait::Answer,
             Stage::Request if starved => Wait::Credit,
@@ -136,22 +136,22 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         self.noops > 0
     }
 
-    pub fn census(&self) -> Census {
+    pub fn queue_counts(&self) -> QueueCounts {
         let is_active = |pending: &Pending| matches!(pending.wait, Wait::Completion | Wait::Answer);
         let active = self.transfers().filter(is_active).count();
-        Census {
+        QueueCounts {
             active,
             queued: self.transfers().count().saturating_sub(active),
         }
     }
 
     /// How long requests have had to wait for credits, in all.
-    pub fn starved(&self, now: Instant) -> Span {
+    pub fn starved(&self, now: Instant) -> Duration {
         self.starved.read(now)
     }
 
     /// Makes a NOOP due if nothing has left for `interval`, and says when to ask again.
-    pub fn keep_alive(&mut self, interval: Span, now: Instant) -> Instant {
+    pub fn keep_alive(&mut self, interval: Duration, now: Instant) -> Instant {
         let due = self.last_sent.after(interval);
         if due > now {
             return due;
@@ -172,9 +172,9 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             let wait = self.wait_of(self.slots.get(index)?);
             let slot = self.slots.get_mut(index)?;
             let answered = match slot.stage {
-                Stage::Revoke | Stage::Fetched => true,
-                Stage::Filled | Stage::Settled => slot.role.is_target(),
-                Stage::Report(_) => slot.role == Role::PullSink,
+                Stage::Invalidate | Stage::Fetched => true,
+                Stage::Filled | Stage::AwaitCompletions => slot.role.is_target(),
+                Stage::SendDone(_) => slot.role == Role::PullSink,
                 _ => false,
             };
             let outcome = match wait {

@@ -5,32 +5,33 @@
 //! The watch ticks only while there is work. Silence is counted in ticks that ran while this node was
 //! listening, so a node that is itself stalled blames nobody.
 
-use crate::base::time::{Instant, Span};
+use crate::base::time::{Duration, Instant};
 use crate::base::timer_wheel;
 
 const TICKS: u64 = 10;
 /// The time between ticks if silence is never to close a connection.
-const DEFAULT_TICK: Span = Span::secs(1);
+const DEFAULT_TICK: Duration = Duration::secs(1);
 /// How often the round trip is sampled under steady traffic, and under sparse traffic.
-const BUSY_SAMPLING: Span = Span::secs(2);
-const SPARSE_SAMPLING: Span = Span::secs(60);
+const BUSY_SAMPLING: Duration = Duration::secs(2);
+const SPARSE_SAMPLING: Duration = Duration::secs(60);
 
 /// The time within which a silent peer must be noticed, if there is one.
 #[derive(Clone, Copy, Debug)]
-pub struct EchoTimeout(pub Option<Span>);
+pub struct EchoTimeout(pub Option<Duration>);
 
 impl EchoTimeout {
-    pub fn tick(self) -> Span {
-        self.0.map_or(DEFAULT_TICK, |limit| Span(limit.0 / TICKS))
+    pub fn tick(self) -> Duration {
+        self.0
+            .map_or(DEFAULT_TICK, |limit| Duration(limit.0 / TICKS))
     }
 
     /// The most that a tick takes, unless this node is stalled.
-    fn longest_tick(self) -> Span {
+    fn longest_tick(self) -> Duration {
         self.tick().plus(timer_wheel::TICK)
     }
 
     /// It takes up to a tick to see that silence has begun, and another that it has lasted.
-    fn is_spent(self, silence: Span) -> bool {
+    fn is_spent(self, silence: Duration) -> bool {
         let slack = self.longest_tick().plus(self.longest_tick());
         self.0.is_some_and(|limit| silence.plus(slack) >= limit)
     }
@@ -38,10 +39,10 @@ impl EchoTimeout {
 
 /// What a tick finds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum TickResult {
     Nothing,
     Ask,
-    Silent(Span),
+    Silent(Duration),
 }
 
 #[derive(Default)]
@@ -58,7 +59,7 @@ pub(super) struct Liveness {
     expecting: bool,
     /// A message has come since the last echo was asked for.
     heard: bool,
-    silence: Span,
+    silence: Duration,
 }
 
 /// The latest echo that we have asked for.
@@ -83,7 +84,7 @@ impl Liveness {
     }
 
     pub(super) fn heard(&mut self) {
-        (self.alive, self.expecting, self.silence) = (true, false, Span(0));
+        (self.alive, self.expecting, self.silence) = (true, false, Duration(0));
         self.heard = true;
     }
 
@@ -91,7 +92,7 @@ impl Liveness {
         core::mem::take(&mut self.wakeup)
     }
 
-    pub(super) fn silence(&self) -> Span {
+    pub(super) fn silence(&self) -> Duration {
         self.silence
     }
 
@@ -107,13 +108,13 @@ impl Liveness {
         Echo { asked, unanswered }: Echo,
         listening: impl FnOnce() -> bool,
         now: Instant,
-    ) -> Verdict {
+    ) -> TickResult {
         let lap = now.since(self.ticked.unwrap_or(now));
         let ([sent, sent_before], waiting) = (self.sent, busy || self.expecting);
         self.sent = [false, sent];
         self.ticked = (waiting || sent).then_some(now);
         if core::mem::take(&mut self.alive) || !waiting {
-            self.silence = Span(0);
+            self.silence = Duration(0);
             let period = if sent_before || busy {
                 BUSY_SAMPLING
             } else {
@@ -126,7 +127,7 @@ impl Liveness {
             self.silence = self.silence.plus(lap.min(timeout.longest_tick()));
         }
         if timeout.is_spent(self.silence) {
-            return Verdict::Silent(self.silence);
+            return TickResult::Silent(self.silence);
         }
         // An echo holds a buffer until it is answered. A peer that is behind with this connection
         // sends a NOOP for each instead, so it is asked again as seldom as will do.
@@ -134,12 +135,12 @@ impl Liveness {
         self.ask_if(!unanswered || (self.heard && is_late))
     }
 
-    fn ask_if(&mut self, due: bool) -> Verdict {
+    fn ask_if(&mut self, due: bool) -> TickResult {
         self.heard &= !due;
         if due {
-            Verdict::Ask
+            TickResult::Ask
         } else {
-            Verdict::Nothing
+            TickResult::Nothing
         }
     }
 }

@@ -9,15 +9,15 @@
 //! | connecting | [`Action::Establish`] | [`dial::connect_timeout`] |
 //! | accepting | the same | [`dial::accept_timeout`], unless a message has come |
 //! | established | [`Action::Close`], or an error of its [`Session`] | any operation's deadline |
-//! | closing | [`Conn::farewell`], [`Conn::take_remains`], then the peer's answer | [`Conn::timewait`] |
+//! | closing | [`Conn::disconnect_action`], [`Conn::detach_session`], then the peer's answer | [`Conn::timewait`] |
 //!
 //! The last two phases are entered only through its [`super::peer::Peer`], so that the two always
 //! agree. `S` is the channel's slots, and `Q` a queue of the caller's messages.
 
 mod cm;
+mod detached;
 mod liveness;
 pub mod pass;
-mod remains;
 mod session;
 
 use super::channel::{Channel, Clock, Loss, Request, Slot, Wait};
@@ -27,19 +27,19 @@ use super::outcome::Failure;
 use super::phase::{Phase, Side};
 use super::reason::Reason;
 use crate::base::fifo::Fifo;
-use crate::base::time::{Instant, Span};
+use crate::base::time::{Duration, Instant};
 pub use cm::{Action, Call, Ends};
 use core::ops::DerefMut;
+pub use detached::DetachedSession;
 pub use liveness::EchoTimeout;
-pub use remains::Remains;
 pub use session::{Local, Session, Tx, TOO_LATE};
 
 /// The connection manager times resolution itself, but delivers its verdicts one at a time, behind
 /// those of every other dialler. This only ends an attempt that it has forgotten.
-const RESOLVE_GRACE: Span = Span::secs(120);
+const RESOLVE_GRACE: Duration = Duration::secs(120);
 /// Long enough for a lost request to disconnect to be sent twice more, even every 18.4 s, as on a
 /// connection that NVIDIA's stack has dialled.
-const TIMEWAIT: Span = Span::secs(40);
+const TIMEWAIT: Duration = Duration::secs(40);
 
 /// What the handshake starts from.
 #[derive(Clone, Copy, Debug)]
@@ -63,7 +63,7 @@ pub struct Closed {
     pub reason: Reason,
     /// The phase that it was in, and for how long.
     pub stage: Phase,
-    pub after: Span,
+    pub after: Duration,
     /// For an attempt that we dialled.
     pub(super) reaction: Option<Reaction>,
     pub(super) last_alive: Instant,
@@ -86,7 +86,7 @@ impl Closed {
 
 /// What the peer of a closed connection must be told.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Farewell {
+pub enum DisconnectAction {
     /// Destroying the identifier says enough.
     Nothing,
     Disconnect,
@@ -137,7 +137,7 @@ impl<S, Q> Conn<S, Q> {
     }
 
     /// The time that it has been in its phase.
-    pub fn age(&self, now: Instant) -> Span {
+    pub fn age(&self, now: Instant) -> Duration {
         now.since(self.since)
     }
 
@@ -181,28 +181,28 @@ impl<S, Q> Conn<S, Q> {
     }
 
     /// `on_infiniband` says that it has a queue pair, and that this is not iWARP's.
-    pub fn farewell(&self, on_infiniband: bool) -> Farewell {
+    pub fn disconnect_action(&self, on_infiniband: bool) -> DisconnectAction {
         match self.closed {
             // A peer that has our answer must see a disconnect: a reject crashes older C drivers.
-            Some((_, Phase::Accepting)) if on_infiniband => Farewell::ConfirmAndDisconnect,
-            _ if self.connected => Farewell::Disconnect,
-            _ => Farewell::Nothing,
+            Some((_, Phase::Accepting)) if on_infiniband => DisconnectAction::ConfirmAndDisconnect,
+            _ if self.connected => DisconnectAction::Disconnect,
+            _ => DisconnectAction::Nothing,
         }
     }
 
     /// The messages that a closed connection still has.
-    pub fn take_remains(&mut self) -> Option<Remains<S, Q>> {
+    pub fn detach_session(&mut self) -> Option<DetachedSession<S, Q>> {
         let reason = self.reason()?;
-        Some(Remains::new(self.session.take()?, reason))
+        Some(DetachedSession::new(self.session.take()?, reason))
     }
 
     /// Takes back remains that cannot be ended yet.
-    pub fn keep_remains(&mut self, remains: Remains<S, Q>) {
-        self.session = Some(remains.into_session());
+    pub fn restore_session(&mut self, detached: DetachedSession<S, Q>) {
+        self.session = Some(detached.into_session());
     }
 
     /// Until when the identifier of a closed connection should live, if the peer has yet to confirm
-    /// a [`Farewell`]. Destroying it ends the retries, and could leave the peer a dead half.
+    /// a [`DisconnectAction`]. Destroying it ends the retries, and could leave the peer a dead half.
     pub fn timewait(&self, now: Instant) -> Option<Instant> {
         let (reason, _) = self.closed?;
         let pointless = matches!(
@@ -230,14 +230,14 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
         self.session = Some(Session::new(agreement, local, slots, now));
     }
 
-    /// Says when to call again, or else what is overdue. A [`Session::pump`] should follow, for
+    /// Says when to call again, or else what is overdue. A [`Session::post_queued`] should follow, for
     /// any keepalive.
     ///
     /// Call it also when a phase begins. Nothing else can bring the time forward.
     pub fn handle_timeout(
         &mut self,
         clock: Clock,
-        keepalive: Option<Span>,
+        keepalive: Option<Duration>,
     ) -> Result<Instant, Reason> {
         if let Some(session) = self.open() {
             return session.handle_timeout(clock, keepalive);

@@ -30,7 +30,7 @@ pub trait Steps {
     fn finish_one(&mut self) -> bool;
 
     /// Posts all that can leave.
-    fn pump(&mut self) -> Result<(), Reason>;
+    fn post_queued(&mut self) -> Result<(), Reason>;
 }
 
 /// Runs one pass, and says whether the connection needs another without further news.
@@ -51,7 +51,7 @@ pub fn run(steps: &mut impl Steps) -> Result<bool, Reason> {
             Polled::Job => room = room.saturating_sub(1),
         }
     }
-    steps.pump()?;
+    steps.post_queued()?;
     while room > 0 && steps.finish_one() {
         room = room.saturating_sub(1);
     }

@@ -2,11 +2,11 @@
 
 //! An established connection: when its channel may speak, what waits for it, and how that ends.
 
-use super::liveness::{Echo, EchoTimeout, Liveness, Verdict};
+use super::liveness::{Echo, EchoTimeout, Liveness, TickResult};
 use crate::base::errno::Errno;
 use crate::base::fifo::Fifo;
 use crate::base::queues::Fault;
-use crate::base::time::{Instant, Span};
+use crate::base::time::{Duration, Instant};
 use crate::proto::channel::{
     Answer, Channel, Clock, Finished, Limits, Pending, Received, Request, RxToken, Slot, Stall,
     Tag, Transmit, Wait,
@@ -48,9 +48,9 @@ pub struct Session<S, Q> {
     /// The peer has disconnected; what it sent before is still to be handled.
     draining: bool,
     /// Nothing may be sent until the peer's first message has come.
-    mute: bool,
+    awaits_first_message: bool,
     /// A message that came too late for the connection has broken the protocol.
-    pub(super) offended: bool,
+    pub(super) violated: bool,
     last_alive: Instant,
     liveness: Liveness,
 }
@@ -71,7 +71,7 @@ impl<S, Q> Session<S, Q> {
 
     /// The completion queue has given something.
     pub fn handle_activity(&mut self, now: Instant) {
-        (self.last_alive, self.mute) = (now, false);
+        (self.last_alive, self.awaits_first_message) = (now, false);
     }
 
     /// Whether the peer has disconnected, so that [`Session::handle_empty`] ends the connection.
@@ -93,7 +93,7 @@ impl<S, Q> Session<S, Q> {
     }
 
     /// How long the peer has been found silent, with work outstanding.
-    pub fn silence(&self) -> Span {
+    pub fn silence(&self) -> Duration {
         self.liveness.silence()
     }
 
@@ -116,8 +116,8 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
             draining: false,
             // On iWARP the dialler must speak first: data on the heels of the acceptance ends the
             // attempt. Only a dialler that greets can be waited for.
-            mute: local.iwarp && channel.awaits_greeting(),
-            offended: false,
+            awaits_first_message: local.iwarp && channel.awaits_trailer(),
+            violated: false,
             last_alive: now,
             liveness: Liveness::default(),
             channel,
@@ -136,12 +136,12 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
 
     /// An acceptor's terms may be yet to come, so it watches from the start.
     fn watch(&mut self, expects: bool, now: Instant) {
-        if self.channel.terms().has(Features::ECHO) || self.channel.awaits_greeting() {
+        if self.channel.negotiated().has(Features::ECHO) || self.channel.awaits_trailer() {
             self.liveness.work(expects, now);
         }
     }
 
-    /// Queues a message for [`Session::pump`]. Its deadline runs from now.
+    /// Queues a message for [`Session::post_queued`]. Its deadline runs from now.
     pub fn submit(&mut self, mut tx: Q::Node, now: Instant) {
         tx.set_queued(now);
         self.watch(true, now);
@@ -149,7 +149,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
     }
 
     /// Posts all that can leave. Every other event should be followed by this.
-    pub fn pump(
+    pub fn post_queued(
         &mut self,
         wire: &mut impl Transmit<Q::Node>,
         clock: Clock,
@@ -164,10 +164,12 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
                 break;
             }
         }
-        if self.mute {
+        if self.awaits_first_message {
             return Ok(None);
         }
-        self.channel.pump(wire, clock).map_err(Reason::Broken)
+        self.channel
+            .post_queued(wire, clock)
+            .map_err(Reason::Broken)
     }
 
     /// See [`Channel::completed`].
@@ -192,14 +194,14 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
     }
 
     /// Tells the peer why the connection is about to close, if it can, and says whether it has.
-    pub fn say_goodbye(
+    pub fn send_goodbye(
         &mut self,
         wire: &mut impl Transmit<Q::Node>,
         reason: Reason,
         clock: Clock,
     ) -> bool {
         let cause = reason.cause_index() as u32;
-        reason.is_deliberate() && !self.draining && self.channel.say_goodbye(wire, cause, clock)
+        reason.is_deliberate() && !self.draining && self.channel.send_goodbye(wire, cause, clock)
     }
 
     /// Makes an echo due, or finds the peer silent. Says when to call again, if there is work.
@@ -219,12 +221,12 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
             };
             match self.liveness.tick(timeout, busy, echo, listening, now) {
                 // It turned out to have no echoes.
-                _ if !self.channel.terms().has(Features::ECHO) => {
+                _ if !self.channel.negotiated().has(Features::ECHO) => {
                     self.liveness = Liveness::default()
                 }
-                Verdict::Nothing => {}
-                Verdict::Ask => self.channel.ask_echo(),
-                Verdict::Silent(waited) => {
+                TickResult::Nothing => {}
+                TickResult::Ask => self.channel.ask_echo(),
+                TickResult::Silent(waited) => {
                     return Err(Reason::Silent {
                         waited,
                         acknowledged: self.is_acknowledged(),
@@ -262,7 +264,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
     pub(super) fn handle_timeout(
         &mut self,
         clock: Clock,
-        keepalive: Option<Span>,
+        keepalive: Option<Duration>,
     ) -> Result<Instant, Reason> {
         let queued = self.backlog.iter().next().map(|tx| Pending {
             role: Some(tx.request().0.into()),
@@ -271,13 +273,13 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
             deadline: tx.queued().after(clock.timeout),
         });
         // No keepalive can leave to find a dialler that vanishes before it has greeted.
-        let greeting = self.mute.then(|| Pending {
+        let first_message = self.awaits_first_message.then(|| Pending {
             role: None,
             wait: Wait::Answer,
             began: self.last_alive,
             deadline: self.last_alive.after(clock.timeout),
         });
-        let urgent = [self.channel.most_urgent(), queued, greeting]
+        let urgent = [self.channel.most_urgent(), queued, first_message]
             .into_iter()
             .flatten();
         // Nothing that begins later can be due sooner, so no send need touch the timer.

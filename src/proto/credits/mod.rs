@@ -28,7 +28,7 @@ pub struct Credits {
 
 /// The peer broke the accounting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Breach {
+pub enum CreditViolation {
     /// It spent a credit that it did not have.
     Overspent,
     /// It returned more than we had spent.
@@ -110,10 +110,10 @@ impl Credits {
     }
 
     /// A message has arrived carrying `returned`.
-    pub fn received(&mut self, returned: u8, credited: bool) -> Result<(), Breach> {
+    pub fn received(&mut self, returned: u8, credited: bool) -> Result<(), CreditViolation> {
         let held = self.held.saturating_add(returned.into());
         if held > self.depth {
-            return Err(Breach::Overpaid {
+            return Err(CreditViolation::Overpaid {
                 held: self.held,
                 returned,
                 depth: self.depth,
@@ -122,7 +122,7 @@ impl Credits {
         self.granted = self
             .granted
             .checked_sub(credited.into())
-            .ok_or(Breach::Overspent)?;
+            .ok_or(CreditViolation::Overspent)?;
         self.held = held;
         Ok(())
     }

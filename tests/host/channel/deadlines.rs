@@ -17,7 +17,7 @@ fn waiting_for(wait: Wait) -> Rig {
     }
     rig.device.refusal = (wait == Wait::SendQueue).then_some(PostError::Full);
     rig.submit(Request::Put);
-    rig.pump();
+    rig.post_queued();
     if wait == Wait::Answer {
         rig.complete();
     }
@@ -25,7 +25,7 @@ fn waiting_for(wait: Wait) -> Rig {
 }
 
 fn deadline(rig: &Rig) -> Option<u64> {
-    Some(Span(rig.channel.most_urgent()?.deadline.0).as_secs())
+    Some(Duration(rig.channel.most_urgent()?.deadline.0).as_secs())
 }
 
 #[test]
@@ -118,25 +118,28 @@ fn a_sink_is_timed_from_when_lnet_answers() {
 #[test]
 fn a_shortened_timeout_applies_to_the_next_message() {
     let mut rig = waiting_for(Wait::Answer);
-    rig.clock.timeout = Span::secs(5);
+    rig.clock.timeout = Duration::secs(5);
     rig.submit(Request::Immediate);
     assert_eq!(deadline(&rig), Some(5));
 }
 
 #[test]
 fn a_keepalive_follows_silence_and_has_a_deadline_of_its_own() {
-    let (mut rig, interval) = (Rig::new(), Span::secs(100));
+    let (mut rig, interval) = (Rig::new(), Duration::secs(100));
     rig.clock.now = seconds(30);
     rig.submit(Request::Immediate);
     rig.drain();
     assert_eq!(rig.channel.keep_alive(interval, seconds(129)), seconds(130));
-    assert_eq!(rig.pump(), []);
+    assert_eq!(rig.post_queued(), []);
 
     rig.clock.now = seconds(130);
     assert_eq!(rig.channel.keep_alive(interval, seconds(130)), seconds(230));
-    assert_eq!((rig.pump(), deadline(&rig)), (vec![noop(0)], Some(180)));
+    assert_eq!(
+        (rig.post_queued(), deadline(&rig)),
+        (vec![noop(0)], Some(180))
+    );
     rig.complete();
-    assert_eq!((rig.pump(), deadline(&rig)), (vec![], None));
+    assert_eq!((rig.post_queued(), deadline(&rig)), (vec![], None));
 }
 
 #[test]
@@ -159,7 +162,7 @@ fn an_eager_message_gets_a_new_deadline_when_it_leaves_as_the_c_drivers_bulk_doe
             .submit(Request::Immediate, (), len, queued)
             .is_ok());
         rig.clock.now = seconds(40);
-        rig.pump();
+        rig.post_queued();
         assert_eq!(deadline(&rig), Some(due));
     }
 }

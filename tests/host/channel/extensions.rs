@@ -31,11 +31,11 @@ fn an_acceptors_terms_are_settled_by_the_first_message_and_by_no_later_one() {
         (Body::Noop(None), Features::NONE),
     ] {
         let mut rig = Rig::with(with_trailers(Trailers::Asked), FULL);
-        assert_eq!(rig.channel.terms().features, Features::NONE);
+        assert_eq!(rig.channel.negotiated().features, Features::NONE);
         rig.hear(0, first).unwrap();
         rig.hear(0, greeting(UNNUMBERED)).unwrap();
         assert_eq!(
-            (rig.channel.terms().features, rig.pump()),
+            (rig.channel.negotiated().features, rig.post_queued()),
             (settled, vec![])
         );
     }
@@ -46,13 +46,13 @@ fn messages_are_counted_from_the_first_and_show_their_numbers_once_the_terms_are
     let mut rig = Rig::agreed(Features::ALL);
     rig.submit(Request::Immediate);
     rig.channel.ask_echo();
-    rig.pump();
+    rig.post_queued();
     assert_eq!(rig.device.numbers, [None, Some(1), Some(2)]);
 
     let mut rig = Rig::with(with_trailers(Trailers::Asked), FULL);
     for _ in 0..2 {
         rig.submit(Request::Immediate);
-        rig.pump();
+        rig.post_queued();
         let _ = rig.hear(0, Body::Noop(Some(FULL)));
     }
     assert_eq!(rig.device.numbers, [None, Some(1)]);
@@ -102,8 +102,8 @@ fn nothing_may_be_used_that_was_not_agreed() {
 
     let mut rig = lacking(echo.with(goodbye));
     rig.channel.ask_echo();
-    assert!(!rig.channel.say_goodbye(&mut rig.device, 0, rig.clock));
-    assert_eq!(rig.pump(), []);
+    assert!(!rig.channel.send_goodbye(&mut rig.device, 0, rig.clock));
+    assert_eq!(rig.post_queued(), []);
 }
 
 #[test]
@@ -130,16 +130,19 @@ fn a_pull_sink_reports_after_its_reads_and_delivers_without_waiting_for_that_to_
         let mut rig = Rig::agreed(UNNUMBERED);
         rig.device.keys_die_remotely = !own_key;
         rig.serve(Request::Pull, Answer::Accept((), 100));
-        assert_eq!((rig.pump(), rig.pump()), (vec![Posted::Write], vec![]));
+        assert_eq!(
+            (rig.post_queued(), rig.post_queued()),
+            (vec![Posted::Write], vec![])
+        );
         rig.complete();
         if own_key {
             assert_eq!(
-                (rig.pump(), rig.finished()),
+                (rig.post_queued(), rig.finished()),
                 (vec![Posted::Invalidate], None)
             );
             rig.complete();
         }
-        assert_eq!(rig.pump(), [report(Ending::PullDone, 100, 1)]);
+        assert_eq!(rig.post_queued(), [report(Ending::PullDone, 100, 1)]);
         assert_eq!(
             (rig.finished(), rig.channel.is_busy()),
             (Some(Ok(100)), true)
@@ -157,7 +160,7 @@ fn a_pull_source_ends_only_when_its_key_is_dead_and_may_be_read_in_part() {
         rig.hear(1, ending(Ending::PullDone, cookie, count as i32))
             .unwrap();
         assert_eq!(
-            (rig.pump(), rig.finished()),
+            (rig.post_queued(), rig.finished()),
             (vec![Posted::Invalidate], None)
         );
         assert_eq!((rig.drain(), rig.credits()), (Some(Ok(count)), (8, 8, 0)));
@@ -175,10 +178,10 @@ fn a_pull_source_ends_only_when_its_key_is_dead_and_may_be_read_in_part() {
 fn echoes_need_no_credit_and_fit_the_two_spare_buffers() {
     let mut rig = Rig::agreed(UNNUMBERED);
     (0..9).for_each(|_| rig.submit(Request::Immediate));
-    rig.pump();
+    rig.post_queued();
     let answers = [1, 2, 3, 4].map(|stamp| {
         assert_eq!(rig.hear_signal(Signal::EchoReq { stamp }), None);
-        rig.pump()
+        rig.post_queued()
     });
     let reply = |stamp| {
         vec![signal(Signal::EchoRep {
@@ -189,7 +192,7 @@ fn echoes_need_no_credit_and_fit_the_two_spare_buffers() {
     };
     assert_eq!(answers, [reply(1), reply(2), vec![], vec![]]);
     rig.complete();
-    assert_eq!(rig.pump(), reply(4));
+    assert_eq!(rig.post_queued(), reply(4));
 }
 
 #[test]
@@ -205,7 +208,7 @@ fn an_echo_must_answer_a_request_and_only_once() {
     rig.clock.now = seconds(1);
     rig.channel.ask_echo();
     let stamp = seconds(1).0;
-    assert_eq!(rig.pump(), [signal(Signal::EchoReq { stamp })]);
+    assert_eq!(rig.post_queued(), [signal(Signal::EchoReq { stamp })]);
     let heard = [stamp + 1, stamp, stamp].map(|stamp| rig.hear_signal(reply(stamp)));
     assert_eq!(heard, [refused, None, refused]);
 }

@@ -10,7 +10,7 @@ use ko2iblnd::proto::outcome::{Failure, Health};
 fn an_immediate_costs_a_credit_and_ends_at_its_completion() {
     let mut rig = Rig::new();
     rig.submit(Request::Immediate);
-    assert_eq!(rig.pump(), [Posted::Send(Outgoing::Immediate, 0)]);
+    assert_eq!(rig.post_queued(), [Posted::Send(Outgoing::Immediate, 0)]);
     assert_eq!((rig.credits(), rig.finished()), ((7, 8, 0), None));
     rig.complete();
     assert_eq!((rig.finished(), rig.finished()), (Some(Ok(LEN)), None));
@@ -22,11 +22,11 @@ fn nothing_is_owed_while_lnet_holds_the_buffer() {
     let tokens = [(); 4].map(|()| rig.hear_request(Request::Immediate).unwrap());
     assert_eq!(rig.channel.most_urgent(), None);
     for token in tokens {
-        assert_eq!(rig.pump(), []);
+        assert_eq!(rig.post_queued(), []);
         rig.channel
             .answer(token, Answer::Decline(Ok(())), rig.clock);
     }
-    assert_eq!(rig.pump(), [noop(4)]);
+    assert_eq!(rig.post_queued(), [noop(4)]);
 }
 
 #[test]
@@ -35,7 +35,10 @@ fn a_put_source_writes_what_the_sink_wants_and_then_reports() {
     let cookie = rig.begin(Role::PutSource);
     assert_eq!(rig.credits(), (7, 7, 0));
     rig.hear_put_ack(cookie, Answer::Accept((), 100));
-    assert_eq!(rig.pump(), [Posted::Write, report(Ending::PutDone, 100, 0)]);
+    assert_eq!(
+        rig.post_queued(),
+        [Posted::Write, report(Ending::PutDone, 100, 0)]
+    );
     assert_eq!((rig.credits(), rig.finished()), ((7, 8, 0), None));
     assert_eq!(rig.drain(), Some(Ok(100)));
 }
@@ -45,7 +48,7 @@ fn a_source_that_cannot_write_tells_the_sink() {
     let mut rig = Rig::new();
     let cookie = rig.begin(Role::PutSource);
     rig.hear_put_ack(cookie, Answer::Decline(Err(Errno::EPROTO)));
-    assert_eq!(rig.pump(), [report(Ending::PutDone, -71, 0)]);
+    assert_eq!(rig.post_queued(), [report(Ending::PutDone, -71, 0)]);
     assert_eq!((rig.drain(), rig.credits()), (None, (7, 8, 0)));
 }
 
@@ -86,7 +89,7 @@ fn a_declined_request_gets_its_status_and_its_credit_back() {
     ] {
         let mut rig = Rig::new();
         rig.serve(request, Answer::Decline(result));
-        assert_eq!(rig.pump(), [expected]);
+        assert_eq!(rig.post_queued(), [expected]);
         assert_eq!((rig.drain(), rig.credits()), (None, (8, 8, 0)));
     }
 }
@@ -97,11 +100,14 @@ fn a_get_source_owes_at_once_and_reports_after_its_last_write() {
     rig.device.partial_writes = 1;
     rig.serve(Request::Get, Answer::Accept((), 100));
     assert_eq!(
-        (rig.pump(), rig.credits()),
+        (rig.post_queued(), rig.credits()),
         (vec![Posted::Write], (8, 8, 1))
     );
     rig.complete();
-    assert_eq!(rig.pump(), [Posted::Write, report(Ending::GetDone, 100, 1)]);
+    assert_eq!(
+        rig.post_queued(),
+        [Posted::Write, report(Ending::GetDone, 100, 1)]
+    );
     assert_eq!((rig.finished(), rig.drain()), (None, Some(Ok(100))));
 }
 
@@ -118,7 +124,7 @@ fn a_sink_is_finished_only_when_its_key_is_dead_even_after_an_error() {
             rig.complete();
             assert_eq!(rig.finished(), None);
             assert_eq!(
-                (rig.pump(), rig.finished()),
+                (rig.post_queued(), rig.finished()),
                 (vec![Posted::Invalidate], None)
             );
             rig.complete();
@@ -135,7 +141,7 @@ fn a_key_that_the_peer_invalidated_costs_no_work_request() {
     rig.complete();
     rig.hear(0, ending(Ending::GetDone, cookie, LEN as i32))
         .unwrap();
-    assert_eq!((rig.pump(), rig.finished()), (vec![], Some(Ok(LEN))));
+    assert_eq!((rig.post_queued(), rig.finished()), (vec![], Some(Ok(LEN))));
 }
 
 #[test]
@@ -163,14 +169,14 @@ fn the_greeting_goes_first_and_once() {
     let mut rig = Rig::with(with_trailers(Trailers::Heard(FULL)), Features::SHORT_GET);
     rig.submit(Request::Immediate);
     rig.serve(Request::Get, Answer::Accept((), 100));
-    let posted = rig.pump();
+    let posted = rig.post_queued();
     assert_eq!(
         posted[0],
         Posted::Send(Outgoing::Noop(Some(Features::SHORT_GET.into())), 1)
     );
     assert_eq!(posted.len(), 4);
     rig.complete();
-    assert_eq!(rig.pump(), []);
+    assert_eq!(rig.post_queued(), []);
 }
 
 #[test]
@@ -178,35 +184,35 @@ fn answers_and_noops_pass_requests_that_lack_credits() {
     let mut rig = Rig::new();
     (0..10).for_each(|_| rig.submit(Request::Immediate));
     assert_eq!(
-        rig.channel.pump(&mut rig.device, rig.clock),
+        rig.channel.post_queued(&mut rig.device, rig.clock),
         Ok(Some(Stall::Began))
     );
-    assert_eq!(rig.pump().len(), 8);
+    assert_eq!(rig.post_queued().len(), 8);
     rig.complete();
     rig.serve(Request::Put, Answer::Decline(Ok(())));
-    assert_eq!(rig.pump(), [report(Ending::PutNak, 0, 1)]);
+    assert_eq!(rig.post_queued(), [report(Ending::PutNak, 0, 1)]);
     (0..4).for_each(|_| rig.serve(Request::Immediate, Answer::Decline(Ok(()))));
-    assert_eq!(rig.pump(), [noop(4)]);
+    assert_eq!(rig.post_queued(), [noop(4)]);
 
     rig.clock.now = seconds(3);
     rig.hear(2, Body::Noop(None)).unwrap();
-    let stall = rig.channel.pump(&mut rig.device, rig.clock);
-    assert_eq!(stall, Ok(Some(Stall::Ended(Span::secs(3)))));
-    assert_eq!(rig.channel.starved(seconds(9)), Span::secs(3));
+    let stall = rig.channel.post_queued(&mut rig.device, rig.clock);
+    assert_eq!(stall, Ok(Some(Stall::Ended(Duration::secs(3)))));
+    assert_eq!(rig.channel.starved(seconds(9)), Duration::secs(3));
 }
 
 #[test]
 fn a_bulk_request_needs_a_reserved_credit_and_an_immediate_overtakes_it() {
     let mut rig = Rig::new();
     (0..9).for_each(|_| rig.submit(Request::Get));
-    assert_eq!(rig.pump().len(), 8);
+    assert_eq!(rig.post_queued().len(), 8);
     rig.complete();
     rig.hear(8, Body::Noop(None)).unwrap();
     rig.submit(Request::Immediate);
-    assert_eq!(rig.pump(), [Posted::Send(Outgoing::Immediate, 0)]);
+    assert_eq!(rig.post_queued(), [Posted::Send(Outgoing::Immediate, 0)]);
     assert_eq!(
-        rig.channel.census(),
-        Census {
+        rig.channel.queue_counts(),
+        QueueCounts {
             queued: 1,
             active: 9
         }
@@ -221,9 +227,9 @@ fn concurrent_sends_and_requests_are_limited() {
         rig.channel.submit(Request::Put, (), LEN, rig.clock),
         Err(())
     );
-    assert_eq!(rig.pump().len(), 8);
+    assert_eq!(rig.post_queued().len(), 8);
     rig.complete();
-    assert_eq!(rig.pump().len(), 8);
+    assert_eq!(rig.post_queued().len(), 8);
 }
 
 #[test]
@@ -231,6 +237,6 @@ fn a_noop_is_not_answered_and_only_version_1_owes_for_it() {
     for (version, owed) in [(Version::V2, 0), (Version::V1, 1)] {
         let mut rig = Rig::with(agreement(version, 8), Features::NONE);
         rig.hear(0, Body::Noop(None)).unwrap();
-        assert_eq!((rig.pump(), rig.credits()), (vec![], (8, 8, owed)));
+        assert_eq!((rig.post_queued(), rig.credits()), (vec![], (8, 8, owed)));
     }
 }

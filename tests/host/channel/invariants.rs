@@ -10,7 +10,7 @@ impl Rig {
         self.device = Device::default();
         self.submit(Request::Immediate);
         assert_eq!(
-            self.channel.pump(&mut self.device, self.clock),
+            self.channel.post_queued(&mut self.device, self.clock),
             Err(invariant)
         );
         assert_eq!(self.device.posted, []);
@@ -23,9 +23,9 @@ fn a_full_queue_is_tried_again() {
     let mut rig = Rig::new();
     rig.device.refusal = Some(PostError::Full);
     rig.submit(Request::Immediate);
-    assert_eq!(rig.pump(), []);
+    assert_eq!(rig.post_queued(), []);
     rig.device.refusal = None;
-    assert_eq!(rig.pump(), [Posted::Send(Outgoing::Immediate, 0)]);
+    assert_eq!(rig.post_queued(), [Posted::Send(Outgoing::Immediate, 0)]);
 }
 
 #[test]
@@ -35,14 +35,14 @@ fn an_invalid_request_of_any_kind_is_not_left_to_time_out() {
         (|rig| rig.submit(Request::Immediate), 1),
         (|rig| rig.serve(Request::Put, Answer::Accept((), LEN)), 1),
         (|rig| rig.serve(Request::Get, Answer::Accept((), LEN)), 1),
-        (|rig| _ = rig.channel.keep_alive(Span(0), seconds(0)), 0),
+        (|rig| _ = rig.channel.keep_alive(Duration(0), seconds(0)), 0),
     ];
     for (prepare, items) in cases {
         let mut rig = Rig::new();
         prepare(&mut rig);
         rig.device.refusal = Some(PostError::Invalid);
         assert_eq!(
-            rig.channel.pump(&mut rig.device, rig.clock),
+            rig.channel.post_queued(&mut rig.device, rig.clock),
             Err(Invariant::WorkRequest)
         );
         rig.assert_broken(Invariant::WorkRequest, items);
@@ -53,9 +53,9 @@ fn an_invalid_request_of_any_kind_is_not_left_to_time_out() {
 fn a_completion_that_is_given_twice_is_noticed() {
     for items in [0, 1] {
         let mut rig = Rig::new();
-        rig.channel.keep_alive(Span(0), seconds(0));
+        rig.channel.keep_alive(Duration(0), seconds(0));
         (0..items).for_each(|_| rig.submit(Request::Put));
-        assert_eq!(rig.pump().len(), 1);
+        assert_eq!(rig.post_queued().len(), 1);
         rig.device.uncompleted.push_back(rig.device.uncompleted[0]);
         rig.complete();
         rig.assert_broken(Invariant::Completions, items);

@@ -13,7 +13,7 @@ mod violations;
 use crate::support::{agreement, lnet_header, seconds, storage, with_trailers, A, B, FULL};
 use ko2iblnd::base::frags::{Frag, RemoteKey};
 use ko2iblnd::base::queues::PostError;
-use ko2iblnd::base::time::Span;
+use ko2iblnd::base::time::Duration;
 use ko2iblnd::proto::channel::*;
 use ko2iblnd::proto::handshake::{Agreement, Trailers};
 use ko2iblnd::proto::outcome::Outcome;
@@ -143,7 +143,7 @@ impl Rig {
 
     fn with(agreement: Agreement, ours: impl Into<Trailer>) -> Self {
         let slots = storage(LIMITS.slots(agreement.depth));
-        let (now, timeout) = (seconds(0), Span::secs(50));
+        let (now, timeout) = (seconds(0), Duration::secs(50));
         Self {
             channel: Channel::new(agreement, LIMITS, slots, ours.into(), now),
             device: Device::default(),
@@ -164,8 +164,10 @@ impl Rig {
     }
 
     /// Gives what was newly posted.
-    fn pump(&mut self) -> Vec<Posted> {
-        self.channel.pump(&mut self.device, self.clock).unwrap();
+    fn post_queued(&mut self) -> Vec<Posted> {
+        self.channel
+            .post_queued(&mut self.device, self.clock)
+            .unwrap();
         std::mem::take(&mut self.device.posted)
     }
 
@@ -236,7 +238,7 @@ impl Rig {
             Role::PullSource => self.submit(Request::Pull),
             _ => self.serve(Request::Put, Answer::Accept((), LEN)),
         }
-        match (role, &self.pump()[..]) {
+        match (role, &self.post_queued()[..]) {
             (Role::PutSource, &[Posted::Send(Outgoing::PutReq(cookie), _)])
             | (Role::PullSource, &[Posted::Send(Outgoing::PullReq(cookie), _)])
             | (Role::GetSink, &[Posted::Send(Outgoing::GetReq(cookie), _)])
@@ -257,7 +259,7 @@ impl Rig {
     /// Posts and completes until nothing more is posted, and gives what finished first.
     fn drain(&mut self) -> Option<Outcome> {
         self.complete();
-        while !self.pump().is_empty() {
+        while !self.post_queued().is_empty() {
             self.complete();
         }
         self.finished()

@@ -11,7 +11,7 @@ fn with_a_c_peer_each_wait_is_charged_to_its_own_part() {
     assert_eq!(rig.channel.latency(), Latency::default());
     rig.submit(Request::Put);
     rig.clock.now = seconds(1);
-    let [Posted::Send(Outgoing::PutReq(cookie), _)] = rig.pump()[..] else {
+    let [Posted::Send(Outgoing::PutReq(cookie), _)] = rig.post_queued()[..] else {
         panic!("no PUT_REQ");
     };
     rig.clock.now = seconds(3);
@@ -19,12 +19,12 @@ fn with_a_c_peer_each_wait_is_charged_to_its_own_part() {
     rig.clock.now = seconds(7);
     rig.hear_put_ack(cookie, Answer::Accept((), LEN));
     let expected = Latency {
-        local: Some(Span::secs(1)),
-        fabric: Some(Span::secs(2)),
-        fabric_range: Some((Span::secs(2), Span::secs(2))),
+        local: Some(Duration::secs(1)),
+        fabric: Some(Duration::secs(2)),
+        fabric_range: Some((Duration::secs(2), Duration::secs(2))),
         late: 0,
         its_late: 0,
-        peer: Some(Span::secs(4)),
+        peer: Some(Duration::secs(4)),
         round_trip: None,
         measured: Some(seconds(3)),
     };
@@ -37,7 +37,7 @@ fn a_stall_leaves_the_range_after_two_periods() {
     let most = [(0, 0), (1, 3), (6, 6), (11, 11)].map(|(posted, completed)| {
         rig.clock.now = seconds(posted);
         rig.submit(Request::Immediate);
-        rig.pump();
+        rig.post_queued();
         rig.clock.now = seconds(completed);
         rig.drain();
         let latency = rig.channel.latency();
@@ -53,7 +53,7 @@ fn an_echo_reports_how_long_lnet_holds_requests_even_while_it_has_them() {
         rig.clock.now = seconds(time);
         rig.hear(0, Body::Signal(Signal::EchoReq { stamp: time }))
             .unwrap();
-        let posted = rig.pump();
+        let posted = rig.post_queued();
         rig.complete();
         match posted[..] {
             [Posted::Send(Outgoing::Signal(Signal::EchoRep { held_micros, .. }), _)] => {

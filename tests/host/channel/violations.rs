@@ -4,7 +4,7 @@
 
 use super::*;
 use crate::support::{captured, patched};
-use ko2iblnd::proto::credits::Breach;
+use ko2iblnd::proto::credits::CreditViolation;
 
 #[test]
 fn both_nids_and_both_incarnations_must_match() {
@@ -41,7 +41,7 @@ fn credits_that_were_never_spent_are_refused() {
     let heard = Rig::new().hear(1, Body::Noop(None));
     assert!(matches!(
         heard,
-        Err(Violation::Credits(Breach::Overpaid { .. }))
+        Err(Violation::Credits(CreditViolation::Overpaid { .. }))
     ));
 }
 
@@ -50,7 +50,7 @@ fn a_ninth_request_at_depth_8_is_refused() {
     for request in [Request::Immediate, Request::Put, Request::Get] {
         let mut rig = Rig::new();
         assert!((0..8).all(|_| rig.hear_request(request).is_ok()));
-        let overspent = Violation::Credits(Breach::Overspent);
+        let overspent = Violation::Credits(CreditViolation::Overspent);
         assert_eq!(rig.hear_request(request).err(), Some(overspent));
     }
 }
@@ -66,7 +66,7 @@ fn a_peer_that_ignores_its_reserved_credits_cannot_take_our_slots() {
         };
         rig.channel
             .answer(token, Answer::Accept((), LEN), rig.clock);
-        rig.pump();
+        rig.post_queued();
         rig.complete();
         None
     });

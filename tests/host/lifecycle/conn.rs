@@ -4,7 +4,7 @@
 
 use super::*;
 use ko2iblnd::base::queues::PostError;
-use ko2iblnd::proto::conn::{Call, Farewell};
+use ko2iblnd::proto::conn::{Call, DisconnectAction};
 use ko2iblnd::proto::invariant::Invariant;
 use ko2iblnd::proto::wire::{Reject, Why};
 
@@ -45,15 +45,15 @@ impl Transmit<Box<Letter>> for Wire {
 
 impl Rig {
     /// Sends `count` messages on connection 0, and gives all that then leaves.
-    fn pump(&mut self, count: usize) -> Vec<Outgoing> {
+    fn post_queued(&mut self, count: usize) -> Vec<Outgoing> {
         let (clock, mut wire) = (self.clock(), Wire::default());
         let session = self.conns[0].open().unwrap();
         (0..count).for_each(|_| session.submit(Box::default(), clock.now));
-        session.pump(&mut wire, clock).unwrap();
+        session.post_queued(&mut wire, clock).unwrap();
         wire.0
     }
 
-    fn check(&mut self, now: Instant, keepalive: Option<Span>) -> Result<Instant, Reason> {
+    fn check(&mut self, now: Instant, keepalive: Option<Duration>) -> Result<Instant, Reason> {
         self.now = now;
         let clock = self.clock();
         self.conns[0].handle_timeout(clock, keepalive)
@@ -175,7 +175,10 @@ fn a_bad_acceptance_closes_a_connection_that_the_peer_thinks_it_has() {
         panic!("{action:?}");
     };
     rig.close(0, reason);
-    assert_eq!(rig.conns[0].farewell(true), Farewell::Disconnect);
+    assert_eq!(
+        rig.conns[0].disconnect_action(true),
+        DisconnectAction::Disconnect
+    );
 }
 
 #[test]
@@ -218,13 +221,16 @@ fn an_acceptance_is_never_given_up_once_the_dialler_has_sent_a_message() {
 fn an_idle_connection_is_looked_at_before_any_new_message_can_be_overdue() {
     let mut rig = Rig::in_phase(Phase::Established);
     assert_eq!(rig.check(seconds(7), None), Ok(seconds(57)));
-    assert_eq!(rig.check(seconds(7), Some(Span::secs(10))), Ok(seconds(10)));
-    assert_eq!(rig.pump(0), []);
     assert_eq!(
-        rig.check(seconds(10), Some(Span::secs(10))),
+        rig.check(seconds(7), Some(Duration::secs(10))),
+        Ok(seconds(10))
+    );
+    assert_eq!(rig.post_queued(0), []);
+    assert_eq!(
+        rig.check(seconds(10), Some(Duration::secs(10))),
         Ok(seconds(20))
     );
-    assert_eq!(rig.pump(0), [Outgoing::Noop(None)]);
+    assert_eq!(rig.post_queued(0), [Outgoing::Noop(None)]);
 }
 
 #[test]
@@ -256,12 +262,12 @@ fn a_close_fails_the_backlog_along_with_what_was_posted() {
         (Reason::DeviceGone, Health::LocalDropped),
     ] {
         let mut rig = Rig::in_phase(Phase::Established);
-        assert_eq!(rig.pump(3).len(), 2);
-        assert!(rig.conns[0].take_remains().is_none(), "it is in use");
+        assert_eq!(rig.post_queued(3).len(), 2);
+        assert!(rig.conns[0].detach_session().is_none(), "it is in use");
         rig.close(0, reason);
         assert!(rig.conns[0].open().is_none());
-        let remains = rig.conns[0].take_remains().unwrap();
-        let healths: Vec<_> = remains
+        let detached = rig.conns[0].detach_session().unwrap();
+        let healths: Vec<_> = detached
             .abort()
             .map(|it| it.outcome.unwrap_err().1)
             .collect();
@@ -280,7 +286,7 @@ fn the_first_reason_for_closing_stands() {
     let closed = rig.close(0, Reason::Completion(12)).unwrap();
     assert_eq!(
         (closed.stage, closed.after, closed.is_routine()),
-        (Phase::Established, Span::secs(9), false)
+        (Phase::Established, Duration::secs(9), false)
     );
     assert_eq!(rig.close(0, Reason::Shutdown), None);
     assert_eq!(rig.conns[0].reason(), Some(Reason::Completion(12)));
@@ -291,8 +297,8 @@ fn a_connection_closed_during_its_last_step_is_never_established() {
     let mut rig = Rig::in_phase(Phase::Connecting);
     rig.close(0, Reason::Requested);
     assert!(matches!(
-        rig.establish(0, terms(), LOCAL),
-        Promotion::TooLate
+        rig.establish(0, negotiated(), LOCAL),
+        EstablishResult::TooLate
     ));
     assert!(rig.conns[0].open().is_none() && rig.conns[0].session().is_none());
 }
@@ -321,7 +327,7 @@ fn a_disconnect_takes_effect_once_the_completion_queue_is_empty() {
 
     let mut rig = Rig::new();
     rig.accept(
-        terms(),
+        negotiated(),
         Local {
             iwarp: true,
             ..LOCAL
@@ -335,15 +341,23 @@ fn a_disconnect_takes_effect_once_the_completion_queue_is_empty() {
 
 #[test]
 fn a_peer_that_has_our_answer_sees_a_disconnect_and_not_a_reject() {
-    for (phase, on_infiniband, farewell) in [
-        (Phase::Connecting, true, Farewell::Nothing),
-        (Phase::Accepting, true, Farewell::ConfirmAndDisconnect),
-        (Phase::Accepting, false, Farewell::Nothing),
-        (Phase::Established, false, Farewell::Disconnect),
+    for (phase, on_infiniband, disconnect_action) in [
+        (Phase::Connecting, true, DisconnectAction::Nothing),
+        (
+            Phase::Accepting,
+            true,
+            DisconnectAction::ConfirmAndDisconnect,
+        ),
+        (Phase::Accepting, false, DisconnectAction::Nothing),
+        (Phase::Established, false, DisconnectAction::Disconnect),
     ] {
         let mut rig = Rig::in_phase(phase);
         rig.close(0, Reason::Shutdown);
-        assert_eq!(rig.conns[0].farewell(on_infiniband), farewell, "{phase:?}");
+        assert_eq!(
+            rig.conns[0].disconnect_action(on_infiniband),
+            disconnect_action,
+            "{phase:?}"
+        );
     }
 }
 
@@ -354,11 +368,11 @@ fn only_a_dialler_greets_and_only_a_peer_that_reads_trailers() {
         let mut rig = Rig::in_phase(Phase::Connecting);
         rig.establish(0, with_trailers(trailers), LOCAL);
         let greeting = theirs.map(|_| Outgoing::Noop(Some(FULL)));
-        assert_eq!(rig.pump(0), greeting.as_slice());
+        assert_eq!(rig.post_queued(0), greeting.as_slice());
     }
     let mut rig = Rig::new();
     rig.accept(with_trailers(Trailers::Asked), LOCAL);
-    assert_eq!(rig.pump(0), []);
+    assert_eq!(rig.post_queued(0), []);
 }
 
 #[test]
@@ -373,9 +387,9 @@ fn an_iwarp_acceptor_waits_for_a_dialler_that_will_greet() {
             }),
             Local { iwarp, ..LOCAL },
         );
-        assert_eq!(rig.pump(1).len(), at_once);
+        assert_eq!(rig.post_queued(1).len(), at_once);
         rig.conns[0].open().unwrap().handle_activity(seconds(0));
-        assert_eq!(rig.pump(0).len(), 1 - at_once);
+        assert_eq!(rig.post_queued(0).len(), 1 - at_once);
     }
 }
 
@@ -390,13 +404,16 @@ fn a_broken_invariant_is_reported_once_whether_or_not_it_is_the_reason_for_closi
         let clock = rig.clock();
         let session = rig.conns[0].open().unwrap();
         session.submit(Box::default(), clock.now);
-        session.pump(&mut wire, clock).unwrap();
+        session.post_queued(&mut wire, clock).unwrap();
         (0..2).for_each(|_| _ = session.handle_sent(wire.1[0], clock));
-        assert_eq!(session.pump(&mut wire, clock), Err(Reason::Broken(broken)));
-        rig.close(0, reason);
-        let remains = rig.conns[0].take_remains().unwrap();
         assert_eq!(
-            (remains.unreported(), remains.abort().count()),
+            session.post_queued(&mut wire, clock),
+            Err(Reason::Broken(broken))
+        );
+        rig.close(0, reason);
+        let detached = rig.conns[0].detach_session().unwrap();
+        assert_eq!(
+            (detached.unreported(), detached.abort().count()),
             (unreported, 1)
         );
     }
@@ -406,10 +423,10 @@ fn a_broken_invariant_is_reported_once_whether_or_not_it_is_the_reason_for_closi
 fn a_connection_that_its_peer_does_not_know_is_a_bug() {
     let mut rig = Rig::new();
     rig.conns
-        .push(Conn::new(Origin::Accepted(terms()), rig.now));
+        .push(Conn::new(Origin::Accepted(negotiated()), rig.now));
     assert!(matches!(
-        rig.establish(0, terms(), LOCAL),
-        Promotion::Broken(Invariant::Membership)
+        rig.establish(0, negotiated(), LOCAL),
+        EstablishResult::Broken(Invariant::Membership)
     ));
     assert!(rig.conns[0].open().is_none());
 }
@@ -418,7 +435,7 @@ fn a_connection_that_its_peer_does_not_know_is_a_bug() {
 fn a_changed_neighbour_entry_makes_a_connection_prove_itself() {
     let mut rig = Rig::in_phase(Phase::Established);
     rig.hear(0, Event::Unreachable);
-    assert_eq!(rig.pump(0), [Outgoing::Noop(None)]);
+    assert_eq!(rig.post_queued(0), [Outgoing::Noop(None)]);
 }
 
 #[test]
@@ -466,12 +483,12 @@ fn a_closed_connection_waits_a_while_for_the_peer_to_confirm() {
 }
 
 #[test]
-fn remains_that_are_given_back_still_end() {
+fn a_restored_session_still_ends_its_messages() {
     let mut rig = Rig::in_phase(Phase::Established);
-    rig.pump(2);
+    rig.post_queued(2);
     rig.close(0, Reason::Requested);
-    let mut remains = rig.conns[0].take_remains().unwrap();
-    assert_eq!(remains.items().count(), 2);
-    rig.conns[0].keep_remains(remains);
-    assert_eq!(rig.conns[0].take_remains().unwrap().abort().count(), 2);
+    let mut detached = rig.conns[0].detach_session().unwrap();
+    assert_eq!(detached.items().count(), 2);
+    rig.conns[0].restore_session(detached);
+    assert_eq!(rig.conns[0].detach_session().unwrap().abort().count(), 2);
 }

@@ -11,18 +11,18 @@ use ko2iblnd::proto::wire::{Body, Signal};
 /// How the two ends behave.
 #[derive(Clone, Copy)]
 struct Scene {
-    timeout: Option<Span>,
+    timeout: Option<Duration>,
     acknowledges: bool,
     answers: bool,
     /// It sends a NOOP in place of the answer.
     behind: bool,
     listening: bool,
     /// How late each timer fires.
-    late: Span,
+    late: Duration,
 }
 
 const FROZEN: Scene = Scene {
-    timeout: Some(Span::secs(10)),
+    timeout: Some(Duration::secs(10)),
     acknowledges: true,
     answers: false,
     behind: false,
@@ -51,7 +51,7 @@ fn run(scene: Scene, count: usize) -> (Instant, usize, Option<Reason>) {
             now,
             timeout: TIMEOUT,
         };
-        session.pump(&mut wire, clock).unwrap();
+        session.post_queued(&mut wire, clock).unwrap();
         for tag in wire.1.into_iter().filter(|_| scene.acknowledges) {
             session.handle_sent(tag, clock);
         }
@@ -71,7 +71,7 @@ fn run(scene: Scene, count: usize) -> (Instant, usize, Option<Reason>) {
             } else {
                 reply
             };
-            let mut reply = terms().message(0, false, reply);
+            let mut reply = negotiated().message(0, false, reply);
             (reply.src, reply.dst) = (B, A);
             if scene.answers || scene.behind {
                 session.handle_message(&reply, now).unwrap();
@@ -85,8 +85,8 @@ fn run(scene: Scene, count: usize) -> (Instant, usize, Option<Reason>) {
 #[test]
 fn a_dead_or_frozen_peer_is_noticed_in_time_and_they_are_told_apart() {
     for (limit, acknowledges) in [(10, true), (10, false), (1, true), (1, false)] {
-        for late in [Span(0), TICK] {
-            let timeout = Some(Span::secs(limit));
+        for late in [Duration(0), TICK] {
+            let timeout = Some(Duration::secs(limit));
             let (when, asked, reason) = run(
                 Scene {
                     timeout,
@@ -161,7 +161,7 @@ fn a_node_that_is_deaf_or_stalled_itself_does_not_blame_its_peer() {
     );
     let (when, _, _) = run(
         Scene {
-            late: Span::secs(60),
+            late: Duration::secs(60),
             ..FROZEN
         },
         1,

@@ -13,17 +13,17 @@ use ko2iblnd::base::cm::{CmEvent, Event, Rejection};
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::queues::Fault;
-use ko2iblnd::base::time::{Instant, Span};
+use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::proto::channel::*;
 use ko2iblnd::proto::conn::{Action, Closed, Conn, Ends, Local, Origin, Tx};
 use ko2iblnd::proto::handshake::{Agreement, Offer, Trailers};
 use ko2iblnd::proto::outcome::{Failure, Health};
-use ko2iblnd::proto::peer::{Peer, Promotion};
+use ko2iblnd::proto::peer::{EstablishResult, Peer};
 use ko2iblnd::proto::phase::Phase;
 use ko2iblnd::proto::reason::Reason;
 use ko2iblnd::proto::wire::{Features, Version};
 
-const TIMEOUT: Span = Span::secs(50);
+const TIMEOUT: Duration = Duration::secs(50);
 const ENDS: Ends = Ends {
     local: A,
     peer: B.nid,
@@ -69,7 +69,7 @@ fn event(event: Event, data: &[u8]) -> CmEvent<'_> {
 }
 
 /// What A agrees to when a C driver dials it.
-fn terms() -> Agreement {
+fn negotiated() -> Agreement {
     agreement(Version::V2, 8)
 }
 
@@ -78,7 +78,7 @@ fn connack() -> Vec<u8> {
     let theirs = Agreement {
         local: B,
         peer: A,
-        ..terms()
+        ..negotiated()
     };
     encoded(&theirs.accept(&Features::NONE.into(), false))
 }
@@ -103,7 +103,7 @@ impl Rig {
     fn in_phase(phase: Phase) -> Self {
         let mut rig = Self::new();
         if phase == Phase::Accepting {
-            rig.attempt(Origin::Accepted(terms()));
+            rig.attempt(Origin::Accepted(negotiated()));
             return rig;
         }
         rig.attempt(Origin::Dialled(Offer::new(8)));
@@ -111,7 +111,7 @@ impl Rig {
             match rig.conns[0].phase() {
                 Phase::ResolvingAddress => _ = rig.hear(0, Event::AddrResolved),
                 Phase::ResolvingRoute => _ = rig.hear(0, Event::RouteResolved),
-                Phase::Connecting => _ = rig.establish(0, terms(), LOCAL),
+                Phase::Connecting => _ = rig.establish(0, negotiated(), LOCAL),
                 _ => _ = rig.close(0, Reason::Requested),
             }
         }
@@ -143,7 +143,7 @@ impl Rig {
         number: usize,
         agreement: Agreement,
         local: Local,
-    ) -> Promotion<Number, List<Letter>> {
+    ) -> EstablishResult<Number, List<Letter>> {
         self.hear(number, Event::Established);
         let (conn, slots) = (&mut self.conns[number], storage(local.limits.slots(8)));
         conn.prepare(agreement, local, slots, self.now);
@@ -155,7 +155,7 @@ impl Rig {
         let number = self.attempt(Origin::Accepted(agreement));
         assert!(matches!(
             self.establish(number, agreement, local),
-            Promotion::Dispatch(_)
+            EstablishResult::Dispatch(_)
         ));
         number
     }

@@ -22,7 +22,7 @@ const RETRIES_EXCEEDED: Reason = Reason::Completion(12);
 enum Done {
     Down(Instant),
     Failed(usize, Failure),
-    Expired(Span),
+    Expired(Duration),
     Dialled,
     Retired,
 }
@@ -84,7 +84,7 @@ fn the_first_waiting_message_asks_for_a_dial_and_all_go_with_the_connection() {
     assert_eq!((rig.send(), rig.peer.take_wakeup()), (None, false));
     assert_eq!(rig.visit(&CONFIG), [Dialled]);
     assert!(
-        matches!(rig.establish(0, terms(), LOCAL), Promotion::Dispatch(letters) if letters.len() == 2)
+        matches!(rig.establish(0, negotiated(), LOCAL), EstablishResult::Dispatch(letters) if letters.len() == 2)
     );
     assert_eq!(
         (rig.send(), rig.peer.poll_timeout(&CONFIG)),
@@ -95,7 +95,7 @@ fn the_first_waiting_message_asks_for_a_dial_and_all_go_with_the_connection() {
 #[test]
 fn connections_take_turns_and_a_closed_one_gets_no_more() {
     let mut rig = Rig::new();
-    (0..3).for_each(|_| _ = rig.accept(terms(), LOCAL));
+    (0..3).for_each(|_| _ = rig.accept(negotiated(), LOCAL));
     assert_eq!([(); 4].map(|()| rig.send().unwrap()), [0, 1, 2, 0]);
     rig.close(1, Reason::Requested);
     assert_eq!([(); 3].map(|()| rig.send().unwrap()), [2, 0, 2]);
@@ -140,11 +140,11 @@ fn a_dial_that_cannot_begin_fails_what_waits() {
 #[test]
 fn messages_outlive_our_attempt_while_the_peer_has_one_of_its_own() {
     let mut rig = Rig::dialling();
-    let theirs = rig.attempt(Origin::Accepted(terms()));
+    let theirs = rig.attempt(Origin::Accepted(negotiated()));
     rig.close(0, NO_LISTENER);
     assert_eq!(rig.visit(&CONFIG), [Dialled]);
     assert!(
-        matches!(rig.establish(theirs, terms(), LOCAL), Promotion::Dispatch(letters) if letters.len() == 1)
+        matches!(rig.establish(theirs, negotiated(), LOCAL), EstablishResult::Dispatch(letters) if letters.len() == 1)
     );
 }
 
@@ -162,7 +162,7 @@ fn a_peer_is_down_only_when_its_last_connection_ends_in_an_error() {
         (Reason::PeerClosed, vec![]),
     ] {
         let mut rig = Rig::new();
-        (0..2).for_each(|_| _ = rig.accept(terms(), LOCAL));
+        (0..2).for_each(|_| _ = rig.accept(negotiated(), LOCAL));
         rig.conns[0].open().unwrap().handle_activity(seconds(7));
         rig.now = seconds(9);
         rig.close(0, RETRIES_EXCEEDED);
@@ -176,7 +176,7 @@ fn a_peer_is_down_only_when_its_last_connection_ends_in_an_error() {
 fn a_new_connection_withdraws_a_report_that_has_not_been_made() {
     let mut rig = Rig::in_phase(Phase::Established);
     rig.close(0, RETRIES_EXCEEDED);
-    rig.accept(terms(), LOCAL);
+    rig.accept(negotiated(), LOCAL);
     assert_eq!(rig.visit(&CONFIG), []);
     assert_eq!(rig.peer.summary(rig.now).reconnects, 1);
 }
@@ -185,7 +185,7 @@ fn a_new_connection_withdraws_a_report_that_has_not_been_made() {
 fn a_connection_that_fails_young_delays_the_next() {
     let mut rig = Rig::new();
     for _ in 0..2 {
-        let number = rig.accept(terms(), LOCAL);
+        let number = rig.accept(negotiated(), LOCAL);
         rig.close(number, RETRIES_EXCEEDED);
     }
     rig.send();
@@ -195,7 +195,7 @@ fn a_connection_that_fails_young_delays_the_next() {
 
 #[test]
 fn each_message_waits_only_so_long_for_a_connection() {
-    let (mut rig, limit) = (Rig::dialling(), Span::secs(35));
+    let (mut rig, limit) = (Rig::dialling(), Duration::secs(35));
     rig.now = seconds(1);
     rig.send();
     for queued in [seconds(0), seconds(1)] {
@@ -217,25 +217,28 @@ fn another_life_or_version_is_used_only_once_the_old_connections_are_closed() {
         ..B
     };
     for new in [
-        Agreement { peer, ..terms() },
+        Agreement {
+            peer,
+            ..negotiated()
+        },
         Agreement {
             version: Version::V1,
-            ..terms()
+            ..negotiated()
         },
     ] {
         let mut rig = Rig::new();
-        (0..2).for_each(|_| _ = rig.accept(terms(), LOCAL));
+        (0..2).for_each(|_| _ = rig.accept(negotiated(), LOCAL));
         let number = rig.attempt(Origin::Accepted(new));
         for old in 0..2 {
-            let promotion = rig.establish(number, new, LOCAL);
+            let result = rig.establish(number, new, LOCAL);
             assert!(
-                matches!(promotion, Promotion::CloseFirst(Number(n), Reason::PeerRestarted) if n == old)
+                matches!(result, EstablishResult::CloseFirst(Number(n), Reason::PeerRestarted) if n == old)
             );
             rig.close(old as usize, Reason::PeerRestarted);
         }
         assert!(matches!(
             rig.establish(number, new, LOCAL),
-            Promotion::Dispatch(_)
+            EstablishResult::Dispatch(_)
         ));
         rig.accept(new, LOCAL);
     }

@@ -9,12 +9,12 @@ use super::fabric::Frame;
 use super::lnet::Item;
 use super::node::At;
 use fastrand::Rng;
-use ko2iblnd::base::time::{Instant, Span};
+use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::proto::channel::{Clock, RxToken};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-pub const TIMEOUT: Span = Span::secs(50);
+pub const TIMEOUT: Duration = Duration::secs(50);
 
 #[derive(Debug)]
 pub enum Task {
@@ -88,8 +88,8 @@ impl Agenda {
     }
 
     /// About how long it takes to connect and move a burst of messages.
-    pub fn typical_exchange(&self) -> Span {
-        Span(4 * self.slowness.iter().flatten().sum::<u64>())
+    pub fn typical_exchange(&self) -> Duration {
+        Duration(4 * self.slowness.iter().flatten().sum::<u64>())
     }
 
     pub fn at(&mut self, when: Instant, task: Task) {
@@ -102,18 +102,18 @@ impl Agenda {
         self.order.push(Reverse((when.max(self.now), index)));
     }
 
-    pub fn after(&mut self, delay: Span, task: Task) {
+    pub fn after(&mut self, delay: Duration, task: Task) {
         self.at(self.now.after(delay), task);
     }
 
     pub fn soon(&mut self, side: usize, lane: Lane, task: Task) {
         let delay = self.rng.u64(..self.slowness[side][lane as usize]);
-        self.after(Span(delay), task);
+        self.after(Duration(delay), task);
     }
 
     /// Makes this lane the slowest of all.
     pub fn slow_down(&mut self, side: usize, lane: Lane) {
-        self.slowness[side][lane as usize] = Span::millis(32).0;
+        self.slowness[side][lane as usize] = Duration::millis(32).0;
     }
 
     pub fn next(&mut self) -> Option<Task> {

@@ -9,17 +9,17 @@ use super::{Seen, World};
 use crate::support::{storage, Number, RXE};
 use ko2iblnd::base::cm::{CmEvent, Event, Rejection};
 use ko2iblnd::base::fifo::Fifo;
-use ko2iblnd::base::time::Span;
-use ko2iblnd::proto::admit::{Policy, Standing};
-use ko2iblnd::proto::conn::{Action, Conn, EchoTimeout, Ends, Farewell, Local, Origin};
+use ko2iblnd::base::time::Duration;
+use ko2iblnd::proto::admit::{NetLimits, Policy};
+use ko2iblnd::proto::conn::{Action, Conn, DisconnectAction, EchoTimeout, Ends, Local, Origin};
 use ko2iblnd::proto::handshake::{Agreement, Offer, Trailers};
-use ko2iblnd::proto::peer::Promotion;
+use ko2iblnd::proto::peer::EstablishResult;
 use ko2iblnd::proto::phase::{Phase, Side};
 use ko2iblnd::proto::reason::Reason;
 use ko2iblnd::proto::sizing;
 use ko2iblnd::proto::wire::{Reject, Type, Version, Why};
 
-pub const ECHO_TIMEOUT: EchoTimeout = EchoTimeout(Some(Span::secs(10)));
+pub const ECHO_TIMEOUT: EchoTimeout = EchoTimeout(Some(Duration::secs(10)));
 const POLICY: Policy = Policy {
     require_privileged_port: true,
     max_connections: 1,
@@ -56,7 +56,7 @@ impl World {
     }
 
     /// Runs an end's timer, and sets it again.
-    pub(super) fn check(&mut self, at: At, keepalive: Option<Span>) {
+    pub(super) fn check(&mut self, at: At, keepalive: Option<Duration>) {
         let (end, clock) = (&mut self.links[at], self.agenda.clock());
         if end.is_closing() {
             return;
@@ -85,7 +85,7 @@ impl World {
                     self.agenda
                         .wake_by(&mut end.timer, next, Task::ConnTimer(at));
                 }
-                self.pump(at);
+                self.post_queued(at);
             }
             Err(reason @ Reason::Silent { .. }) => {
                 let gone = self.links[at.link].cut || !self.links[at.peer()].is_established();
@@ -174,14 +174,14 @@ impl World {
         if settings.dialect == Dialect::Version1 && request.version != Version::V1 {
             return self.signal(at.peer(), Event::Rejected, &ONLY_VERSION_1.encode());
         }
-        let standing = Standing {
+        let limits = NetLimits {
             host: node.host,
             active: true,
             same_device: true,
             connections: 0,
             handshakes: 0,
         };
-        match POLICY.admit(frame.bytes(), 1023, &mut [((), standing)].into_iter()) {
+        match POLICY.admit(frame.bytes(), 1023, &mut [((), limits)].into_iter()) {
             Err(refused) => {
                 self.signal(at.peer(), Event::Rejected, &refused.reject().encode());
                 // A restart now makes what the dialler has just learnt stale.
@@ -229,20 +229,22 @@ impl World {
             match self.with_both(at, |peer, conn, now, _| {
                 peer.establish(at.number(), conn, now)
             }) {
-                Promotion::CloseFirst(other, reason) => {
+                EstablishResult::CloseFirst(other, reason) => {
                     self.oust(At::of(at.side, other), at, reason, &agreement)
                 }
-                other @ (Promotion::TooLate | Promotion::Broken(_)) => panic!("{other:?}"),
-                Promotion::Dispatch(waiting) => break waiting,
+                other @ (EstablishResult::TooLate | EstablishResult::Broken(_)) => {
+                    panic!("{other:?}")
+                }
+                EstablishResult::Dispatch(waiting) => break waiting,
             }
         };
         for other in self.ends_of(at.side).map(|other| &self.links[other]) {
-            let terms = other.is_established().then(|| other.agreement());
-            let agree = |terms: Agreement| {
-                (terms.peer, terms.version) == (agreement.peer, agreement.version)
+            let negotiated = other.is_established().then(|| other.agreement());
+            let agree = |negotiated: Agreement| {
+                (negotiated.peer, negotiated.version) == (agreement.peer, agreement.version)
             };
             assert!(
-                terms.map_or(true, agree),
+                negotiated.map_or(true, agree),
                 "two lives of the peer are in use"
             );
         }
@@ -274,7 +276,7 @@ impl World {
             return;
         }
         if self.links[at].is_established() {
-            self.say_goodbye(at, reason);
+            self.send_goodbye(at, reason);
         }
         let closed = self.with_both(at, |peer, conn, now, random| {
             peer.close(at.number(), conn, reason, now, random)
@@ -287,14 +289,14 @@ impl World {
             }),
             _ => assert!(self.links[at.link].injured, "closed unharmed: {reason}"),
         }
-        let farewell = self.links[at].conn().farewell(!self.iwarp);
+        let disconnect_action = self.links[at].conn().disconnect_action(!self.iwarp);
         let has_our_answer = closed.stage == Phase::Accepting && !self.iwarp;
         assert!(
-            farewell != Farewell::Nothing
+            disconnect_action != DisconnectAction::Nothing
                 || !(has_our_answer || closed.stage == Phase::Established),
             "a peer that is connected would see a reject"
         );
-        let event = if farewell == Farewell::Nothing {
+        let event = if disconnect_action == DisconnectAction::Nothing {
             Event::Rejected
         } else {
             Event::Disconnected
@@ -308,25 +310,25 @@ impl World {
         let end = &mut self.links[at];
         let keeps_arrivals = end.conn().reason() != Some(Reason::Shutdown);
         end.qp.destroy(&mut self.ledger);
-        let Some(mut remains) = end.conn().take_remains() else {
+        let Some(mut detached) = end.conn().detach_session() else {
             return;
         };
         while let Some(tag) = end.qp.poll() {
-            remains.handle_sent(tag, self.agenda.clock());
+            detached.handle_sent(tag, self.agenda.clock());
         }
         let mut late = false;
         for packet in end.qp.arrivals.drain(..) {
             let message = packet.frame.message();
             let is_owed = keeps_arrivals && message.body.kind() == Type::Immediate;
-            let token = remains.handle_message(Ok(message), self.agenda.clock());
+            let token = detached.handle_message(Ok(message), self.agenda.clock());
             assert_eq!(token.is_some(), is_owed, "a close loses {message:?}");
             late |= is_owed;
         }
         if late {
             self.saw(Seen::LateDelivery);
         }
-        assert_eq!(remains.unreported(), None);
-        for done in remains.abort() {
+        assert_eq!(detached.unreported(), None);
+        for done in detached.abort() {
             let letter = self.ledger.letter(done.item.id);
             if done.role.is_target() {
                 letter.key_is_live = false;

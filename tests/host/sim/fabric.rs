@@ -8,7 +8,7 @@ use super::node::{At, Books, Settings};
 use super::{Seen, World};
 use ko2iblnd::base::frags::{Frag, RemoteKey};
 use ko2iblnd::base::queues::{PostError, Queues};
-use ko2iblnd::base::time::Span;
+use ko2iblnd::base::time::Duration;
 use ko2iblnd::proto::channel::{Envelope, Moved, Op, Outgoing, Tag, Transmit};
 use ko2iblnd::proto::handshake::Agreement;
 use ko2iblnd::proto::wire::{
@@ -133,7 +133,7 @@ impl QueuePair {
     }
 }
 
-/// The driver's side of [`Transmit`], for the length of one pump.
+/// The driver's side of [`Transmit`], for one call of `post_queued`.
 pub struct Poster<'a> {
     pub qp: &'a mut QueuePair,
     pub books: &'a mut Books,
@@ -249,7 +249,7 @@ impl Transmit<Item> for Poster<'_> {
         self.peer_books.returning += u16::from(envelope.credits);
 
         let is_done = matches!(what, Outgoing::End { kind, .. } if kind != Ending::PutNak);
-        let invalidates = is_done && envelope.terms().has(Features::REMOTE_INVALIDATE);
+        let invalidates = is_done && envelope.negotiated().has(Features::REMOTE_INVALIDATE);
         let mut message = envelope.message(self.settings.summed, body);
         if kind == Type::Immediate {
             message.spill = LnetHeader(&header).payload_len().saturating_sub(IN_FRAME);
@@ -308,7 +308,8 @@ impl World {
         if self.links[at.link].cut || self.links[at.peer()].is_closing() {
             // Otherwise the driver's own deadline has to notice.
             if self.agenda.rng.u8(..4) == 0 {
-                self.agenda.after(Span::secs(4), Task::RetriesExceeded(at));
+                self.agenda
+                    .after(Duration::secs(4), Task::RetriesExceeded(at));
             }
             return;
         }
@@ -412,10 +413,10 @@ impl World {
         let qp = &mut self.links[at].qp;
         qp.filled[usize::from(was_free)] -= 1;
         let turns = std::mem::take(&mut qp.starved_turns);
-        self.ring(at.peer(), turns);
+        self.post_send(at.peer(), turns);
     }
 
-    pub(super) fn ring(&mut self, at: At, requests: u32) {
+    pub(super) fn post_send(&mut self, at: At, requests: u32) {
         for _ in 0..requests {
             self.agenda.soon(at.side, Lane::Device, Task::Device(at));
         }

@@ -7,7 +7,7 @@ use super::agenda::Task;
 use super::node::Node;
 use super::{Seen, World};
 use ko2iblnd::base::cm::Event;
-use ko2iblnd::base::time::Span;
+use ko2iblnd::base::time::Duration;
 use ko2iblnd::proto::reason::Reason;
 
 impl World {
@@ -45,7 +45,7 @@ impl World {
         self.with_peer(side, |peer, _| peer.retire());
         self.clear(side, Reason::Shutdown, crash);
         let pause = 1000 << self.agenda.rng.u32(..23);
-        self.agenda.after(Span(pause), Task::Boot(side));
+        self.agenda.after(Duration(pause), Task::Boot(side));
     }
 
     /// Brings a node back, with another incarnation and other settings.

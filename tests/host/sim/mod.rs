@@ -33,7 +33,7 @@ mod transfer;
 
 use agenda::{Agenda, Lane, Task};
 use ko2iblnd::base::queues::Fault;
-use ko2iblnd::base::time::Span;
+use ko2iblnd::base::time::Duration;
 use lnet::Ledger;
 use node::{At, Link, Node};
 use std::collections::BTreeMap;
@@ -179,7 +179,7 @@ impl World {
                 .next()
                 .expect("something waits, but no timer is set");
             if self.trace {
-                println!("{:#} {task:?}", Span(self.agenda.now.0));
+                println!("{:#} {task:?}", Duration(self.agenda.now.0));
             }
             self.steps += 1;
             assert!(self.steps < MAX_STEPS, "the nodes never come to rest");
@@ -216,7 +216,7 @@ impl World {
             // Often so early that both nodes dial at once, or that a fault meets a handshake.
             let haste = node::pick(&mut self.agenda.rng, &[0, 1, 2, 3, 6, 12]);
             let delay = self.agenda.rng.u64(..window.0) >> haste;
-            self.agenda.after(Span(delay), task);
+            self.agenda.after(Duration(delay), task);
         }
         (0..2).for_each(|side| self.start(side));
     }
@@ -230,7 +230,7 @@ impl World {
         if self.agenda.rng.bool() {
             // Long enough for an idle record to be forgotten.
             self.agenda
-                .after(Span::secs(61), Task::Send { side: 0, count: 0 });
+                .after(Duration::secs(61), Task::Send { side: 0, count: 0 });
             self.run_until_idle();
         }
         for _ in 0..=2 * self.links.len() {

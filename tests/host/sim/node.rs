@@ -9,7 +9,7 @@ use crate::support::{List, Number, FULL, MODULE, RXE, UNSET};
 use fastrand::Rng;
 use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::time::Instant;
-use ko2iblnd::proto::channel::{Census, Channel, Slot};
+use ko2iblnd::proto::channel::{Channel, QueueCounts, Slot};
 use ko2iblnd::proto::conn::{self, Conn};
 use ko2iblnd::proto::handshake::{Agreement, Host};
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
@@ -70,7 +70,7 @@ impl Settings {
         };
         let few = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
         Self {
-            tunables: UNSET.settle(&module).unwrap(),
+            tunables: UNSET.resolve(&module).unwrap(),
             dialect: match rng.u8(..8) {
                 0 => Dialect::Version1,
                 1 => Dialect::Plain,
@@ -131,7 +131,7 @@ impl Node {
             peer_credits,
             ..MODULE
         };
-        self.settings.tunables = UNSET.settle(&module).unwrap();
+        self.settings.tunables = UNSET.resolve(&module).unwrap();
         self.settings.send_slots = u32::MAX;
         self.host.max_depth = sizing::max_depth(&self.settings.tunables, &RXE);
     }
@@ -273,7 +273,7 @@ impl Link {
                 continue;
             };
             assert!(end.is_established(), "a connection was left half made");
-            assert_eq!(channel.census(), Census::default());
+            assert_eq!(channel.queue_counts(), QueueCounts::default());
             if !self.injured {
                 assert_eq!(channel.credits().reserved(), channel.agreement().depth);
                 assert!(channel.credits().may_spend(), "credits never came back");

@@ -10,7 +10,7 @@ use crate::support::{List, Number};
 use ko2iblnd::base::cm::Event;
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::base::fifo::Fifo;
-use ko2iblnd::base::time::{Instant, Span};
+use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::proto::channel::Slot;
 use ko2iblnd::proto::conn::{self, Origin};
 use ko2iblnd::proto::handshake::Offer;
@@ -62,7 +62,10 @@ impl World {
     fn wake_if_asked(&mut self, side: usize) {
         let node = &mut self.nodes[side];
         if node.peer.as_mut().is_some_and(Peer::take_wakeup) {
-            let when = self.agenda.now.after(Span(self.agenda.rng.u64(..10_000)));
+            let when = self
+                .agenda
+                .now
+                .after(Duration(self.agenda.rng.u64(..10_000)));
             self.agenda
                 .wake_by(&mut node.timer, when, Task::PeerTimer(side));
         }
@@ -96,7 +99,7 @@ impl World {
         let (node, now) = (&self.nodes[side], self.agenda.now);
         let soon = node
             .timer
-            .is_some_and(|timer| timer.since(now) <= Span::micros(10));
+            .is_some_and(|timer| timer.since(now) <= Duration::micros(10));
         !soon
             && node.peer.as_ref().map_or(true, |peer| {
                 let summary = peer.summary(now);
@@ -149,7 +152,7 @@ impl World {
                     ..
                 } => {
                     assert!(self.troubled, "no connection was made in time");
-                    assert_eq!(waited, Span::millis(22_500));
+                    assert_eq!(waited, Duration::millis(22_500));
                     self.ledger.fail_unsent(tx, failure);
                 }
                 Action::Dial(offer) => self.dial(side, offer),

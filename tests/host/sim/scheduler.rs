@@ -37,8 +37,8 @@ impl Steps for Pass<'_> {
         finished
     }
 
-    fn pump(&mut self) -> Result<(), Reason> {
-        self.world.pump(self.at);
+    fn post_queued(&mut self) -> Result<(), Reason> {
+        self.world.post_queued(self.at);
         Ok(())
     }
 }

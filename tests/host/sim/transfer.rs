@@ -11,7 +11,7 @@ use super::{Seen, World};
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::frags::{Frag, RemoteKey};
-use ko2iblnd::base::time::Span;
+use ko2iblnd::base::time::Duration;
 use ko2iblnd::proto::channel::{Answer, Bulk, Delivery, Received, Request, Role, RxToken, Stall};
 use ko2iblnd::proto::conn::pass::Polled;
 use ko2iblnd::proto::outcome::Failure;
@@ -40,7 +40,7 @@ impl World {
         };
         let direct_get = self.nodes[at.side].settings.direct_get;
         let request = send
-            .route(end.channel().unwrap().terms(), direct_get)
+            .route(end.channel().unwrap().negotiated(), direct_get)
             .expect("a route");
         item.request = match request {
             Request::Get => (request, letter.len),
@@ -50,7 +50,7 @@ impl World {
         end.open()
             .expect("a sender finds no closing connection")
             .submit(item, self.agenda.now);
-        self.pump(at);
+        self.post_queued(at);
     }
 
     fn post<R>(&mut self, at: At, work: impl FnOnce(&mut Session, &mut Poster<'_>) -> R) -> R {
@@ -69,10 +69,10 @@ impl World {
         work(end.conn.as_mut().unwrap().open().unwrap(), &mut poster)
     }
 
-    pub(super) fn say_goodbye(&mut self, at: At, reason: Reason) {
+    pub(super) fn send_goodbye(&mut self, at: At, reason: Reason) {
         let clock = self.agenda.clock();
         if self.post(at, |session, poster| {
-            session.say_goodbye(poster, reason, clock)
+            session.send_goodbye(poster, reason, clock)
         }) {
             self.links[at.link].goodbyes[at.side] = Some(reason.cause_index() as u32);
             self.flush(at);
@@ -80,7 +80,7 @@ impl World {
     }
 
     /// Posts what can leave.
-    pub(super) fn pump(&mut self, at: At) {
+    pub(super) fn post_queued(&mut self, at: At) {
         if !self.links[at].is_established() {
             return;
         }
@@ -90,7 +90,9 @@ impl World {
         let must_listen = self.iwarp && extended && side == Side::Accepted && !end.has_polled;
         let clock = self.agenda.clock();
         let (stall, posted, seen) = self.post(at, |session, poster| {
-            let stall = session.pump(poster, clock).expect("no broken invariant");
+            let stall = session
+                .post_queued(poster, clock)
+                .expect("no broken invariant");
             (stall, poster.posted, poster.seen)
         });
         assert!(!must_listen || posted == 0, "an iWARP acceptor spoke first");
@@ -103,7 +105,7 @@ impl World {
                 .wake_by(&mut end.timer, tick, Task::ConnTimer(at));
         }
         let backlog = !session.backlog().is_empty();
-        self.ring(at, posted);
+        self.post_send(at, posted);
         let stalled = (stall == Some(Stall::Began)).then_some(Seen::CreditStall);
         for seen in [seen, stalled, backlog.then_some(Seen::Backlog)]
             .into_iter()
@@ -215,7 +217,7 @@ impl World {
             Received::Request(token) => {
                 let task = Task::Deliver(at, token, Box::new(packet.frame));
                 if std::mem::take(&mut self.links[at.link].stall_next) {
-                    self.agenda.after(Span(2 * TIMEOUT.0), task);
+                    self.agenda.after(Duration(2 * TIMEOUT.0), task);
                 } else {
                     self.agenda.soon(at.side, Lane::Lnet, task);
                 }
@@ -295,13 +297,13 @@ impl World {
         let session = self.links[at].open().unwrap();
         let unused = session.answer(token, answer, self.agenda.clock());
         assert!(unused.is_none(), "{unused:?} was given back");
-        self.pump(at);
+        self.post_queued(at);
     }
 
     pub(super) fn keep_alive(&mut self, side: usize) {
         for at in self.ends_of(side) {
             if self.links[at].is_established() {
-                self.check(at, Some(Span::micros(1)));
+                self.check(at, Some(Duration::micros(1)));
             }
         }
     }

@@ -6,14 +6,14 @@ use super::wire::{Features, Trailer, MAX_EAGER, MAX_MESSAGE};
 
 /// Each side comes to the same terms, but for the directions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
+pub struct Negotiated {
     pub features: Features,
     /// The largest message that the peer may send, and that we may.
     pub max_inbound: u32,
     pub max_outbound: u32,
 }
 
-impl Terms {
+impl Negotiated {
     /// Those of the C driver.
     pub const PLAIN: Self = Self {
         features: Features::NONE,
@@ -21,7 +21,7 @@ impl Terms {
         max_outbound: MAX_MESSAGE as u32,
     };
 
-    pub fn settle(ours: &Trailer, theirs: &Trailer) -> Self {
+    pub fn negotiate(ours: &Trailer, theirs: &Trailer) -> Self {
         let features = ours.features.within(theirs.features).within(Features::ALL);
         let largest = if features.has(Features::EAGER.with(Features::VALUES)) {
             MAX_EAGER

@@ -5,7 +5,7 @@
 use super::slots::{self, Index, Slot, Stage};
 use super::{Channel, Clock, Envelope, Role};
 use crate::base::queues::PostError::{self, Full, Invalid};
-use crate::base::time::{Instant, Span};
+use crate::base::time::{Duration, Instant};
 use crate::proto::invariant::Invariant;
 use crate::proto::wire::{Cookie, Ending, Features, Signal, Trailer, MAX_MESSAGE, PAYLOAD_AT};
 use core::ops::DerefMut;
@@ -72,7 +72,7 @@ pub enum Moved {
 }
 
 /// An ordered, reliable send queue. What it is too full for is tried again on the next
-/// [`Channel::pump`].
+/// [`Channel::post_queued`].
 pub trait Transmit<T> {
     fn send(
         &mut self,
@@ -93,7 +93,7 @@ pub trait Transmit<T> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stall {
     Began,
-    Ended(Span),
+    Ended(Duration),
 }
 
 /// Whether a step posted something, or at least moved a transfer on. `Full` also stands for
@@ -113,7 +113,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     ///
     /// Answers go first, so that they never wait behind a request that lacks a credit. Writes go
     /// last, so that they cannot keep small messages out of the send queue.
-    pub fn pump(
+    pub fn post_queued(
         &mut self,
         wire: &mut impl Transmit<T>,
         clock: Clock,
@@ -158,7 +158,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             // A peer that has echoes reports the time itself.
             let awaits = slot.stage == Stage::Awaiting
                 && slot.role.is_ours()
-                && !self.link.terms.has(Features::ECHO);
+                && !self.framing.negotiated.has(Features::ECHO);
             self.timing.completed(index, awaits, clock.now);
         }
         self.advance(index);
@@ -187,7 +187,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             slot: Some(index),
             op: Op::Send,
         };
-        let envelope = self.link.envelope(self.credits.to_return());
+        let envelope = self.framing.envelope(self.credits.to_return());
         wire.send(tag, envelope, what, slot.item.as_mut())?;
         let is_request = core::mem::replace(&mut slot.stage, next) == Stage::Request;
         slot.posted = slot.posted.saturating_add(1);
@@ -201,15 +201,15 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     /// A message of any kind has been posted.
     pub(super) fn sent(&mut self, credited: bool, now: Instant) {
         self.broken.note(self.credits.sent(credited));
-        self.link.sent();
+        self.framing.sent();
         self.last_sent = now;
         self.keepalive_due = false;
     }
 
     fn post_next(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
         // Until the peer has that, it knows nothing of the terms.
-        if let Some(greeting) = self.link.greeting() {
-            return self.send_free(wire, Outgoing::Noop(Some(greeting)), clock);
+        if let Some(trailer) = self.framing.trailer_to_send() {
+            return self.send_as_noop(wire, Outgoing::Noop(Some(trailer)), clock);
         }
         let progress = self.post_echo(wire, clock);
         let progress = or_try(progress, || self.post_control(wire, clock));
@@ -221,14 +221,14 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     fn post_control(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
         let (index, slot) = slots::lookup(&mut self.slots, self.control.head).ok_or(Full)?;
         match slot.stage {
-            Stage::Offer => {
+            Stage::SendAck => {
                 let what = Outgoing::PutAck {
                     source: slot.peer_cookie,
                     cookie: slot.cookie,
                 };
                 self.send(wire, index, what, Stage::Awaiting, clock)?;
             }
-            Stage::Report(status) => {
+            Stage::SendDone(status) => {
                 let kind = match slot.role {
                     Role::PutSource => Ending::PutDone,
                     Role::PutSink => Ending::PutNak,
@@ -246,7 +246,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                     self.finished.push(&mut self.slots, index);
                     return Ok(());
                 }
-                self.send(wire, index, what, Stage::Settled, clock)?;
+                self.send(wire, index, what, Stage::AwaitCompletions, clock)?;
             }
             _ => {
                 let tag = Tag {
@@ -258,7 +258,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                     .into();
                 slot.stage = match slot.role {
                     Role::PullSink => Stage::Fetched,
-                    _ => Stage::Settled,
+                    _ => Stage::AwaitCompletions,
                 };
             }
         }
@@ -276,7 +276,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             Role::PutSource => (Outgoing::PutReq(slot.cookie), Stage::Awaiting),
             Role::GetSink => (Outgoing::GetReq(slot.cookie), Stage::Awaiting),
             Role::PullSource => (Outgoing::PullReq(slot.cookie), Stage::Awaiting),
-            _ => (Outgoing::Immediate, Stage::Settled),
+            _ => (Outgoing::Immediate, Stage::AwaitCompletions),
         };
         let is_eager = what == Outgoing::Immediate && slot.len > MAX_INLINE;
         self.send(wire, index, what, next, clock)?;
@@ -300,9 +300,9 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             Moved::Part => Stage::Writing,
             // A SEND can pass the reads before it, though not the writes.
             Moved::All if slot.role == Role::PullSink => Stage::Filled,
-            Moved::All => Stage::Report(slot.len as i32),
+            Moved::All => Stage::SendDone(slot.len as i32),
         };
-        let reports = matches!(slot.stage, Stage::Report(_));
+        let reports = matches!(slot.stage, Stage::SendDone(_));
         self.bulk.pop(&mut self.slots);
         if reports {
             self.control.push(&mut self.slots, index);

@@ -5,16 +5,16 @@
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 const CLOSED: usize = 1;
-const PASS: usize = 2;
+const USER: usize = 2;
 
 /// Twice the number of passes, plus one once it is closed.
 #[derive(Default)]
-pub struct Passes(AtomicUsize);
+pub struct ClosableCount(AtomicUsize);
 
-impl Passes {
+impl ClosableCount {
     /// Takes a pass, unless it is closed.
     pub fn enter(&self) -> bool {
-        let admit = |state: usize| state.checked_add(PASS).filter(|_| state & CLOSED == 0);
+        let admit = |state: usize| state.checked_add(USER).filter(|_| state & CLOSED == 0);
         self.0
             .fetch_update(Ordering::Acquire, Ordering::Relaxed, admit)
             .is_ok()
@@ -22,7 +22,7 @@ impl Passes {
 
     /// Gives a pass back, and says whether that has drained it.
     pub fn leave(&self) -> bool {
-        self.0.fetch_sub(PASS, Ordering::SeqCst) == PASS | CLOSED
+        self.0.fetch_sub(USER, Ordering::SeqCst) == USER | CLOSED
     }
 
     pub fn close(&self) {

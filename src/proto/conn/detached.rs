@@ -13,12 +13,12 @@ use crate::proto::wire::{Malformed, Message};
 use core::ops::DerefMut;
 
 /// The messages of a closed connection. It can post nothing.
-pub struct Remains<S, Q> {
+pub struct DetachedSession<S, Q> {
     session: Session<S, Q>,
     reason: Reason,
 }
 
-impl<S, Q> Remains<S, Q> {
+impl<S, Q> DetachedSession<S, Q> {
     pub(super) fn new(session: Session<S, Q>, reason: Reason) -> Self {
         Self { session, reason }
     }
@@ -28,7 +28,7 @@ impl<S, Q> Remains<S, Q> {
     }
 }
 
-impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Remains<S, Q> {
+impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> DetachedSession<S, Q> {
     /// What did complete is reported so. See [`Session::handle_sent`].
     pub fn handle_sent(&mut self, tag: Tag, clock: Clock) -> Option<&mut Q::Node> {
         self.session.handle_sent(tag, clock)
@@ -42,7 +42,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Remains<S, Q> {
         message: Result<Message<'_>, Malformed>,
         clock: Clock,
     ) -> Option<RxToken> {
-        if self.session.offended || !self.reason.keeps_arrivals() {
+        if self.session.violated || !self.reason.keeps_arrivals() {
             return None;
         }
         let channel = &mut self.session.channel;
@@ -58,7 +58,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Remains<S, Q> {
             }
             // Nothing frees slots any more, so running out of them is not the peer's doing.
             Ok(_) | Err(Violation::TooManyRequests) => {}
-            Err(_) => self.session.offended = true,
+            Err(_) => self.session.violated = true,
         }
         None
     }

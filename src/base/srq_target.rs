@@ -4,14 +4,14 @@
 
 /// What is wanted beyond a floor that the caller knows.
 #[derive(Clone, Copy, Debug)]
-pub struct Level {
+pub struct SrqTarget {
     extra: u32,
-    /// The most that were missing from the queue at once, since the last [`Level::relax`].
+    /// The most that were missing from the queue at once, since the last [`SrqTarget::shrink`].
     demand: u32,
     ceiling: u32,
 }
 
-impl Level {
+impl SrqTarget {
     pub fn new(ceiling: u32) -> Self {
         Self {
             extra: 0,
@@ -26,9 +26,9 @@ impl Level {
 
     /// Notes that only so many are `waiting`, and says whether the queue has run low.
     pub fn observe(&mut self, floor: u32, waiting: u32) -> bool {
-        let level = self.get(floor);
-        self.demand = self.demand.max(level.saturating_sub(waiting));
-        waiting < level / 2
+        let target = self.get(floor);
+        self.demand = self.demand.max(target.saturating_sub(waiting));
+        waiting < target / 2
     }
 
     /// The queue has run low with all of its buffers in use, so it doubles.
@@ -38,12 +38,12 @@ impl Level {
 
     /// Wants a buffer beyond the floor for each of `users`. A queue pair takes a buffer at a
     /// message's first packet and reports it only at the last, so each can hide one.
-    pub fn cover(&mut self, users: u32) {
+    pub fn cover_queue_pairs(&mut self, users: u32) {
         self.extra = self.extra.max(users).min(self.ceiling);
     }
 
     /// Halves what is beyond the floor, unless a quarter of the level was in use since the last call.
-    pub fn relax(&mut self, floor: u32) {
+    pub fn shrink(&mut self, floor: u32) {
         if core::mem::take(&mut self.demand) < self.get(floor) / 4 {
             self.extra /= 2;
         }

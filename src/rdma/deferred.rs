@@ -44,15 +44,15 @@ impl Object {
 /// # Invariants
 ///
 /// We own `object`, which is on `device` and is counted there.
-struct Unwanted {
+struct PendingObject {
     object: Option<Object>,
     device: Arc<Device>,
 }
 
 // SAFETY: Verbs may be called from any thread.
-unsafe impl Send for Unwanted {}
+unsafe impl Send for PendingObject {}
 
-impl Unwanted {
+impl PendingObject {
     /// Says whether the object is gone.
     ///
     /// # Safety
@@ -80,7 +80,7 @@ impl Unwanted {
     }
 }
 
-impl Drop for Unwanted {
+impl Drop for PendingObject {
     fn drop(&mut self) {
         let Some(object) = self.object.take() else {
             return;
@@ -92,14 +92,14 @@ impl Drop for Unwanted {
 
 /// The objects of one protection domain that await another try, oldest first.
 #[pin_data]
-pub(super) struct Quarantine {
+pub(super) struct DeferredDestroy {
     #[pin]
-    refused: SpinLock<Queue<Unwanted>>,
+    refused: SpinLock<Queue<PendingObject>>,
     /// Objects that were refused when there was no memory to list them.
     forgotten: Gauge,
 }
 
-impl Quarantine {
+impl DeferredDestroy {
     pub(super) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
             refused <- new_spinlock!(Queue::default(), "ko2iblnd::quarantine"),
@@ -113,15 +113,15 @@ impl Quarantine {
     ///
     /// The caller gives up the object, which is on `device`. That is open, now and at every retry.
     pub(super) unsafe fn destroy(&self, device: &Arc<Device>, object: Object) {
-        let mut unwanted = Unwanted {
+        let mut pending = PendingObject {
             object: Some(object),
             device: device.clone(),
         };
         // SAFETY: By the contract.
-        if unsafe { unwanted.destroy() } {
+        if unsafe { pending.destroy() } {
             return;
         }
-        match Node::with(|| unwanted) {
+        match Node::with(|| pending) {
             Ok(node) => self.refused.lock().push(node),
             Err(_) => self.forgotten.add(1),
         }
@@ -130,10 +130,10 @@ impl Quarantine {
     /// Offers each object to the adapter again. Sleeps.
     pub(super) fn retry(&self) {
         let mut refused = core::mem::take(&mut *self.refused.lock());
-        for mut unwanted in refused.drain() {
+        for mut pending in refused.drain() {
             // SAFETY: By the contract of `destroy`.
-            if !unsafe { unwanted.destroy() } {
-                self.refused.lock().push(unwanted);
+            if !unsafe { pending.destroy() } {
+                self.refused.lock().push(pending);
             }
             os::cond_resched();
         }
@@ -142,7 +142,7 @@ impl Quarantine {
     /// Whether a queue is left, or if `regions` count, anything.
     pub(super) fn holds(&self, regions: bool) -> bool {
         let counts =
-            |unwanted: &Unwanted| regions || !matches!(unwanted.object, Some(Object::Region(_)));
+            |pending: &PendingObject| regions || !matches!(pending.object, Some(Object::Region(_)));
         self.forgotten.get() > 0 || self.refused.lock().iter().any(counts)
     }
 }

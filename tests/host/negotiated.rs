@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What two trailers come to.
+//! What two trailers negotiate.
 
 use crate::support::FULL;
-use ko2iblnd::proto::terms::Terms;
+use ko2iblnd::proto::negotiated::Negotiated;
 use ko2iblnd::proto::wire::{Features, Trailer};
 use proptest::prelude::*;
 
@@ -16,7 +16,7 @@ prop_compose! {
 proptest! {
     #[test]
     fn both_sides_settle_alike_and_within_what_each_offered(one in trailer(), other in trailer()) {
-        let (ours, theirs) = (Terms::settle(&one, &other), Terms::settle(&other, &one));
+        let (ours, theirs) = (Negotiated::negotiate(&one, &other), Negotiated::negotiate(&other, &one));
         prop_assert_eq!(ours.features.0, one.features.0 & other.features.0 & 0xff);
         prop_assert_eq!((ours.features, ours.max_inbound), (theirs.features, theirs.max_outbound));
         let most = one.max_receive.min(other.max_send).clamp(4096, 36864);
