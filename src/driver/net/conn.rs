@@ -5,10 +5,9 @@
 //! It owns its identifier and queue pair, and they refer back to it. Only [`Conn::reap`] breaks
 //! those cycles, and every connection that is published reaches it through [`Conn::close`].
 
+use super::cq_pool::CqUser;
 use super::peer::Peer;
-use super::poller::Work;
-use super::queues::CqUser;
-use super::teardown::Progress;
+use super::scheduler::Work;
 use super::Net;
 use crate::base::queues::Queues;
 use crate::base::time::Instant;
@@ -54,6 +53,22 @@ impl Transport {
     pub(super) fn is_iwarp(&self) -> bool {
         self.pools.pd.device().attrs.iwarp
     }
+}
+
+/// How far a closed connection has been taken apart.
+#[derive(Default)]
+pub(super) struct Progress {
+    /// Until when a goodbye has to leave.
+    pub(super) goodbye: Option<Instant>,
+    pub(super) disconnect_begun: bool,
+    /// The peer has been sent a request to disconnect, which may need sending again.
+    pub(super) awaits_answer: bool,
+    /// It is counted in [`super::Reaper::unconfirmed`].
+    pub(super) unconfirmed: bool,
+    /// The times that the adapter has not let go, and when to ask next.
+    pub(super) failed_attempts: u8,
+    pub(super) retry_at: Option<Instant>,
+    pub(super) qp_released: bool,
 }
 
 pub(super) struct State {

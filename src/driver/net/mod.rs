@@ -1,28 +1,38 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One of LNet's interfaces: its table of peers, and where a send begins.
+//! An LNet network interface (`Net`), and the entry point for sends.
 //!
 //! A net, its peers and their connections own each other, so the files here import each other.
 
+mod accept;
+mod close;
 mod cm;
+mod completion;
 mod conn;
+mod connect;
+mod cpt;
+mod cq_poll;
+mod cq_pool;
+mod destroy;
+mod disconnect;
 mod loopback;
 mod peer;
-mod poller;
-mod queues;
+mod peer_hash;
+mod qp_setup;
 mod reaper;
 mod refill;
 mod rx;
+mod scheduler;
 mod status;
-mod teardown;
 mod tx;
 
 pub(crate) use conn::{Conn, CONNECTIONS};
+pub(crate) use cpt::NetCpt;
 pub(crate) use peer::{Peer, PEERS};
-pub(crate) use poller::{Jobs, Work};
 pub(crate) use reaper::{Reaper, ReaperRef};
 pub(crate) use refill::run_refiller;
 pub(crate) use rx::Rx;
+pub(crate) use scheduler::{Jobs, Work};
 pub(crate) use status::{Flow, PathInfo};
 
 use crate::base::errno::Errno;
@@ -30,26 +40,22 @@ use crate::base::interface::Name;
 use crate::base::time::Instant;
 use crate::driver::dev::{Adapter, Dev};
 use crate::driver::report::history::{CloseRecord, History};
-use crate::driver::report::stats::{Closes, Count, Counters};
+use crate::driver::report::stats::{Closes, Count};
 use crate::driver::settings;
 use crate::driver::transfer::{self, Transfer};
-use crate::lnet::cpt::Cpt;
 use crate::lnet::log::log;
 use crate::lnet::{Ni, Outbound};
 use crate::os::alloc::{self, BoxedSlice};
 use crate::os::{
-    self, new_mutex, pin_data, pin_init, reclaim, Arc, Broadcast, Gauge, Mutex, Node, Queue,
-    Result, RunQueue, RwLock, Timers, Wakeup,
+    self, pin_data, pin_init, Arc, Broadcast, Gauge, Node, Result, RwLock, Timers, Wakeup,
 };
 use crate::proto::nid::{Endpoint, Incarnation, Nid};
 use crate::proto::outcome::Failure;
 use crate::proto::sizing;
 use crate::proto::table::{Bucket, Table};
 use crate::proto::tunables::Tunables;
-use core::sync::atomic::{
-    AtomicBool, AtomicU64,
-    Ordering::{Relaxed, SeqCst},
-};
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// What all nets share: their ways to the module's threads, and the history. No send uses it.
 #[pin_data]
@@ -70,37 +76,6 @@ impl Shared {
             connd,
             monitor,
             history <- history,
-        }))
-    }
-}
-
-/// A net's work on one CPU partition.
-#[pin_data]
-pub(crate) struct NetCpt {
-    pub(crate) cpt: Cpt,
-    pub(crate) queue: Arc<RunQueue<Work>>,
-    pub(crate) counters: Counters,
-    #[pin]
-    cqs: Mutex<Queue<queues::SharedCq>>,
-    /// Wakes the thread that keeps the net's shared receive queues full.
-    refiller: Arc<Wakeup>,
-    /// When a connection to another node last had a successful completion.
-    last_heard: AtomicU64,
-}
-
-impl NetCpt {
-    pub(crate) fn new(
-        cpt: Cpt,
-        queue: &Arc<RunQueue<Work>>,
-        refiller: &Arc<Wakeup>,
-    ) -> Result<Arc<Self>> {
-        alloc::shared(pin_init!(Self {
-            cpt,
-            cqs <- new_mutex!(Queue::default(), "ko2iblnd::cqs"),
-            queue: queue.clone(),
-            counters: Counters::default(),
-            refiller: refiller.clone(),
-            last_heard: AtomicU64::new(0),
         }))
     }
 }
@@ -259,64 +234,6 @@ impl Net {
                 Err(unsent) => transfer = unsent,
             }
         }
-    }
-
-    pub(crate) fn find(&self, nid: Nid) -> Option<Arc<Peer>> {
-        self.peers.read(|peers| peers.get(nid).cloned())
-    }
-
-    /// Finds or makes the record of a peer. May sleep.
-    pub(crate) fn peer(&self, nid: Nid) -> Result<Arc<Peer>> {
-        loop {
-            if self.closing.load(SeqCst) {
-                return Err(Errno::ESHUTDOWN);
-            }
-            if let Some(peer) = self.find(nid) {
-                return Ok(peer);
-            }
-            // A router's scheduler comes here when it forwards.
-            let peer = reclaim::unless_exhausted(|| {
-                if let Some(wanted) = self.peers.read(Table::wants) {
-                    let buckets = BoxedSlice::new(wanted)?;
-                    drop(self.peers.write(|peers| peers.grow(buckets)));
-                }
-                Peer::new(self, nid, self.cpt_of(nid)?)
-            })?;
-            // A record that has expired already would be found, and never taken out.
-            if self.peers.write(|peers| {
-                !self.closing.load(SeqCst)
-                    && peer.touch()
-                    && peers.insert(nid, peer.clone()).is_ok()
-            }) {
-                return Ok(peer);
-            }
-            peer.retire(self);
-        }
-    }
-
-    /// The partition where LNet accounts for the peer, or else any one, always the same.
-    fn cpt_of(&self, nid: Nid) -> Result<&Arc<NetCpt>> {
-        let cpt = self.ni.cpt_of(nid);
-        let fallback = || {
-            self.cpts
-                .get((nid.0 as usize).checked_rem(self.cpts.len())?)
-        };
-        self.cpts
-            .iter()
-            .find(|net_cpt| net_cpt.cpt.number() == cpt)
-            .or_else(fallback)
-            .ok_or(Errno::ENODEV)
-    }
-
-    /// Takes `peer` out of the table if `leaves`, which runs with the table locked, says so.
-    pub(crate) fn forget(&self, peer: &Peer, leaves: impl FnOnce() -> bool) {
-        let record = self.peers.write(|peers| {
-            let listed = peers
-                .get(peer.nid)
-                .is_some_and(|other| core::ptr::eq(&**other, peer));
-            (leaves() && listed).then(|| peers.remove(peer.nid))
-        });
-        drop(record);
     }
 
     /// Begins to dial this net's part of `persistent_peers`. Nodes can share one list.

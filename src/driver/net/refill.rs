@@ -6,7 +6,7 @@
 //! That thread never calls LNet, so peers find buffers even while every scheduler is held up there.
 
 use super::conn::Conn;
-use super::queues::{CqRequest, SharedCq};
+use super::cq_pool::{CqRequest, SharedCq};
 use super::rx::RxContext;
 use super::NetCpt;
 use crate::base::time::{Duration, Instant};

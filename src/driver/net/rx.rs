@@ -3,7 +3,7 @@
 //! Receiving: giving a peer's message to LNet, and acting on LNet's answer.
 
 use super::conn::{Conn, SessionGuard};
-use super::poller::Work;
+use super::scheduler::Work;
 use crate::base::errno::Errno;
 use crate::driver::report::stats::Count;
 use crate::driver::settings;

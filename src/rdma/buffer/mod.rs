@@ -1,15 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Message buffers, which stay mapped for an adapter.
+//! Message buffers: 4 KiB pages that stay DMA-mapped for an adapter, and can be chained.
+
+mod recv;
+mod send;
+
+pub(crate) use recv::FromDevice;
+pub(super) use recv::{RecvStack, Spares};
+pub(crate) use send::ToDevice;
 
 use super::dma::Mapped;
-use super::{Dma, Pd, Plain, BUFFER_SIZE};
+use super::{Dma, Pd, BUFFER_SIZE};
 use crate::base::errno::Errno;
-use crate::base::frags::Frag;
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::alloc::{self, Block, NumaNode};
 use crate::os::{fault, Arc, Foreign, KBox, Result};
-use core::iter::{once, successors};
+use core::iter::successors;
 use core::ptr::{addr_of_mut, NonNull};
 
 /// The most buffers that one message takes.
@@ -18,35 +24,6 @@ pub(crate) const MAX_CHAIN: usize = 9;
 /// Which way a buffer's bytes go.
 pub(crate) trait Purpose: Default + Send {
     const FROM_DEVICE: bool;
-}
-
-/// A buffer to send from, with room for the gather list of a head and a chain that begins with it.
-pub(crate) struct ToDevice([c::ib_sge; MAX_CHAIN + 1]);
-
-impl Default for ToDevice {
-    fn default() -> Self {
-        Self(core::array::from_fn(|_| Plain::zero()))
-    }
-}
-
-impl Purpose for ToDevice {
-    const FROM_DEVICE: bool = false;
-}
-
-/// A buffer to receive into, with room for the context of whoever holds it.
-#[derive(Default)]
-pub(crate) struct FromDevice<N> {
-    context: N,
-    /// The key that its message invalidated.
-    invalidated: Option<u32>,
-    /// The CPU has had it since the device last did, so it must be synced before it is posted.
-    synced_for_cpu: bool,
-    /// The next message in [`RecvStack`].
-    below: Option<Buffer<Self>>,
-}
-
-impl<N: Default + Send> Purpose for FromDevice<N> {
-    const FROM_DEVICE: bool = true;
 }
 
 struct Record<P> {
@@ -218,179 +195,6 @@ impl<P> Buffer<P> {
         // SAFETY: The record is live, and these fields never change.
         let (addr, direction) = unsafe { ((*self.mapped()).addr, (*self.mapped()).direction) };
         Some((addr.checked_add(offset as u64)?, direction))
-    }
-}
-
-impl Buffer<ToDevice> {
-    /// Makes `len` bytes the contents. `read` gets each part to fill, and its place among them.
-    pub(crate) fn fill(
-        &mut self,
-        len: usize,
-        mut read: impl FnMut(usize, &mut [u8]) -> Result,
-    ) -> Result {
-        let left = self.spread(len, |buffer, at| {
-            let part = buffer.bytes().len();
-            read(at, buffer.part_mut(0, part).ok_or(Errno::EMSGSIZE)?)
-        })?;
-        (left == 0).then_some(()).ok_or(Errno::EMSGSIZE)
-    }
-
-    /// Hands the contents to the device. Gives a list of `head` and then those, which stays valid
-    /// until this is called again or the buffer is dropped.
-    pub(super) fn gather(&mut self, pd: &Pd, head: c::ib_sge) -> Option<&mut [c::ib_sge]> {
-        // SAFETY: We own this field, and nothing below touches it.
-        let list = unsafe { &mut (*self.0.as_ptr()).purpose.0 };
-        let (mut entries, mut count) = (list.iter_mut(), 1usize);
-        *entries.next()? = head;
-        for buffer in once(&*self).chain(self.used()) {
-            *entries.next()? = buffer.sync_for_device(pd, 0, buffer.bytes().len())?;
-            count = count.saturating_add(1);
-        }
-        list.get_mut(..count)
-    }
-
-    /// Hands the contents to the device, and gives their ranges under the domain's local key.
-    pub(super) fn runs<'a>(&'a self, pd: &'a Pd) -> impl Iterator<Item = Option<Frag>> + 'a {
-        once(self).chain(self.used()).map(|buffer| {
-            let c::ib_sge { addr, length, .. } =
-                buffer.sync_for_device(pd, 0, buffer.bytes().len())?;
-            Some(Frag { addr, len: length })
-        })
-    }
-
-    /// Takes back what [`Buffer::gather`] handed over.
-    pub(super) fn sent(&self, pd: &Pd) {
-        once(self)
-            .chain(self.used())
-            .for_each(|buffer| buffer.sync_for_cpu(pd, 0, buffer.bytes().len()));
-    }
-
-    /// Bytes that are not lent. The device may be reading the others.
-    pub(super) fn part_mut(&mut self, offset: usize, len: usize) -> Option<&mut [u8]> {
-        (offset.checked_add(len)? <= BUFFER_SIZE).then(|| {
-            // SAFETY: The range is within the block, which we own and no device writes.
-            unsafe { core::slice::from_raw_parts_mut(self.block().cast::<u8>().add(offset), len) }
-        })
-    }
-}
-
-impl<N> Buffer<FromDevice<N>> {
-    pub(crate) fn context_mut(&mut self) -> &mut N {
-        &mut self.purpose_mut().context
-    }
-
-    /// Hands the whole chain to the device, describes it in `list`, and gives its length.
-    pub(super) fn scatter(&mut self, pd: &Pd, list: &mut [c::ib_sge]) -> Option<usize> {
-        let (mut next, mut count) = (Some(self), 0usize);
-        while let Some(buffer) = next {
-            // One that the last message did not reach is the device's still.
-            *list.get_mut(count)? = if core::mem::take(&mut buffer.purpose_mut().synced_for_cpu) {
-                buffer.sync_for_device(pd, 0, BUFFER_SIZE)?
-            } else {
-                c::ib_sge {
-                    addr: buffer.range(pd, 0, BUFFER_SIZE)?.0,
-                    length: BUFFER_SIZE as u32,
-                    lkey: pd.local_key(),
-                }
-            };
-            buffer.set_len(0);
-            (next, count) = (buffer.next_mut().as_mut(), count.saturating_add(1));
-        }
-        Some(count)
-    }
-
-    /// Takes back the buffers that a message of `len` bytes has filled.
-    pub(super) fn received(&mut self, pd: &Pd, len: usize) {
-        let _ = self.spread(len, |buffer, _| {
-            buffer.sync_for_cpu(pd, 0, BUFFER_SIZE);
-            buffer.purpose_mut().synced_for_cpu = true;
-            Ok(())
-        });
-    }
-
-    /// Takes off the buffers that its message did not reach.
-    pub(super) fn trim(&mut self) -> Option<Self> {
-        let mut last = self;
-        while last.next_used().is_some() {
-            last = last.next_mut().as_mut()?;
-        }
-        last.next_mut().take()
-    }
-}
-
-/// Single receive buffers that hold no message, from which chains are put together again.
-pub(super) struct Spares<N> {
-    first: Option<Buffer<FromDevice<N>>>,
-    count: usize,
-}
-
-impl<N> Spares<N> {
-    pub(super) const EMPTY: Self = Self {
-        first: None,
-        count: 0,
-    };
-
-    pub(super) fn push(&mut self, chain: Buffer<FromDevice<N>>) {
-        let rest = self.first.take();
-        let mut end = &mut self.first;
-        *end = Some(chain);
-        while let Some(buffer) = end {
-            self.count = self.count.saturating_add(1);
-            end = buffer.next_mut();
-        }
-        *end = rest;
-    }
-
-    /// A chain of `count`, if there are that many.
-    pub(super) fn pop(&mut self, count: usize) -> Option<Buffer<FromDevice<N>>> {
-        self.count = self.count.checked_sub(count)?;
-        let mut chain = self.first.take();
-        let mut end = &mut chain;
-        for _ in 0..count {
-            end = end.as_mut()?.next_mut();
-        }
-        self.first = end.take();
-        chain
-    }
-}
-
-/// A stack of received messages, each with the key that it invalidated. It needs no memory.
-pub(super) struct RecvStack<N>(Option<Buffer<FromDevice<N>>>);
-
-impl<N> RecvStack<N> {
-    pub(super) const EMPTY: Self = Self(None);
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_none()
-    }
-
-    pub(super) fn push(&mut self, mut buffer: Buffer<FromDevice<N>>, invalidated: Option<u32>) {
-        let purpose = buffer.purpose_mut();
-        (purpose.below, purpose.invalidated) = (self.0.take(), invalidated);
-        self.0 = Some(buffer);
-    }
-
-    pub(super) fn pop(&mut self) -> Option<(Buffer<FromDevice<N>>, Option<u32>)> {
-        let mut buffer = self.0.take()?;
-        let purpose = buffer.purpose_mut();
-        self.0 = purpose.below.take();
-        let invalidated = purpose.invalidated;
-        Some((buffer, invalidated))
-    }
-
-    pub(super) fn reversed(mut self) -> Self {
-        let mut reversed = Self::EMPTY;
-        while let Some((buffer, invalidated)) = self.pop() {
-            reversed.push(buffer, invalidated);
-        }
-        reversed
-    }
-}
-
-impl<N> Drop for RecvStack<N> {
-    /// One at a time, or the kernel's stack would overflow.
-    fn drop(&mut self) {
-        while self.pop().is_some() {}
     }
 }
 

@@ -1,111 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The completion queues of a net's connections on one CPU partition, and a scheduler's turn with one.
+//! The pool of completion queues (CQs) that a net's connections share on one CPU partition.
+//!
+//! The `NetCpt::cqs` mutex protects the pool.
 
 use super::conn::Conn;
-use super::poller::{Jobs, Work};
+use super::cq_poll::{CqPoller, CqWaker};
 use super::refill::{self, is_same, SharedRq};
+use super::scheduler::Work;
 use super::NetCpt;
 use crate::base::errno::Errno;
 use crate::base::queues::Queues;
 use crate::base::time::Instant;
 use crate::driver::dev::Pools;
-use crate::driver::report::stats::Count;
-use crate::driver::settings;
-use crate::os::{self, alloc, pin_data, pin_init};
-use crate::os::{Arc, Fifo, Node, Result, RunQueue, RunQueueEntry, UserCount, UserRef};
+use crate::os::{alloc, pin_init, Arc, Fifo, Node, Result, RunQueueEntry, UserCount};
 use crate::proto::sizing;
-use crate::rdma::{Cq, CqReservation, Notify, BATCH};
+use crate::rdma::{Cq, CqReservation};
 
 /// The completion queues that a partition spreads its first connections over, if it has the CPUs and
 /// the adapter has the vectors.
 const SPREAD: u32 = 4;
-/// Full batches after which a completion queue waits its turn behind the connections.
-const BURST: usize = 8;
-
-/// Brings a completion queue to the schedulers.
-#[pin_data]
-struct CqWaker {
-    #[pin]
-    run_entry: RunQueueEntry<Work>,
-    run_queue: Arc<RunQueue<Work>>,
-}
-
-impl Notify for CqWaker {
-    /// It goes ahead of the connections, since sorting is quick and finds the echoes.
-    fn completion(&self) {
-        if let Some(item) = self.run_entry.claim() {
-            self.run_queue.push_front(item);
-        }
-    }
-}
-
-/// What a scheduler needs of a completion queue.
-pub(crate) struct CqPoller {
-    cq: Arc<Cq<Conn>>,
-    waker: Arc<CqWaker>,
-    net_cpt: Arc<NetCpt>,
-    /// When it last gave anything, if `busy_poll` is set.
-    last_busy: Instant,
-    /// Last, so that no scheduler is left to destroy a queue on a stuck adapter.
-    _user: UserRef,
-}
-
-impl CqPoller {
-    /// Sorts a batch, and says how many that was. The first connection is left to this scheduler,
-    /// unless it will be busy here.
-    fn dispatch(&self, jobs: &mut Jobs) -> usize {
-        let (run_queue, mut first) = (&self.waker.run_queue, None);
-        let count = self.cq.dispatch(|conn, urgent| match conn.claim() {
-            Some(item) if first.is_none() => first = Some(item),
-            Some(item) => run_queue.push(item),
-            None if urgent => jobs.push_noop(conn),
-            None => {}
-        });
-        match first {
-            Some(item) if count < BATCH => run_queue.push_back_quietly(item),
-            Some(item) => run_queue.push(item),
-            None => {}
-        }
-        self.net_cpt.counters.add(Count::Completions, count as u64);
-        count
-    }
-
-    /// Whether to go on polling an empty queue, instead of arming it.
-    fn busy_polls(&mut self, count: usize) -> bool {
-        let limit = settings::busy_poll();
-        if limit.0 == 0 {
-            return false;
-        }
-        let now = os::now();
-        if count > 0 {
-            self.last_busy = now;
-        }
-        now.since(self.last_busy) < limit && !os::need_resched()
-    }
-
-    /// Takes one turn, and says whether to come back without being called. Otherwise the queue is
-    /// armed before any connection is served, so that a slow one holds up no other. Sleeps.
-    fn poll(&mut self, jobs: &mut Jobs) -> bool {
-        (0..BURST).all(|_| {
-            let count = self.dispatch(jobs);
-            jobs.send_noops();
-            count == BATCH || self.busy_polls(count) || self.cq.arm()
-        })
-    }
-
-    pub(super) fn serve(mut item: Node<Work>, jobs: &mut Jobs) {
-        let Work::Queue(this) = &mut *item else {
-            return;
-        };
-        let (again, waker) = (this.poll(jobs), this.waker.clone());
-        if again {
-            waker.run_queue.push(item);
-        } else if let Some(item) = waker.run_entry.release(item) {
-            waker.run_queue.push(item);
-        }
-    }
-}
 
 /// A completion queue that connections use. Dropping it sleeps.
 pub(super) struct SharedCq {

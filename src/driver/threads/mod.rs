@@ -1,21 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The driver's threads. Sites pin and monitor them by name.
+//! Starting and stopping the driver's threads. Sites pin and monitor them by name.
+
+mod connd;
+mod link;
 
 use super::monitor::{Address, Monitor};
-use super::net::{run_refiller, Jobs, NetCpt, Peer, Reaper, ReaperRef, Work, Workers};
-use super::settings::{self, HOUSEKEEPING_PERIOD};
+use super::net::{run_refiller, Jobs, NetCpt, Reaper, ReaperRef, Work, Workers};
 use crate::base::errno::Errno;
-use crate::base::time::{Duration, Instant};
 use crate::lnet::cpt::Cpt;
 use crate::lnet::log::log;
 use crate::lnet::Ni;
 use crate::os::alloc::BoxedSlice;
-use crate::os::{self, params, Arc, Fifo, Node, Queue, Result, RunQueue, Running, Thread, Wakeup};
+use crate::os::{params, Arc, Fifo, Node, Queue, Result, RunQueue, Thread, Wakeup};
 use crate::proto::sizing;
-
-/// How often an address's adapter is checked, in case an event was lost.
-const LINK_CHECK_PERIOD: Duration = Duration::secs(10);
+use connd::connd;
+use link::watch;
 
 /// The schedulers of one CPU partition.
 struct Schedulers {
@@ -176,56 +176,5 @@ impl Schedulers {
             self.threads.push(Node::with(|| thread)?);
         }
         Ok(())
-    }
-}
-
-/// Runs every timer, and dials. A kernel thread may bind privileged ports, whoever is sending.
-fn connd(monitor: &Monitor, running: &Running) {
-    while !running.should_stop() {
-        let (now, changed) = (os::now(), settings::periods_changed());
-        let mut next = now.after(HOUSEKEEPING_PERIOD);
-        for net in monitor.nets() {
-            if changed {
-                net.conns.iter().for_each(|conn| conn.check());
-                net.peer_timers
-                    .iter()
-                    .for_each(|peer| Peer::visit(&peer, &net));
-            }
-            for conn in net.conns.due(now) {
-                conn.check();
-                os::cond_resched();
-            }
-            for peer in net.peer_timers.due(now) {
-                Peer::visit(&peer, &net);
-                os::cond_resched();
-            }
-            next = [net.conns.next_due(), net.peer_timers.next_due()]
-                .into_iter()
-                .flatten()
-                .fold(next, Ord::min);
-        }
-        monitor.shared.connd.wait(running, next.since(os::now()));
-    }
-}
-
-/// Follows one address's link and adapter, and tends the adapter's pools. Any of that can wait for
-/// the adapter's firmware.
-fn watch(address: &Arc<Address>, running: &Running) {
-    let (mut seen, mut look_at) = (0, Instant::PAST);
-    while !running.should_stop() {
-        let changed = address
-            .monitor
-            .shared
-            .monitor
-            .wait(running, HOUSEKEEPING_PERIOD, &mut seen);
-        if changed || os::now() >= look_at {
-            let unsettled = Address::refresh(address);
-            look_at = os::now().after(if unsettled {
-                Duration(0)
-            } else {
-                LINK_CHECK_PERIOD
-            });
-        }
-        address.dev.adapter().inspect(|adapter| adapter.maintain());
     }
 }

@@ -1,0 +1,192 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Destroying a closed connection, the last step of teardown: a reaper drains and destroys its queue
+//! pair, revokes its keys, finalises its messages and destroys its `cm_id`.
+
+use super::conn::{Conn, DetachedSession, Transport};
+use crate::base::time::{Duration, Instant};
+use crate::driver::settings;
+use crate::lnet::log::log;
+use crate::os::{self, Arc};
+use crate::proto::wire::Message;
+use crate::rdma::Completion;
+
+/// The pause before an adapter that would not let go is asked again.
+const RETRY_DELAY: Duration = Duration::millis(500);
+/// How often it is asked before its other connections are made to pay, or memory is left to it.
+const MAX_DESTROY_ATTEMPTS: u8 = 3;
+
+impl Conn {
+    /// Whether [`Conn::reap`] can do no more for now.
+    pub(super) fn is_waiting(&self, now: Instant) -> bool {
+        let state = self.state.lock();
+        match state.teardown.retry_at {
+            Some(at) => now < at,
+            None => {
+                state.teardown.awaits_answer
+                    && state.machine.timewait(now).is_some()
+                    && !self.net.is_closing()
+            }
+        }
+    }
+
+    /// Destroys what a closed connection holds, and finishes its messages. Says whether that is
+    /// all done; if not, it must be called again. Sleeps.
+    pub(super) fn reap(this: &Arc<Self>) -> bool {
+        this.disconnect();
+        this.adopt_early_messages();
+        let mut state = this.state.lock();
+        let (transport, detached) = (state.transport.take(), state.machine.detach_session());
+        let failed_attempts = state.teardown.failed_attempts;
+        state.teardown.retry_at = None;
+        drop(state);
+        if let Some(mut transport) = transport {
+            let mut detached = detached;
+            let drained = Self::drain(this, &mut transport, &mut detached) || failed_attempts > 0;
+            if !(drained && this.release(&mut transport, &mut detached, failed_attempts)) {
+                this.try_later(transport, detached);
+                return false;
+            }
+            this.finish_messages(transport, detached);
+        }
+        if !core::mem::replace(&mut this.state.lock().teardown.qp_released, true) {
+            this.net.connections.sub(1);
+        }
+        this.run_entry.retire();
+        if this.awaits_confirmation() {
+            return false;
+        }
+        let id = this.state.lock().id.take();
+        drop(id);
+        this.peer.connections.sub(1);
+        true
+    }
+
+    /// A dialler sends as soon as it has our acceptance. If the connection closed before it was
+    /// established here, those messages still need a session to be read by. Sleeps.
+    fn adopt_early_messages(&self) {
+        let state = self.state.lock();
+        let has_messages = |_: &_| {
+            state
+                .transport
+                .as_ref()
+                .is_some_and(|it| it.qp.has_messages())
+        };
+        let agreement = state.machine.unprepared_acceptance().filter(has_messages);
+        drop(state);
+        // Without memory for a session they are lost, as with the C driver.
+        let _ = agreement.map(|agreement| self.prepare_session(agreement));
+    }
+
+    fn try_later(&self, transport: Transport, detached: Option<DetachedSession>) {
+        let mut state = self.state.lock();
+        state.transport = Some(transport);
+        if let Some(detached) = detached {
+            state.machine.restore_session(detached);
+        }
+        state.teardown.failed_attempts = state.teardown.failed_attempts.saturating_add(1);
+        state.teardown.retry_at = Some(os::now().after(RETRY_DELAY));
+    }
+
+    /// Takes every message's pages from the adapter. Says whether there is no more to wait for.
+    fn release(
+        &self,
+        transport: &mut Transport,
+        detached: &mut Option<DetachedSession>,
+        failed_attempts: u8,
+    ) -> bool {
+        let (qp, pd) = (&mut transport.qp, &transport.pools.pd);
+        let (local, peer) = (self.net.local.nid, self.peer.nid);
+        let cannot_wait = pd.device().is_being_removed() || self.net.is_closing();
+        if !qp.destroy() {
+            if failed_attempts == MAX_DESTROY_ATTEMPTS {
+                log!(Error, "{local}: the RDMA device will not stop the queue pair to {peer}, so its messages cannot end; reset the adapter");
+            }
+            // LNet finishes deleting a net only once it has every message back.
+            let mut frees_net = || {
+                let deleting = !self.net.ni.is_active();
+                deleting && !qp.holds_pages() && detached.as_mut().map_or(true, Self::revoke_keys)
+            };
+            if failed_attempts < MAX_DESTROY_ATTEMPTS || !(cannot_wait || frees_net()) {
+                return false;
+            }
+            qp.leak();
+            self.net.shared.monitor.wake();
+        }
+        let Some(detached) = detached else {
+            return true;
+        };
+        while let Some((tag, data)) = qp.abandon() {
+            if let Some(transfer) = detached.item_of(tag) {
+                transfer.restore(data);
+            }
+        }
+        if Self::revoke_keys(detached) || (pd.is_lost() && cannot_wait) {
+            return true;
+        }
+        if failed_attempts >= MAX_DESTROY_ATTEMPTS && !pd.is_sealed() {
+            log!(Error, "{local}: the RDMA device will not destroy a memory region that {peer} can reach; closing all of its connections");
+            pd.seal();
+            self.net.shared.monitor.wake();
+        }
+        false
+    }
+
+    /// Puts every sink out of the peer's reach, and says whether that worked. Sleeps.
+    fn revoke_keys(detached: &mut DetachedSession) -> bool {
+        let revoked = detached.items().map(|transfer| transfer.revoke_key());
+        revoked.filter(|revoked| !revoked).count() == 0
+    }
+
+    /// Reports the sends that did complete, and passes on the messages that did arrive. Says whether
+    /// the adapter has reported every request. Sleeps, and may call the driver.
+    fn drain(
+        this: &Arc<Self>,
+        transport: &mut Transport,
+        detached: &mut Option<DetachedSession>,
+    ) -> bool {
+        let qp = &mut transport.qp;
+        let drained = qp.drain();
+        while qp.poll() {
+            while let Some(completion) = qp.next() {
+                let unused = match (completion, &mut *detached) {
+                    (Completion::Sent(tag, data), Some(detached)) => {
+                        if let Some(transfer) = detached.handle_sent(tag, settings::clock()) {
+                            transfer.restore(data);
+                        }
+                        None
+                    }
+                    (Completion::Received(rx, _), Some(detached)) if !this.net.is_closing() => {
+                        let message = Message::decode_chain(rx.bytes(), rx.more());
+                        match detached.handle_message(message, settings::clock()) {
+                            Some(token) => {
+                                Self::queue_late(this, rx, token);
+                                None
+                            }
+                            None => Some(rx),
+                        }
+                    }
+                    (Completion::Received(rx, _), _) => Some(rx),
+                    _ => None,
+                };
+                if let (Some(rx), Some(srq)) = (unused, qp.srq()) {
+                    srq.recycle(rx);
+                }
+            }
+        }
+        drained
+    }
+
+    /// Finishes the messages, and only then destroys the rest, which can be slow.
+    fn finish_messages(&self, transport: Transport, detached: Option<DetachedSession>) {
+        let Some(detached) = detached else {
+            return;
+        };
+        if let Some(invariant) = detached.unreported() {
+            self.report_bug(invariant);
+        }
+        for finished in detached.abort() {
+            self.finish(finished.item, Some(&transport.pools), finished.outcome);
+        }
+    }
+}
