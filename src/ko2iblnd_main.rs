@@ -22,7 +22,8 @@ use driver::Lnd;
 os::module!(Ko2iblnd);
 lnet::export!(Lnd);
 
-/// The fields are dropped in order: first whatever can call in.
+/// The module. Its fields are dropped in order, so LNet stops calling the driver before the rest is
+/// torn down.
 struct Ko2iblnd {
     _registration: lnet::Registration<Lnd>,
     _loaded: driver::Loaded,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What adapters' Linux drivers do differently, and no device attribute tells.
+//! Differences between the Linux drivers of RDMA adapters that no device attribute reports.
 
 /// The driver behind an RDMA device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,9 +17,9 @@ pub enum AdapterDriver {
 impl AdapterDriver {
     /// Whether connections share a receive queue, given the parameter `use_srq`.
     ///
-    /// The default trusts only drivers that consume buffers in order, raise the limit event, and make
-    /// a sender retry when the queue is empty. qedr never shares: moving a queue pair that has a
-    /// shared queue to RTR writes through a null doorbell pointer.
+    /// The default trusts only drivers that consume buffers in order, raise the limit event, and
+    /// make a sender retry when the queue is empty. qedr never shares: moving a queue pair that has
+    /// a shared queue to RTR writes through a null doorbell pointer.
     pub fn shares_receives(self, use_srq: i32) -> bool {
         match use_srq {
             -1 => matches!(self, Self::Mlx4 | Self::Mlx5 | Self::Hfi1 | Self::SoftRoce),
@@ -27,16 +27,17 @@ impl AdapterDriver {
         }
     }
 
-    /// Whether a completion can outlive its queue pair, so that polling it follows a dangling pointer.
+    /// Whether a completion can stay in the CQ after its queue pair is destroyed, so that polling
+    /// the CQ would follow a dangling pointer.
     pub fn leaves_stale_completions(self) -> bool {
         matches!(self, Self::Irdma | Self::Qedr)
     }
 }
 
-/// The bytes that an `enum ib_mtu` stands for, or 0 if they are unknown.
+/// Converts an `enum ib_mtu` to bytes. Returns 0 for an unknown code.
 ///
-/// Omni-Path's paths have the further codes 6 and 7. They count as unknown, because its ports report
-/// 4,096 bytes whatever they carry, and would seem too small for every path.
+/// Omni-Path uses the further codes 6 and 7 for paths. They count as unknown, because its ports
+/// report 4,096 bytes whatever they can carry, and so would seem too small for every path.
 pub fn mtu_bytes(code: u32) -> u32 {
     match code {
         1..=5 => 128 << code,

@@ -1,18 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A count of something's users that can be closed to new ones. Any context.
+//! An atomic count of an object's users, which can be closed to refuse new ones. Any context.
 
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 const CLOSED: usize = 1;
 const USER: usize = 2;
 
-/// Twice the number of passes, plus one once it is closed.
+/// The value is twice the number of users, plus one once the count is closed.
 #[derive(Default)]
 pub struct ClosableCount(AtomicUsize);
 
 impl ClosableCount {
-    /// Takes a pass, unless it is closed.
+    /// Adds a user. Returns `false`, and adds none, if the count is closed.
     pub fn enter(&self) -> bool {
         let admit = |state: usize| state.checked_add(USER).filter(|_| state & CLOSED == 0);
         self.0
@@ -20,7 +20,7 @@ impl ClosableCount {
             .is_ok()
     }
 
-    /// Gives a pass back, and says whether that has drained it.
+    /// Removes a user. Returns `true` if the count is closed and that was the last one.
     pub fn leave(&self) -> bool {
         self.0.fetch_sub(USER, Ordering::SeqCst) == USER | CLOSED
     }
@@ -33,7 +33,7 @@ impl ClosableCount {
         self.0.load(Ordering::SeqCst) & CLOSED != 0
     }
 
-    /// Whether it is closed, and every pass is back. That is then so for good.
+    /// Whether the count is closed and has no users. Once true, this stays true.
     pub fn is_drained(&self) -> bool {
         self.0.load(Ordering::SeqCst) == CLOSED
     }

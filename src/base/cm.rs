@@ -16,7 +16,7 @@ pub enum Event {
     Disconnected,
     DeviceRemoval,
     AddrChange,
-    /// One that no connection of ours acts on, or that a later kernel added.
+    /// An event that no connection of ours acts on, or that a later kernel added.
     Other(u32),
 }
 
@@ -39,17 +39,17 @@ impl Event {
     }
 }
 
-/// Why a request was turned down.
+/// Why a connection request was rejected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rejection {
     NoListener,
     StaleConnection,
-    /// By the listener itself, which says why in the private data.
+    /// The peer's listener rejected it, and gives its reason in the private data.
     Consumer,
     Other,
 }
 
-/// An event, with what came with it.
+/// An RDMA CM event, with its status and private data.
 #[derive(Clone, Copy, Debug)]
 pub struct CmEvent<'a> {
     pub event: Event,

@@ -34,7 +34,7 @@ errnos! {
 }
 
 impl Errno {
-    /// Reads a negative status. Anything that is no error number becomes `EPROTO`.
+    /// Converts a negative status. A value that is not an error number becomes `EPROTO`.
     pub fn from_status(status: i32) -> Self {
         match status {
             -4095..=-1 => Self(status.unsigned_abs() as u16),

@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The queue that a caller lends to code that must not allocate.
+//! The queue interface through which a caller supplies storage to code that must not allocate.
 
 use core::ops::DerefMut;
 
-/// First in, first out. Its nodes are made beforehand, so adding one cannot fail.
+/// A first-in first-out queue. Its nodes are allocated beforehand, so a push cannot fail.
 pub trait Fifo: Default {
     type Value;
-    /// A value, with the room to queue it.
+    /// A value, together with the storage needed to queue it.
     type Node: DerefMut<Target = Self::Value>;
 
     fn len(&self) -> usize;
@@ -22,7 +22,7 @@ pub trait Fifo: Default {
 
     fn pop(&mut self) -> Option<Self::Node>;
 
-    /// Oldest first.
+    /// Iterates over the values, oldest first.
     fn iter(&self) -> impl Iterator<Item = &Self::Value>;
 
     /// Takes out the first value that is `wanted`, keeping the order of the rest.

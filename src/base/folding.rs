@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A short list of recent events in which a repeat takes the place of what it repeats.
+//! A fixed-size list of recent events, in which repeats of an event are merged into one entry.
 
 use core::ops::DerefMut;
 
@@ -10,23 +10,24 @@ pub struct Folded<T> {
     pub first: T,
     pub latest: T,
     pub count: u64,
-    /// The place of `latest` among all events, from 1.
+    /// The sequence number of `latest` among all events, counted from 1.
     pub number: u64,
 }
 
-/// Oldest first, with the vacant places before them.
+/// The list. Its slots hold any empty entries first, and then the events from oldest to newest.
 pub struct Folding<S> {
     slots: S,
     events: u64,
 }
 
 impl<T: Copy, S: DerefMut<Target = [Option<Folded<T>>]>> Folding<S> {
-    /// `slots` is empty.
+    /// Every element of `slots` must be `None`.
     pub fn new(slots: S) -> Self {
         Self { slots, events: 0 }
     }
 
-    /// Adds an event, and drops one that it `repeats` or else the oldest.
+    /// Appends an event. If `repeats` matches an existing entry, the two are merged; otherwise the
+    /// oldest entry is dropped when the list is full.
     pub fn push(&mut self, event: T, repeats: impl Fn(&T) -> bool) {
         let is_it =
             |slot: &Option<Folded<T>>| slot.as_ref().is_some_and(|old| repeats(&old.latest));
@@ -46,12 +47,12 @@ impl<T: Copy, S: DerefMut<Target = [Option<Folded<T>>]>> Folding<S> {
         });
     }
 
-    /// The events so far.
+    /// The number of events pushed so far.
     pub fn events(&self) -> u64 {
         self.events
     }
 
-    /// The oldest entry with a higher number.
+    /// The oldest entry whose sequence number is greater than `number`.
     pub fn after(&self, number: u64) -> Option<Folded<T>> {
         let is_older =
             |slot: &Option<Folded<T>>| slot.as_ref().map_or(true, |it| it.number <= number);

@@ -2,11 +2,11 @@
 
 //! Fragment arithmetic: which bytes of which pages go where.
 
-/// The key to a peer's registered memory.
+/// The rkey of a peer's registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteKey(pub u32);
 
-/// One range of a sink. The address means something only to its owner.
+/// One address range of a buffer. The address is meaningful only to the node that owns the buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frag {
     pub addr: u64,
@@ -21,7 +21,8 @@ pub struct Part {
     pub len: u32,
 }
 
-/// The non-empty parts that make up `len` bytes at `offset` in segments of these lengths.
+/// Finds the bytes `offset..offset + len` in consecutive segments of the given `lengths`, and
+/// yields the non-empty part of each segment.
 pub fn clip(
     lengths: impl Iterator<Item = u32> + Clone,
     offset: u32,
@@ -40,8 +41,9 @@ pub fn clip(
         .filter(|part| part.len > 0)
 }
 
-/// Whether ranges, given by address or by offset in their page, cannot be registered as one: all
-/// their inner edges must lie on page boundaries.
+/// Whether `ranges` have gaps that keep them from being registered as one memory region. They do
+/// unless all their inner edges lie on page boundaries. A range may be given by its address or by
+/// its offset in its page.
 pub fn has_gaps(ranges: impl Iterator<Item = Frag>, page_size: u64) -> bool {
     let aligned = |at: u64| at.checked_rem(page_size) == Some(0);
     let mut end = None;
@@ -51,7 +53,8 @@ pub fn has_gaps(ranges: impl Iterator<Item = Frag>, page_size: u64) -> bool {
     })
 }
 
-/// The same bytes in the same order, with ranges that follow each other in memory made one.
+/// Merges consecutive ranges that are contiguous in memory. The bytes and their order stay the
+/// same.
 pub fn join(ranges: impl Iterator<Item = Frag> + Clone) -> impl Iterator<Item = Frag> + Clone {
     let mut ranges = ranges.peekable();
     core::iter::from_fn(move || {
@@ -66,7 +69,7 @@ pub fn join(ranges: impl Iterator<Item = Frag> + Clone) -> impl Iterator<Item = 
     })
 }
 
-/// The pages that a region must hold for `len` bytes at any alignment.
+/// The number of pages that a memory region must hold to cover `len` bytes at any alignment.
 pub fn pages_spanned(len: u32, page_size: u32) -> u32 {
     let slack = page_size.saturating_sub(1);
     let most = len.saturating_add(slack).saturating_add(slack);
@@ -81,8 +84,8 @@ pub struct Piece {
     pub starts: Option<u64>,
 }
 
-/// Cuts source segments of these lengths into writes of at most `width` entries that fill `sink`
-/// in order. It ends when either side does.
+/// Cuts source segments of the given `lengths` into RDMA writes of at most `width` gather entries,
+/// which fill `sink` in order. Stops when either the source or the sink runs out.
 pub fn split(
     lengths: impl Iterator<Item = u32> + Clone,
     mut sink: impl Iterator<Item = Frag> + Clone,

@@ -52,7 +52,7 @@ pub struct Interface {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Missing {
     Interface,
-    /// No interface has the address that was asked for.
+    /// No interface has the requested address.
     Owner(Ipv4Addr),
     Address,
     Disabled,
@@ -69,7 +69,7 @@ impl fmt::Display for Missing {
     }
 }
 
-/// Looks through interfaces one at a time for the one that was asked for.
+/// A search for the requested interface, which is given the candidates one at a time.
 #[derive(Clone, Copy, Debug)]
 pub struct Search {
     name: Option<Name>,
@@ -78,7 +78,8 @@ pub struct Search {
 }
 
 impl Search {
-    /// Wants the first interface that matches everything given; with nothing given, none does.
+    /// Searches for the first interface that matches both `name` and `addr`, where they are given.
+    /// If neither is given, nothing matches.
     pub fn new(name: Option<Name>, addr: Option<Ipv4Addr>) -> Self {
         Self {
             name,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Which builds of another kernel module are the same to us.
+//! Comparing the build of a loaded kernel module with the build that we were compiled against.
 
 use core::fmt;
 
@@ -15,7 +15,7 @@ pub struct Build<'a> {
 }
 
 impl Build<'_> {
-    /// Whether `found` has all that was known of this one.
+    /// Whether `found` matches this build in every field that is known here.
     pub fn accepts(&self, found: &Build<'_>) -> bool {
         let same = |wanted: &[u8], found: &[u8]| wanted.is_empty() || wanted == found;
         self.out_of_tree == found.out_of_tree

@@ -1,16 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The bookkeeping of a receive queue: which buffer each request stands for.
+//! The bookkeeping of a receive queue: which buffer belongs to each posted work request.
 //!
-//! A request's identifier is its slot and number, never an address, so a stale or repeated
-//! completion finds nothing.
+//! A request's `wr_id` is its slot index and sequence number, never an address, so a stale or
+//! repeated completion finds no buffer.
 
 use super::errno::Errno;
 use core::ops::DerefMut;
 
 pub struct Slot<T> {
     buffer: Option<T>,
-    /// With a buffer, the number of its post. Without, the next free slot.
+    /// In an occupied slot, the sequence number of its request. In a free slot, the index of the
+    /// next free one.
     tag: u32,
 }
 
@@ -23,18 +24,19 @@ impl<T> Default for Slot<T> {
     }
 }
 
-/// Posted buffers. With fewer than 2^31 slots, no identifier has its top bit set.
+/// The buffers posted to a receive queue. With fewer than 2^31 slots, no `wr_id` has its top bit
+/// set.
 pub struct Posted<S> {
     slots: S,
     free: u32,
     occupied: u32,
-    /// The numbers of the last post, and of the latest that has completed.
+    /// The sequence numbers of the latest request posted, and of the latest that has completed.
     posts: u32,
     completed: u32,
 }
 
 impl<T, S: DerefMut<Target = [Slot<T>]>> Posted<S> {
-    /// `slots` holds default values.
+    /// Every element of `slots` must have its default value.
     pub fn new(mut slots: S) -> Self {
         for (slot, next) in slots.iter_mut().zip(1..=u32::MAX) {
             slot.tag = next;
@@ -48,7 +50,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Posted<S> {
         }
     }
 
-    /// Keeps `buffer` if `post`, which is given its identifier, succeeds. Otherwise drops it.
+    /// Calls `post` with `buffer` and a new `wr_id`. Keeps the buffer if that succeeds, and
+    /// otherwise drops it.
     pub fn post(
         &mut self,
         mut buffer: T,
@@ -64,7 +67,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Posted<S> {
         Ok(())
     }
 
-    /// The buffer of a completed request.
+    /// Removes and returns the buffer of the completed request `id`.
     pub fn take(&mut self, id: u64) -> Option<T> {
         let (index, number) = ((id >> 32) as u32, id as u32);
         let slot = self
@@ -80,24 +83,26 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Posted<S> {
         Some(buffer)
     }
 
-    /// The buffers still waiting for a message. Adapters take them in order, so this leaves out
-    /// those that a dying queue pair took and never completed.
+    /// The number of posted buffers that are still waiting for a message. Adapters consume receives
+    /// in order, so this leaves out those that a failing queue pair took and never completed.
     pub fn waiting(&self) -> u32 {
         self.posts.wrapping_sub(self.completed)
     }
 
-    /// The others: those that are being filled, that have a completion yet to be polled, or that
-    /// went down with a queue pair.
+    /// The number of buffers that the adapter has taken and we have not got back: they are being
+    /// filled, their completions have yet to be polled, or a destroyed queue pair never completed
+    /// them.
     pub fn taken(&self) -> u32 {
         self.occupied.saturating_sub(self.waiting())
     }
 
-    /// The number of the latest post that has completed, for [`Posted::never_completed`].
+    /// The sequence number of the latest completed request, to pass to [`Posted::never_completed`].
     pub fn mark(&self) -> u32 {
         self.completed
     }
 
-    /// The buffers that had been taken at the time of `mark`, and have still not completed.
+    /// The number of buffers that the adapter had already taken at the time of `mark`, and that
+    /// have still not completed.
     pub fn never_completed(&self, mark: u32) -> usize {
         let posted = self.slots.iter().filter(|slot| slot.buffer.is_some());
         let is_older = |slot: &&Slot<T>| mark.wrapping_sub(slot.tag) as i32 > 0;

@@ -16,19 +16,20 @@ pub struct Queues {
     /// Send-queue slots. A transfer that needs more is posted in pieces.
     pub send: u32,
     pub recv: u32,
-    /// Uncompleted SENDs, NOOPs included.
+    /// The most SENDs that may be posted and not yet completed, NOOPs included.
     pub messages: u32,
     /// Gather entries per work request.
     pub width: u32,
 }
 
 impl Queues {
-    /// Room for every request to be flushed at once.
+    /// The CQ entries needed if every work request of both queues is flushed at once.
     pub fn completions(&self) -> u32 {
         self.send.saturating_add(self.recv)
     }
 
-    /// Likewise, less what a `shared` receive queue answers for.
+    /// The CQ entries that the queue pair must reserve for itself. If it uses a `shared` receive
+    /// queue, the CQ has room for the receives already.
     pub fn own_completions(&self, shared: bool) -> u32 {
         if shared {
             self.send
@@ -38,16 +39,16 @@ impl Queues {
     }
 }
 
-/// Why a send queue took nothing.
+/// Why a send queue refused a work request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PostError {
-    /// It has no room at present.
+    /// The send queue has no room at present.
     Full,
-    /// It can never take this request, which is its caller's bug.
+    /// The send queue can never take this request, which is a bug in the caller.
     Invalid,
 }
 
-/// Why a queue pair is of no more use.
+/// Why a queue pair has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// A request has failed with this `enum ib_wc_status`.
@@ -56,14 +57,15 @@ pub enum Fault {
     Event(u32),
     /// The named call on its completion queue has failed.
     Verb(&'static str, Errno),
-    /// It has taken too much from a shared receive queue.
+    /// More of its received messages are waiting to be processed than one peer is allowed.
     Overrun,
 }
 
 impl Fault {
     pub const FLUSHED: Self = Self::Completion(5);
 
-    /// Keeps the first fault, unless that is a flush, which only follows from another.
+    /// Stores this fault in `first` if that is empty or holds a flush. A flush is only the
+    /// consequence of another fault, so it may be overwritten.
     pub fn note(self, first: &mut Option<Self>) {
         if first.map_or(true, |first| first == Self::FLUSHED) {
             *first = Some(self);

@@ -2,14 +2,14 @@
 
 //! The bookkeeping of a send queue: which operations are staged, posted, complete and retired.
 //!
-//! An operation is one or more work requests, and its number is its identifier. Operations
-//! complete in order, so one completion stands for every earlier one too.
+//! An operation is one or more work requests, and is identified by its sequence number. Operations
+//! complete in order, so one completion also completes every earlier operation.
 
 use super::queues::PostError;
 use core::ops::DerefMut;
 
 pub trait Operation {
-    /// The places that it takes in the device's queue.
+    /// The number of work requests, and so of send-queue slots, that the operation takes.
     fn requests(&self) -> u32;
 }
 
@@ -24,13 +24,13 @@ pub struct Ring<S> {
     room: u32,
 }
 
-/// The place of the item with this `number` in a ring of `len`.
+/// The index of the item with sequence number `number` in a ring of `len` slots.
 pub fn wrap(number: u64, len: usize) -> usize {
     (number as usize).checked_rem(len).unwrap_or_default()
 }
 
 impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
-    /// `slots` is empty, and as long as the device's queue.
+    /// `slots` must be all `None`, and as long as the device's send queue.
     pub fn new(slots: S) -> Self {
         let room = slots.len().try_into().unwrap_or(u32::MAX);
         Self {
@@ -47,7 +47,7 @@ impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
         self.slots.len()
     }
 
-    /// The requests that the device's queue has room for.
+    /// The number of further work requests that the device's send queue has room for.
     pub fn room(&self) -> u32 {
         self.room
     }
@@ -65,14 +65,14 @@ impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
         if requests > self.room {
             return Err(PostError::Full);
         }
-        // Every operation has a request, so with room for those there is a slot for it.
+        // Every operation has at least one work request, so if the requests fit, the slot is free.
         match self.slots.get(wrap(self.staged, self.capacity())) {
             Some(None) => Ok(()),
             _ => Err(PostError::Invalid),
         }
     }
 
-    /// Stages an operation, or gives back one that is not admitted.
+    /// Stages an operation. Returns it as the error if [`Ring::admits`] refuses it.
     pub fn push(&mut self, operation: T) -> Result<(), T> {
         let (requests, index) = (operation.requests(), wrap(self.staged, self.capacity()));
         let (Ok(()), Some(slot)) = (self.admits(requests), self.slots.get_mut(index)) else {
@@ -84,24 +84,25 @@ impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
         Ok(())
     }
 
-    /// All that is staged has been given to the device.
+    /// Records that all staged operations have been posted to the device.
     pub fn mark_posted(&mut self) {
         self.posted = self.staged;
     }
 
-    /// Takes note of a successful completion. One that names nothing in flight is ignored.
+    /// Records the successful completion of operation `id` and all before it. An `id` that is not
+    /// in flight is ignored.
     pub fn completed(&mut self, id: u64) {
         if (self.done..self.posted).contains(&id) {
             self.done = id.wrapping_add(1);
         }
     }
 
-    /// Whether all that was given to the device has completed.
+    /// Whether every posted operation has completed.
     pub fn is_done(&self) -> bool {
         self.done == self.posted
     }
 
-    /// The identifier of the latest operation that the adapter was given.
+    /// The identifier of the latest operation that was posted.
     pub fn last_posted(&self) -> Option<u64> {
         self.posted.checked_sub(1)
     }
@@ -114,7 +115,7 @@ impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
         self.slots.iter().flatten()
     }
 
-    /// The oldest operation, if it has completed.
+    /// Removes and returns the oldest operation, if it has completed.
     pub fn retire(&mut self) -> Option<T> {
         if self.retired >= self.done {
             return None;
@@ -122,7 +123,7 @@ impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
         self.abandon()
     }
 
-    /// The oldest operation, completed or not.
+    /// Removes and returns the oldest operation, whether or not it has completed.
     pub fn abandon(&mut self) -> Option<T> {
         let index = wrap(self.retired, self.capacity());
         let operation = self.slots.get_mut(index)?.take()?;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Text that must stay text inside YAML and Prometheus output, and the pacing of log lines.
+//! Escaping text for YAML and Prometheus output, and rate limiting of log lines.
 
 use super::time::{Duration, Instant};
 use core::fmt::{self, Write};
@@ -43,10 +43,10 @@ impl fmt::Display for Printable<'_> {
     }
 }
 
-/// Lets a burst of lines through, then one every few seconds.
+/// A rate limit for log lines, which allows a burst and then one line every few seconds.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RateLimit {
-    /// When the allowance will be whole again.
+    /// When the full burst will be allowed again.
     refilled_at: Instant,
     skipped: u32,
 }
@@ -55,7 +55,8 @@ impl RateLimit {
     const COST: Duration = Duration::secs(6);
     const BURST: Duration = Duration::secs(6 * 9);
 
-    /// If a line may be printed, gives how many were held back since the last.
+    /// Returns `None` if a line must be suppressed. Otherwise returns how many were suppressed
+    /// since the last one printed.
     pub fn admit(&mut self, now: Instant) -> Option<u32> {
         if self.refilled_at.since(now) > Self::BURST {
             self.skipped = self.skipped.saturating_add(1);

@@ -13,7 +13,7 @@ pub struct Instant(pub u64);
 pub struct Duration(pub u64);
 
 impl Instant {
-    /// A time that has always passed.
+    /// A time that is always in the past.
     pub const PAST: Self = Self(0);
 
     pub const fn after(self, duration: Duration) -> Self {
@@ -60,7 +60,7 @@ impl fmt::Display for Duration {
     }
 }
 
-/// A time that has been running, and may be running still.
+/// Adds up the time between each start and the following stop.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stopwatch {
     total: Duration,
@@ -75,7 +75,7 @@ impl Stopwatch {
         stopped
     }
 
-    /// Stops the watch, and gives the lap if it was running.
+    /// Stops the watch. If it was running, returns the time since it was started.
     pub fn stop(&mut self, now: Instant) -> Option<Duration> {
         let lap = now.since(self.started.take()?);
         self.total = self.total.plus(lap);

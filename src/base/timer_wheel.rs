@@ -2,9 +2,10 @@
 
 //! A list of objects with a timer each, in storage that the caller provides and can replace.
 //!
-//! An object keeps its position for life, so the list can be walked a step at a time with its lock
-//! dropped in between. The timers form a wheel: setting, cancelling and firing one take the same
-//! time whatever their number. A timer beyond the wheel's reach fires early, to be set again.
+//! An object keeps its position until it is removed, so the list can be walked a step at a time
+//! with its lock dropped in between. The timers form a wheel: setting, cancelling and firing one
+//! take constant time. A timer beyond the wheel's range fires early, and its owner must set it
+//! again.
 
 use super::time::{Duration, Instant};
 use core::ops::DerefMut;
@@ -23,7 +24,7 @@ pub struct Entry<T> {
     item: Option<T>,
     /// The tick it is due at, if its timer is set.
     due: Option<u64>,
-    /// Its neighbours on a spoke; for an empty entry, `next` is the next empty one.
+    /// The entry's neighbours in its bucket. In an empty entry, `next` is the next empty one.
     prev: u32,
     next: u32,
 }
@@ -41,11 +42,11 @@ impl<T> Default for Entry<T> {
 
 pub struct TimerWheel<S> {
     entries: S,
-    /// Entries from here on have never been used.
+    /// Entries at this index and above have never been used.
     used: u32,
     free: u32,
     buckets: [u32; BUCKETS as usize],
-    /// The tick being served. No timer is set earlier.
+    /// The tick whose timers are being fired. No timer is set for an earlier one.
     cursor: u64,
 }
 
@@ -60,13 +61,15 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> TimerWheel<S> {
         }
     }
 
-    /// The entries to [`TimerWheel::grow`] to before the next insertion, if it needs more.
+    /// If the wheel is full, the number of entries to pass to [`TimerWheel::grow`] before the next
+    /// insertion.
     pub fn wants(&self) -> Option<usize> {
         let full = self.free == NIL && self.used as usize >= self.entries.len();
         full.then(|| self.entries.len().saturating_mul(2).max(32))
     }
 
-    /// Moves into `entries`, all default, if they are more than it has. Gives back the spare storage.
+    /// Moves the wheel into `entries`, which must have default values, if that is larger than its
+    /// present storage. Returns whichever storage is now unused.
     pub fn grow(&mut self, mut entries: S) -> S {
         if entries.len() > self.entries.len() {
             for (old, new) in self.entries.iter_mut().zip(entries.iter_mut()) {
@@ -77,7 +80,8 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> TimerWheel<S> {
         entries
     }
 
-    /// Gives `item` back if the wheel [`TimerWheel::wants`] to grow.
+    /// Adds `item` with no timer set. Returns it as the error if the wheel is full: see
+    /// [`TimerWheel::wants`].
     pub fn insert(&mut self, item: T) -> Result<TimerId, T> {
         let at = if self.free == NIL {
             self.used
@@ -130,7 +134,7 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> TimerWheel<S> {
         }
     }
 
-    /// An object whose timer has fired, and is no longer set.
+    /// Clears one timer that has expired by `now`, and returns its object.
     pub fn pop_due(&mut self, now: Instant) -> Option<&T> {
         self.catch_up(now.0 >> TICK_SHIFT);
         loop {
@@ -157,8 +161,9 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> TimerWheel<S> {
         self.buckets.get_mut((tick % BUCKETS) as usize)
     }
 
-    /// After a whole turn unserved every timer is due, so the cursor jumps and takes them along.
-    /// Turning the wheel instead would fire each of them early once a turn.
+    /// If the cursor is a whole revolution behind `tick`, every timer has expired. Moves the cursor
+    /// and all timers straight to `tick`. Stepping there instead would fire each timer early once
+    /// in every revolution.
     fn catch_up(&mut self, tick: u64) {
         if tick.saturating_sub(self.cursor) < BUCKETS {
             return;

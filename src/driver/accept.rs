@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Answering connection requests, as [`crate::proto::admit`] decides.
+//! Accepting or rejecting connection requests, as [`crate::proto::admit`] decides.
 
 use super::monitor::Address;
 use super::net::{Conn, Net};

@@ -7,11 +7,11 @@
 //!
 //! # Lock order
 //!
-//! 1. `Lnd::threads`, then `Address::binding`, then a connection-manager handler's lock, then
-//!    `NetCpt::cqs`. These are mutexes.
-//! 2. `Net::peers`, then `Peer::state`, then `Conn::state`, then a completion queue, a mailbox
-//!    and a shared receive queue.
-//! 3. Every other lock is a leaf. Only the turns and the run queues are taken in
+//! 1. `Lnd::threads`, then `Address::binding`, then a `cm_id`'s handler lock, then `NetCpt::cqs`.
+//!    These are mutexes.
+//! 2. `Net::peers`, then `Peer::state`, then `Conn::state`, then a completion queue, a queue pair's
+//!    `QpCompletions` and a shared receive queue.
+//! 3. Every other lock is a leaf. Only those of a `RunQueueEntry` and a `RunQueue` are taken in
 //!    interrupts.
 //!
 //! No spinlock is held while a message is given to LNet, and none while the last reference to

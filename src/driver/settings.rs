@@ -17,8 +17,8 @@ use crate::proto::wire::{Features, MAX_MESSAGE};
 use crate::rdma::ConnParams;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
-/// How soon a changed `timeout` or `keepalive` takes effect, a lost listener is retried, and pools are
-/// tended.
+/// The longest sleep of the housekeeping threads. Within it a changed `timeout` or `keepalive`
+/// takes effect, a lost listener is retried, and pools are maintained.
 pub(super) const HOUSEKEEPING_PERIOD: Duration = Duration::secs(1);
 const MAX_BUSY_POLL_MICROS: u32 = 1000;
 /// The most that a retry count can be. For receiver-not-ready retries it means "for ever".
@@ -35,7 +35,7 @@ pub(super) fn check_at_load() -> Result {
         .map_err(log_bad_value)
 }
 
-/// The parameters that an interface inherits, as typed.
+/// The module parameters that an interface inherits, before any clamping.
 pub(super) fn module_tunables() -> Tunables {
     Tunables {
         peer_timeout: params::peer_timeout(),
@@ -86,7 +86,7 @@ pub(super) fn echo_timeout() -> EchoTimeout {
     EchoTimeout((seconds > 0).then(|| Duration::secs(seconds.into())))
 }
 
-/// What to offer on a new connection.
+/// The features to offer on a new connection.
 pub(super) fn features() -> Features {
     Features(params::features()).within(Features::ALL)
 }
@@ -106,7 +106,8 @@ pub(super) fn max_message(features: Features) -> u32 {
 static PERIODS: AtomicU64 = AtomicU64::new(0);
 static PERIODS_CHANGED: AtomicBool = AtomicBool::new(false);
 
-/// For whoever sets a timer: a value that is gone before `connd` looks must still count as a change.
+/// Records the present `timeout` and `keepalive`. Call it before setting a timer from them, so that
+/// a value that is changed back before `connd` looks still counts as a change.
 pub(super) fn note_periods() {
     let periods = (u64::from(timeout_seconds()) << 32) | u64::from(params::keepalive() as u32);
     if PERIODS.swap(periods, SeqCst) != periods {
@@ -114,7 +115,8 @@ pub(super) fn note_periods() {
     }
 }
 
-/// Whether a timer may have been set, since the last call, by other periods than the present ones.
+/// Whether, since the last call, a timer may have been set from a `timeout` or `keepalive` other
+/// than the present ones.
 pub(super) fn periods_changed() -> bool {
     note_periods();
     PERIODS_CHANGED.swap(false, SeqCst)
@@ -136,7 +138,8 @@ pub(super) fn busy_poll() -> Duration {
     Duration::micros(params::busy_poll().min(MAX_BUSY_POLL_MICROS).into())
 }
 
-/// A shared receive queue may run dry for a moment, so peers must try again soon and not give up.
+/// The transport settings for a connection. An SRQ may be empty for a moment, so with one the peer
+/// is told to retry soon and without limit.
 pub(super) fn conn_params(shared_queue: bool, reads: u8) -> ConnParams {
     let retries = |count: i32| count.clamp(0, MAX_RETRIES.into()) as u8;
     ConnParams {
@@ -151,7 +154,7 @@ pub(super) fn conn_params(shared_queue: bool, reads: u8) -> ConnParams {
     }
 }
 
-/// The NIDs in `persistent_peers`; an error is the word at fault.
+/// The NIDs in `persistent_peers`. An error holds the word that is not a NID.
 pub(super) fn persistent_peers(
 ) -> impl Iterator<Item = core::result::Result<Nid, Printable<'static>>> {
     let raw = params::persistent_peers();

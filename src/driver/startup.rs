@@ -67,7 +67,7 @@ impl fmt::Display for StartupError {
     }
 }
 
-/// What a request comes to.
+/// The interface, NID and tunables that a start-up request resolves to.
 struct Plan {
     name: Name,
     nid: Nid,
@@ -107,7 +107,7 @@ fn plan(
     })
 }
 
-/// LNet's users see every failure as `ENETDOWN`; the log says why.
+/// Starts a net. Every failure is returned as `ENETDOWN`, and the log says why.
 pub(super) fn start(
     monitor: &Arc<Monitor>,
     threads: &Mutex<Option<Threads>>,
@@ -143,7 +143,8 @@ pub(super) fn start(
     })?;
 
     Address::refresh(&address);
-    // A change since that look may have been acted on before it.
+    // Have the link thread refresh again: it may have handled a newer change before the refresh
+    // above applied its older result.
     monitor.shared.monitor.wake();
     if let Err(errno) = net.keep_persistent_peers() {
         log!(
@@ -205,7 +206,8 @@ fn open(
     Ok(net)
 }
 
-/// Starts everything on its way out. The caller waits for the last reference to go.
+/// Removes the net from its address, and begins to close its connections. The caller waits for the
+/// last reference to the net to be dropped.
 pub(super) fn stop(monitor: &Monitor, threads: &Mutex<Option<Threads>>, net: &Arc<Net>) {
     let threads = threads.lock();
     let is_its = |address: &Arc<Address>| Arc::ptr_eq(&address.dev, &net.dev);

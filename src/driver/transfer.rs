@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One LNet message on its way, with whatever the adapter has been lent for it.
+//! One LNet message in progress, with the buffer, mapping or region through which the adapter
+//! accesses its data.
 
 use super::dev::Pools;
 use crate::base::errno::Errno;
@@ -21,16 +22,16 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub(super) static TRANSFERS: Gauge = Gauge::new();
 
-/// While there are more transfers than this, the node is a busy server or router, and the next fails
-/// if memory has run out. Each needs at most 17 KiB.
+/// Up to this many transfers may allocate from the kernel's reserves. Each needs at most 17 KiB.
+/// With more, the node is a busy server or router, and the next fails if memory has run out.
 const RESERVED_TRANSFERS: usize = 512;
-/// The same for a payload of over 12 KiB, which may need 40.
+/// The same limit for a payload of over 12 KiB, which may need 40 KiB.
 const RESERVED_LARGE_TRANSFERS: usize = 128;
 const LARGE: usize = 12 << 10;
 
-/// Whether one more message may allocate, if up to `reserved` of them can draw on the kernel's
-/// reserves. They need to if all memory is dirty: sending them is then what frees some. One
-/// that LNet marks `vmflush` always can.
+/// Decides whether one more message may allocate. Up to `reserved` transfers always may, from the
+/// kernel's reserves: if all memory is dirty, sending them is what frees some. So may one that LNet
+/// marks `vmflush`. Others wait for memory, and fail if the shortage lasts.
 fn admit(reserved: usize, vmflush: bool) -> Result {
     if !vmflush && TRANSFERS.get() > reserved {
         reclaim::admit_message()?;
@@ -48,21 +49,22 @@ pub(super) fn payload_buffer(pools: &Pools, len: usize, vmflush: bool) -> Result
     pools.buffer(len, || admit(reserved, vmflush))
 }
 
-/// It ends in [`Transfer::finish`]. The methods that take a [`Pools`] may sleep.
+/// The driver's descriptor of an LNet message, which ends in [`Transfer::finish`]. The methods that
+/// take a [`Pools`] may sleep.
 pub(crate) struct Transfer {
     /// LNet's header, for a message that we send.
     pub(super) header: [u8; LNET_HEADER_SIZE],
     routed: bool,
     vmflush: bool,
-    /// It carries a payload that has already arrived to its sink in GPU memory.
+    /// The transfer carries a payload that has already been received to its sink in GPU memory.
     loopback: bool,
     request: (Request, u32),
     queued: Instant,
-    /// `None` while an initiator or a target holds it.
+    /// LNet's message. `None` while an initiator or a target holds it.
     msg: Option<Msg>,
-    /// `None` while the send queue holds it.
+    /// The payload buffer, initiator or target. `None` while the send queue holds it.
     pub(super) data: TxData<Msg>,
-    /// The key of the peer's memory that it writes or reads.
+    /// The rkey of the peer's memory that the transfer writes or reads.
     pub(super) peer_key: Option<RemoteKey>,
     /// The peer has invalidated our target's key.
     pub(super) invalidation: Option<RemoteInvalidation>,
@@ -93,7 +95,8 @@ fn describe<'a>(header: &'a [u8; LNET_HEADER_SIZE], routed: bool, msg: &Msg) -> 
     }
 }
 
-/// Gives LNet back a message that the adapter does not have. May sleep, and may call the driver.
+/// Finalises a message whose pages the adapter can no longer access. May sleep, and may call the
+/// driver.
 pub(super) fn finalize(
     header: &[u8; LNET_HEADER_SIZE],
     routed: bool,
@@ -102,14 +105,14 @@ pub(super) fn finalize(
     outcome: Outcome,
 ) {
     if outcome.is_err_and(|failure| describe(header, routed, &msg).fails_with_reply(failure)) {
-        // It may have its reply already, and LNet may refuse one.
+        // Ignore a failure: the GET may have its reply already, or LNet may refuse to create one.
         let _ = reclaim::with_reserves_if_short(|| msg.expect_reply(ni));
     }
     msg.finalize(ni, outcome);
 }
 
-/// Gives LNet back a received message whose sink is in GPU memory. A failure is no peer's fault, and
-/// is logged at most once a second. May sleep, and may call the driver.
+/// Gives LNet back a received message whose sink is in GPU memory. A failure is no peer's fault,
+/// and is logged at most once a second. May sleep, and may call the driver.
 pub(super) fn finalize_loopback(msg: Msg, ni: &Ni, outcome: Outcome) {
     static LOGGED: AtomicU64 = AtomicU64::new(0);
     let outcome = outcome.map_err(|Failure(errno, _)| {
@@ -171,7 +174,8 @@ impl Transfer {
         self.loopback
     }
 
-    /// Readies the sink of such a transfer, and writes of up to `width` entries.
+    /// Registers the sink of a loopback transfer, and prepares its RDMA writes of up to `width`
+    /// gather entries.
     pub(super) fn prepare_loopback(
         &mut self,
         pools: &Pools,
@@ -189,7 +193,8 @@ impl Transfer {
         .map_err(Failure::blameless)
     }
 
-    /// Chooses how the message goes on a connection with these `negotiated`, and readies its pages.
+    /// Chooses how the message is sent, given the connection's `negotiated` features, and copies or
+    /// registers its pages for that.
     pub(super) fn prepare(
         &mut self,
         ni: &Ni,
@@ -240,14 +245,15 @@ impl Transfer {
         self.msg.as_ref().map_or(true, |msg| msg.pages().has_gaps())
     }
 
-    /// Lets the peer write the message's pages.
+    /// Registers the message's pages for the peer to write.
     pub(super) fn register_sink(&mut self, pools: &Pools) -> Result {
         let has_gaps = self.has_gaps();
         let region = pools.region(has_gaps)?;
         self.register(pools, region, Access::RemoteWrite, has_gaps)
     }
 
-    /// Lets the peer read the message's pages, if that needs no copy and no new region.
+    /// Registers the message's pages for the peer to read, if they have no gaps and a region is
+    /// idle. Returns whether it did.
     fn register_source(&mut self, pools: &Pools) -> bool {
         let region = (!self.has_gaps()).then(|| pools.spare_region()).flatten();
         region.is_some_and(|region| {
@@ -313,14 +319,15 @@ impl Transfer {
         Ok(())
     }
 
-    /// Takes back what an operation had borrowed.
+    /// Takes back the buffer, initiator or target that the send queue held for an operation.
     pub(super) fn restore(&mut self, data: TxData<Msg>) {
         if !matches!(data, TxData::None) {
             self.data = data;
         }
     }
 
-    /// Puts a target out of the peer's reach, and says whether that worked. May sleep.
+    /// Revokes the key of the transfer's target, if it has one. Returns whether no peer can now
+    /// access its pages. May sleep.
     pub(super) fn revoke_key(&mut self) -> bool {
         match &mut self.data {
             TxData::Target(target) => target.revoke_key(),
@@ -328,8 +335,8 @@ impl Transfer {
         }
     }
 
-    /// Takes the pages from the adapter and gives them back to LNet. May sleep, and may call the
-    /// driver.
+    /// Unmaps the pages, returns any buffer or region to `pools`, and finalises the message. May
+    /// sleep, and may call the driver.
     pub(super) fn finish(this: Node<Self>, ni: &Ni, pools: Option<&Pools>, mut outcome: Outcome) {
         let Self {
             header,

@@ -27,20 +27,20 @@ impl Cpt {
         unsafe { NumaNode::new(c::o2ib_shim_cpt_node(self.0)) }
     }
 
-    /// Its online CPUs, which may be none.
+    /// The number of the partition's online CPUs, which may be 0.
     pub(crate) fn cpus(self) -> u32 {
         // SAFETY: The partition exists, and its mask lives as long as LNet.
         unsafe { c::o2ib_cpus_online_in(c::o2ib_shim_cpt_mask(self.0)) }
     }
 
-    /// One of its CPUs; successive values of `index` go round them.
+    /// One of the partition's online CPUs. Successive values of `index` cycle through them.
     pub(crate) fn cpu(self, index: u64) -> u32 {
         let nth = index.checked_rem(self.cpus().into()).unwrap_or_default() as u32;
         // SAFETY: The partition exists, and its mask lives as long as LNet.
         unsafe { c::o2ib_nth_online_cpu_in(c::o2ib_shim_cpt_mask(self.0), nth) }
     }
 
-    /// Moves the calling thread there. Sleeps.
+    /// Binds the calling thread to the partition. Sleeps.
     pub(crate) fn bind(self, _: &Running) -> Result {
         // SAFETY: The partition exists, and the thread is ours.
         check(unsafe { c::o2ib_shim_cpt_bind(self.0) })

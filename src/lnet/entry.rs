@@ -23,7 +23,7 @@ use core::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 /// A reference to the registered driver, from `Arc::into_raw`.
 static DRIVER: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 
-/// LNet knows the driver for as long as this lives.
+/// The driver's registration with LNet, which lasts until this is dropped.
 pub(crate) struct Registration<D: Exported>(PhantomData<Arc<D>>);
 
 impl<D: Exported> Registration<D> {
@@ -45,9 +45,11 @@ impl<D: Exported> Registration<D> {
 
 impl<D: Exported> Drop for Registration<D> {
     fn drop(&mut self) {
-        // SAFETY: We registered. An interface pins the module, so there is none.
+        // SAFETY: `new` registered the driver. An interface pins the module, so no interface
+        // exists.
         unsafe { c::o2ib_shim_unregister() };
-        // LNet does not pin the module during a send, and a sender may have ended a shutdown.
+        // LNet does not pin the module during a send, and a sender that has let a shutdown finish
+        // may still be running our code.
         crate::os::wait_for_running_tasks();
         // SAFETY: `new` stored the reference, and no call is left to use it.
         drop(unsafe { Arc::from_raw(DRIVER.swap(ptr::null_mut(), SeqCst).cast::<D>()) });
@@ -65,7 +67,8 @@ struct Started<D: Exported> {
 ///
 /// `data` is from [`startup`], and its shutdown does not begin during `'a`.
 unsafe fn net<'a, D: Exported>(data: *mut c_void) -> &'a Arc<D::Net> {
-    // SAFETY: By the contract.
+    // SAFETY: `data` is the boxed `Started` from `startup`, and only `shutdown` frees it, which the
+    // caller guarantees does not begin during `'a`.
     unsafe { &(*data.cast::<Started<D>>()).net }
 }
 
@@ -147,8 +150,9 @@ pub(crate) unsafe fn send<D: Exported>(
         vmflush: send.vmflush,
         msg,
     };
-    // Once the message is finalised nothing holds off the shutdown, so take a reference.
-    // SAFETY: Until then the message holds the interface.
+    // Once the message is finalised the interface can be shut down, so take a reference to the net.
+    // SAFETY: The unfinalised message holds a reference to the interface, so its shutdown cannot
+    // begin.
     let net = unsafe { net::<D>(data) }.clone();
     reclaim::without_io(|| D::send(&net, outbound));
     0
@@ -173,7 +177,7 @@ pub(crate) unsafe fn peer_at<D: Exported>(
     nid: &mut u64,
     refs: &mut u32,
 ) -> i32 {
-    // SAFETY: The caller holds the interface.
+    // SAFETY: `data` is from `startup`, and LNet does not shut the interface down during this call.
     status(D::peer_at(unsafe { net::<D>(data) }, index).map(|found| (Nid(*nid), *refs) = found))
 }
 
@@ -183,27 +187,27 @@ pub(crate) unsafe fn conn_at<D: Exported>(
     nid: &mut u64,
     mtu: &mut u32,
 ) -> i32 {
-    // SAFETY: The caller holds the interface.
+    // SAFETY: `data` is from `startup`, and LNet does not shut the interface down during this call.
     status(D::conn_at(unsafe { net::<D>(data) }, index).map(|found| (Nid(*nid), *mtu) = found))
 }
 
 pub(crate) unsafe fn debug_peer<D: Exported>(data: *mut c_void, nid: u64, refs: &mut u32) -> i32 {
-    // SAFETY: The caller holds the interface.
+    // SAFETY: `data` is from `startup`, and LNet does not shut the interface down during this call.
     status(D::debug_peer(unsafe { net::<D>(data) }, Nid(nid)).map(|count| *refs = count))
 }
 
 pub(crate) unsafe fn disconnect<D: Exported>(data: *mut c_void, nid: u64) -> i32 {
-    // SAFETY: The caller holds the interface.
+    // SAFETY: `data` is from `startup`, and LNet does not shut the interface down during this call.
     status(D::disconnect(unsafe { net::<D>(data) }, Nid(nid)))
 }
 
 pub(crate) unsafe fn del_peer<D: Exported>(data: *mut c_void, nid: u64) -> i32 {
-    // SAFETY: The caller holds the interface.
+    // SAFETY: `data` is from `startup`, and LNet does not shut the interface down during this call.
     status(D::delete_peer(unsafe { net::<D>(data) }, Nid(nid)))
 }
 
 pub(crate) unsafe fn dev_prio<D: Exported>(data: *mut c_void, gpu: u32) -> u32 {
-    // SAFETY: The caller holds the interface.
+    // SAFETY: `data` is from `startup`, and LNet does not shut the interface down during this call.
     D::device_priority(unsafe { net::<D>(data) }, gpu)
 }
 

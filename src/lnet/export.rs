@@ -9,9 +9,9 @@ macro_rules! export {
             use core::ptr::NonNull;
             use $crate::bindings::{self as c, ffi::c_void};
 
-            // SAFETY: This is the macro.
+            // SAFETY: This is `export!`, the only place that may implement the trait.
             unsafe impl $crate::lnet::Exported for $driver {}
-            // SAFETY: It is that driver's.
+            // SAFETY: The type is the `Rx` of the driver that was exported just above.
             unsafe impl $crate::lnet::ExportedRx for <$driver as $crate::lnet::Driver>::Rx {}
 
             $crate::lnet::export! { @forward $driver:
@@ -52,7 +52,8 @@ macro_rules! export {
         #[no_mangle]
         #[allow(unused_unsafe)]
         unsafe extern "C" fn $symbol($($arg: $type),*) $(-> $out)? {
-            // SAFETY: The shim keeps the promises of its header.
+            // SAFETY: Only the shim calls this, with arguments as `bindings/lnet_shim.h` describes
+            // them, which is what the entry function requires.
             unsafe { $crate::lnet::entry::$entry::<$driver>($($arg),*) }
         }
     )*};

@@ -48,10 +48,10 @@ pub(crate) trait Driver: Send + Sync + Sized + 'static {
         request: NiRequest<'_>,
     ) -> Result<Arc<Self::Net>>;
 
-    /// Must see to it that the network's [`Ni`] is dropped: LNet is kept waiting until then.
+    /// Must cause the net's [`Ni`] to be dropped eventually. LNet's shutdown call waits until then.
     fn shutdown(&self, net: Arc<Self::Net>);
 
-    /// Runs once the [`Ni`] of a start-up or a shutdown is gone.
+    /// Called after a failed start-up or a shutdown, once its [`Ni`] has been dropped.
     fn clean_up(&self);
 
     fn send(net: &Arc<Self::Net>, outbound: Outbound);
@@ -91,14 +91,14 @@ pub(crate) trait Driver: Send + Sync + Sized + 'static {
 /// Only [`export!`] implements it. Its symbols can be defined once, so there is one such type.
 pub(crate) unsafe trait Exported: Driver {}
 
-/// What the shim's calls take a received message to be.
+/// The type that the shim's `rx` pointers stand for.
 ///
 /// # Safety
 ///
 /// It is the [`Exported`] driver's `Rx`.
 pub(crate) unsafe trait ExportedRx: Foreign {}
 
-/// LNet's own figure for a driver's timeout, in seconds. Any context.
+/// LNet's LND timeout, in seconds. Any context.
 pub(crate) fn timeout() -> i32 {
     // SAFETY: It has no preconditions.
     unsafe { crate::bindings::o2ib_shim_lnd_timeout() }

@@ -28,8 +28,8 @@ const HEALTH: [(Health, c::o2ib_health); 11] = [
 ///
 /// # Invariants
 ///
-/// Until `raw` is taken we owe it a finalisation, and `reply` one after it, and `buf` describes its
-/// pages. If `may_reply`, it is an unrouted GET that has no reply yet.
+/// While `raw` is `Some` we must finalise it, and then any `reply`, and `buf` describes its pages.
+/// If `may_reply`, it is an unrouted GET that has no reply yet.
 pub(crate) struct Msg {
     raw: Option<NonNull<c::o2ib_msg>>,
     reply: Option<NonNull<c::o2ib_msg>>,
@@ -43,7 +43,8 @@ unsafe impl Send for Msg {}
 impl Msg {
     /// # Safety
     ///
-    /// The arguments satisfy the invariant.
+    /// The caller must finalise `raw`, and passes that duty on. `buf` describes its pages. If
+    /// `may_reply`, it is an unrouted GET that has no reply yet.
     pub(super) unsafe fn new(
         raw: NonNull<c::o2ib_msg>,
         buf: &c::o2ib_buf,
@@ -57,7 +58,8 @@ impl Msg {
         }
     }
 
-    /// Makes the reply that a direct GET will never receive, to be finalised along with it.
+    /// Creates LNet's reply message for a direct GET, since no REPLY will arrive for one. It is
+    /// finalised along with the GET.
     pub(crate) fn expect_reply(&mut self, ni: &Ni) -> Result {
         let raw = self
             .raw
@@ -106,7 +108,8 @@ impl Msg {
             (self.reply.take(), c::O2IB_HEALTH_OK),
         ] {
             if let Some(msg) = msg {
-                // SAFETY: We owed this, and have forgotten the pointer.
+                // SAFETY: The message is ours to finalise, and `take` has cleared our pointer, so
+                // this happens once.
                 unsafe { c::o2ib_shim_finalize(msg.as_ptr(), status, code) };
             }
         }
@@ -134,10 +137,11 @@ unsafe impl PageOwner for Msg {
             sink,
         } = self.buf;
         if vec.is_null() || len == 0 {
-            // SAFETY: No bytes need no pages.
+            // SAFETY: The range is empty, so it refers to no page.
             return unsafe { Pages::new(&[], 0, 0, sink, gpu) };
         }
-        // SAFETY: By the invariant, and what the shim's header says of an `o2ib_buf`.
+        // SAFETY: `buf` is from the shim, which keeps `vec`'s `count` entries and their pages valid
+        // until the message is finalised. That consumes or drops `self`, which the result borrows.
         unsafe {
             Pages::new(
                 core::slice::from_raw_parts(vec, count as usize),
@@ -154,7 +158,8 @@ unsafe impl PageOwner for Msg {
         list: &mut [c::scatterlist],
         direction: c::dma_data_direction,
     ) -> i32 {
-        // SAFETY: By the contract.
+        // SAFETY: The caller guarantees that `device` is live or null, and that `list` is an
+        // initialised table of a message's pages.
         unsafe { c::o2ib_shim_gpu_map(device, list.as_mut_ptr(), list.len() as i32, direction) }
     }
 
@@ -163,7 +168,8 @@ unsafe impl PageOwner for Msg {
         list: &mut [c::scatterlist],
         direction: c::dma_data_direction,
     ) {
-        // SAFETY: By the contract.
+        // SAFETY: The caller passes the arguments of a `map_gpu` that mapped something, and
+        // guarantees that the device has finished with the pages.
         unsafe { c::o2ib_shim_gpu_unmap(device, list.as_mut_ptr(), list.len() as i32, direction) };
     }
 

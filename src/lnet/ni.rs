@@ -18,7 +18,7 @@ use core::marker::PhantomData;
 use core::net::Ipv4Addr;
 use core::ptr::{self, NonNull};
 
-/// What the administrator asked for.
+/// The configuration that the administrator gave for a new interface.
 pub(crate) struct NiRequest<'a> {
     pub(crate) namespace: Namespace,
     pub(crate) interface: Option<&'a [u8]>,
@@ -28,7 +28,7 @@ pub(crate) struct NiRequest<'a> {
     /// The address does not fit a 64-bit NID.
     pub(crate) large_nid: bool,
     pub(crate) tunables: Tunables,
-    /// If not, only the common tunables mean anything.
+    /// Whether LND tunables were given. If not, only the common fields of `tunables` are valid.
     pub(crate) lnd_tunables_set: bool,
 }
 
@@ -43,7 +43,8 @@ pub(crate) struct Startup<'a>(
 );
 
 impl Startup<'_> {
-    /// Records what was chosen. Only then are the interface's partitions final. May sleep.
+    /// Stores the chosen address, interface name, NUMA node and tunables in the interface. Its CPU
+    /// partitions are final only after this. May sleep.
     pub(crate) fn configure(
         &self,
         addr: Ipv4Addr,
@@ -52,14 +53,15 @@ impl Startup<'_> {
         resolved: &Tunables,
     ) -> Result {
         let (name, resolved) = (name.terminated().as_ptr(), tunables::to_c(resolved));
-        // SAFETY: By the invariant. The name ends in a NUL, and both it and the tunables are copied.
+        // SAFETY: LNet is in its start-up call for the interface, on this thread. The name ends in
+        // a NUL, and both it and the tunables are copied.
         check(unsafe {
             c::o2ib_shim_ni_configure(self.0.as_ptr(), addr.into(), name, node.number(), &resolved)
         })
     }
 }
 
-/// LNet frees the interface only after this has been dropped.
+/// An LNet network interface. LNet frees it only after this has been dropped.
 ///
 /// # Invariants
 ///
@@ -69,9 +71,9 @@ pub(crate) struct Ni {
     pub(super) _user: UserRef,
 }
 
-// SAFETY: LNet locks its interfaces.
+// SAFETY: The pointer belongs to no thread, and LNet locks its interfaces itself.
 unsafe impl Send for Ni {}
-// SAFETY: Likewise.
+// SAFETY: The `&self` methods only call the shim, and LNet locks its interfaces itself.
 unsafe impl Sync for Ni {}
 
 impl Ni {

@@ -20,7 +20,8 @@ pub(crate) fn boxed<T>(value: T) -> Result<KBox<T>> {
     Ok(KBox::write(box_for()?, value))
 }
 
-/// Room for a value that must not be dropped if there is none.
+/// Allocates an uninitialised box, so that a failure comes before the value is made and does not
+/// drop it.
 pub(crate) fn box_for<T>() -> Result<KBox<MaybeUninit<T>>> {
     attempt(heap::box_for)
 }
@@ -37,12 +38,12 @@ pub(crate) fn shared<T>(init: impl PinInit<T>) -> Result<Arc<T>> {
     attempt(|| heap::shared(init))
 }
 
-/// Room for a shared value that must not be dropped if there is none.
+/// As [`box_for`], for a shared value.
 pub(crate) fn arc_for<T>() -> Result<UniqueArc<MaybeUninit<T>>> {
     attempt(heap::arc_for)
 }
 
-/// A slice of fixed length. Dropping it may sleep.
+/// A heap-allocated slice of fixed length. Dropping it may sleep.
 pub(crate) struct BoxedSlice<T>(KVVec<T>);
 
 impl<T> BoxedSlice<T> {
@@ -66,7 +67,8 @@ impl<T> BoxedSlice<T> {
         Self::try_new(len, || Ok(T::default()))
     }
 
-    /// Unlike a slice's, it borrows no element, so earlier pointers to them stay valid.
+    /// A pointer to the first element. Unlike the slice method, it borrows no element, so earlier
+    /// pointers to them stay valid.
     pub(crate) fn as_mut_ptr(&mut self) -> *mut T {
         self.0.as_mut_ptr()
     }
@@ -101,7 +103,7 @@ unsafe impl<const N: usize> Sync for Block<N> {}
 impl<const N: usize> Block<N> {
     pub(crate) fn new(node: NumaNode) -> Result<Self> {
         fault::point()?;
-        // SAFETY: `node` is valid by its type's invariant.
+        // SAFETY: A `NumaNode` is a node that the kernel knows, or `NUMA_NO_NODE`.
         let bytes = unsafe { c::o2ib_kzalloc_node(N, node.0) };
         NonNull::new(bytes.cast()).map(Self).ok_or(Errno::ENOMEM)
     }
@@ -114,7 +116,7 @@ impl<const N: usize> Block<N> {
 
 impl<const N: usize> Drop for Block<N> {
     fn drop(&mut self) {
-        // SAFETY: By the invariant.
+        // SAFETY: We own the pointer, which is from `kmalloc`, and do not use it again.
         unsafe { c::kfree(self.0.as_ptr().cast()) };
     }
 }
@@ -132,7 +134,7 @@ impl NumaNode {
 
     /// # Safety
     ///
-    /// `number` satisfies the invariant.
+    /// `number` is a node that the kernel knows, or `NUMA_NO_NODE`.
     pub(crate) unsafe fn new(number: i32) -> Self {
         Self(number)
     }

@@ -22,12 +22,12 @@ pub(crate) trait File: Send + Sync + 'static {
 /// What a file's private pointer points to. It has a box of its own, so it never moves.
 type Handle = *mut dyn File;
 
-/// Dropping it waits for readers, and turns later ones away.
+/// A debugfs directory. Dropping it waits for running reads and writes, and makes later ones fail.
 ///
 /// # Invariants
 ///
-/// `dentry` is debugfs's answer to creating the directory, perhaps an error, which debugfs accepts
-/// back. Each handle owns a boxed file, and outlives the directory.
+/// `dentry` is what `debugfs_create_dir` returned. That may be an error pointer, which the other
+/// debugfs functions accept. Each handle owns a boxed file, and outlives the directory.
 pub(crate) struct Dir {
     dentry: *mut c::dentry,
     files: Queue<Handle>,
@@ -55,7 +55,8 @@ impl Dir {
             .push(Node::with(|| KBox::into_raw(file) as Handle)?);
         if let Some(handle) = self.files.iter().last() {
             let handle = core::ptr::from_ref(handle).cast_mut().cast();
-            // SAFETY: The name is copied, and by the invariant the handle outlives the file.
+            // SAFETY: The name is copied. The handle is in a node of `files`, which is freed only
+            // after the directory has been removed.
             unsafe { c::o2ib_debugfs_create_file(self.dentry, name.as_ptr(), writable, handle) };
         }
         Ok(())
@@ -64,7 +65,7 @@ impl Dir {
 
 impl Drop for Dir {
     fn drop(&mut self) {
-        // SAFETY: By the invariant.
+        // SAFETY: `dentry` is what `debugfs_create_dir` returned, and is removed only here.
         unsafe { c::o2ib_debugfs_remove(self.dentry) };
         for handle in self.files.drain() {
             // SAFETY: The handle owns the box, and no reader is left.
@@ -80,7 +81,8 @@ struct Seq(*mut c::seq_file);
 
 impl fmt::Write for Seq {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        // SAFETY: By the invariant.
+        // SAFETY: The `seq_file` belongs to a `show` call that is in progress, and `text` has that
+        // many bytes.
         match unsafe { c::o2ib_seq_write(self.0, text.as_ptr().cast(), text.len()) } {
             0 => Ok(()),
             _ => Err(fmt::Error),
@@ -92,7 +94,8 @@ impl fmt::Write for Seq {
 ///
 /// `handle` is the private pointer of a file that debugfs is keeping in place.
 unsafe fn file<'a>(handle: *mut c_void) -> &'a dyn File {
-    // SAFETY: By the contract and `Dir`'s invariant.
+    // SAFETY: `handle` points to a `Handle` that owns a boxed file. `Dir` frees both only after
+    // debugfs has removed the file, which the caller guarantees has not happened.
     unsafe { &**handle.cast::<Handle>() }
 }
 
@@ -101,7 +104,8 @@ unsafe fn file<'a>(handle: *mut c_void) -> &'a dyn File {
 /// Only for the `show` operation of a file made by [`Dir::add`].
 #[no_mangle]
 unsafe extern "C" fn o2ib_os_show(seq: *mut c::seq_file, handle: *mut c_void) {
-    // SAFETY: By the contract. `seq_file` notices an overflow by itself.
+    // SAFETY: `handle` is the private pointer of a file that debugfs keeps in place during `show`.
+    // The result can be ignored, since `seq_file` notices an overflow by itself.
     let _ = unsafe { file(handle) }.show(&mut Seq(seq));
 }
 
@@ -110,7 +114,8 @@ unsafe extern "C" fn o2ib_os_show(seq: *mut c::seq_file, handle: *mut c_void) {
 /// Only for the `write` operation of a file made by [`Dir::add`], with `len` bytes at `text`.
 #[no_mangle]
 unsafe extern "C" fn o2ib_os_store(handle: *mut c_void, text: *const u8, len: usize) -> i32 {
-    // SAFETY: By the contract.
+    // SAFETY: `handle` is the private pointer of a file that debugfs keeps in place during `write`,
+    // and the caller passes `len` bytes at `text`.
     let (file, text) = unsafe { (file(handle), core::slice::from_raw_parts(text, len)) };
     file.store(text).map_or_else(Errno::status, |()| 0)
 }

@@ -30,7 +30,7 @@ impl Gauge {
     }
 }
 
-/// One in a gauge, for as long as it lives.
+/// Counts as one in a gauge until it is dropped.
 pub(crate) struct Counted(&'static Gauge);
 
 impl Drop for Counted {

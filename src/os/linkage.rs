@@ -18,7 +18,8 @@ unsafe fn bytes(text: *const c_char) -> &'static [u8] {
     if text.is_null() {
         return &[];
     }
-    // SAFETY: By the contract.
+    // SAFETY: `text` is not null, so the caller guarantees that it is a C string that lasts as long
+    // as this module.
     unsafe { CStr::from_ptr(text.cast()) }.to_bytes()
 }
 
@@ -26,7 +27,8 @@ unsafe fn bytes(text: *const c_char) -> &'static [u8] {
 ///
 /// Each string satisfies the contract of [`bytes`].
 unsafe fn build(raw: &c::o2ib_build) -> Build<'static> {
-    // SAFETY: By the contract.
+    // SAFETY: The caller guarantees that each string is null, or a C string that lasts as long as
+    // this module.
     let read = |text| unsafe { bytes(text) };
     let [name, version, srcversion] = [raw.name, raw.version, raw.srcversion].map(read);
     Build {
@@ -37,7 +39,8 @@ unsafe fn build(raw: &c::o2ib_build) -> Build<'static> {
     }
 }
 
-/// Refuses, with a line in the kernel's log, if one differs. It calls neither.
+/// Fails, with a line in the kernel's log, if a loaded module is not the build that we were
+/// compiled against. It makes no call into those modules.
 pub(crate) fn check_linkage() -> Result {
     for index in 0.. {
         // SAFETY: It gives a static record, or null past the last.

@@ -41,7 +41,7 @@ pub(crate) use wake::{Broadcast, RunQueue, RunQueueEntry, Wakeup};
 
 pub(crate) type Result<T = ()> = core::result::Result<T, Errno>;
 
-/// Something that C can hold as one pointer.
+/// An owned value that can be passed to C as one pointer, and recovered from it.
 ///
 /// # Safety
 ///
@@ -55,12 +55,12 @@ pub(crate) unsafe trait Foreign: Send + Sized {
     unsafe fn from_foreign(pointer: *mut c::ffi::c_void) -> Self;
 }
 
-/// Reads a C function's result: zero or more, or a negative error.
+/// Converts a C function's result: zero or more, or a negative error.
 pub(crate) fn check(status: i32) -> Result {
     Errno::check(status).map(drop)
 }
 
-/// Reads a C function's result: an object or an `ERR_PTR`.
+/// Converts a C function's result: an object or an `ERR_PTR`.
 pub(crate) fn check_ptr<T>(pointer: *mut T) -> Result<NonNull<T>> {
     match pointer as isize {
         status @ -4095..=-1 => Err(Errno::from_status(status as i32)),
@@ -87,14 +87,14 @@ pub(crate) fn warn_once(text: &str) {
     unsafe { c::o2ib_warn_once(text.as_ptr().cast(), text.len().try_into().unwrap_or(0)) };
 }
 
-/// Prints an error to the kernel's log, where LNet's is out of reach. Any context.
+/// Prints an error to the kernel's log, for code that cannot use LNet's. Any context.
 pub(crate) fn print_error(line: core::fmt::Arguments<'_>) {
     let text = Text::<320>::new(line);
     // SAFETY: The text ends in a NUL.
     unsafe { c::o2ib_pr_err(text.as_ptr()) };
 }
 
-/// Likewise, for a line that is no error.
+/// Prints an informational line to the kernel's log. Any context.
 pub(crate) fn print_info(line: core::fmt::Arguments<'_>) {
     let text = Text::<160>::new(line);
     // SAFETY: The text ends in a NUL.
@@ -107,9 +107,10 @@ pub(crate) fn pin_module() {
     unsafe { c::o2ib_pin_module() };
 }
 
-/// Waits until every thread that is running now has slept, and so has left any code that does not.
+/// Waits for an RCU-tasks grace period: until every thread that is running now has slept, and so
+/// has left any code that does not sleep.
 pub(crate) fn wait_for_running_tasks() {
-    // SAFETY: It has no preconditions beyond the context.
+    // SAFETY: The call only requires a context that may sleep, as this function does.
     unsafe { c::o2ib_synchronize_rcu_tasks() };
 }
 

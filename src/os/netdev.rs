@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Network namespaces, their IPv4 interfaces, and news of changes to them.
+//! Network namespaces, their IPv4 interfaces, and notifiers for changes to them.
 
 use super::{alloc, check, fault, Arc, KBox, Result};
 use crate::base::interface::{Interface, Name};
@@ -24,7 +24,7 @@ impl Namespace {
     ///
     /// The caller holds a reference to `net`.
     pub(crate) unsafe fn get(net: NonNull<c::net>) -> Self {
-        // SAFETY: By the contract.
+        // SAFETY: The caller holds a reference to `net`, so it is live.
         unsafe { c::o2ib_get_net(net.as_ptr()) };
         Self(net)
     }
@@ -35,17 +35,18 @@ impl Namespace {
 
     /// Visits each IPv4 address, and each device that has none. Sleeps, and holds RTNL.
     pub(crate) fn interfaces(&self, mut visit: impl FnMut(Interface)) {
-        // SAFETY: It has no preconditions beyond the context.
+        // SAFETY: The call only requires a context that may sleep, as this function does.
         unsafe { c::rtnl_lock() };
-        // SAFETY: The namespace is alive, and RTNL holds its list of devices still.
+        // SAFETY: We hold a reference to the namespace, and RTNL keeps its list of devices from
+        // changing.
         let mut device = unsafe { c::o2ib_first_net_device(self.as_ptr()) };
         while !device.is_null() {
             // SAFETY: RTNL keeps the device registered.
             unsafe { describe(device, &mut visit) };
-            // SAFETY: Likewise.
+            // SAFETY: We hold RTNL, so `device` is still on the namespace's list.
             device = unsafe { c::o2ib_next_net_device(device) };
         }
-        // SAFETY: We took it above.
+        // SAFETY: This thread took RTNL above.
         unsafe { c::rtnl_unlock() };
     }
 }
@@ -54,7 +55,7 @@ impl Namespace {
 ///
 /// The caller holds RTNL, and `device` is registered.
 unsafe fn describe(device: *mut c::net_device, visit: &mut impl FnMut(Interface)) {
-    // SAFETY: By the contract. These only read the device.
+    // SAFETY: The caller holds RTNL, and `device` is registered. These calls only read it.
     let (enabled, running, bond, mut address) = unsafe {
         (
             c::o2ib_netif_running(device),
@@ -76,11 +77,11 @@ unsafe fn describe(device: *mut c::net_device, visit: &mut impl FnMut(Interface)
         }
     };
     if address.is_null() {
-        // SAFETY: By the contract.
+        // SAFETY: The caller holds RTNL, and `device` is registered.
         emit(unsafe { c::o2ib_netdev_name(device) }, None);
     }
     while !address.is_null() {
-        // SAFETY: RTNL holds the list of addresses still.
+        // SAFETY: The caller holds RTNL, which keeps the device's list of addresses from changing.
         let (label, local, next) = unsafe {
             (
                 c::o2ib_ifaddr_label(address),
@@ -95,19 +96,20 @@ unsafe fn describe(device: *mut c::net_device, visit: &mut impl FnMut(Interface)
 
 impl Clone for Namespace {
     fn clone(&self) -> Self {
-        // SAFETY: By the invariant.
+        // SAFETY: `self` holds a reference to the namespace.
         unsafe { Self::get(self.0) }
     }
 }
 
 impl Drop for Namespace {
     fn drop(&mut self) {
-        // SAFETY: By the invariant.
+        // SAFETY: `self` holds a reference to the namespace, which this releases.
         unsafe { c::o2ib_put_net(self.as_ptr()) };
     }
 }
 
-/// Hears that something may have changed, and looks for itself later.
+/// Is told that a link, an address or an adapter may have changed. It must query the new state
+/// itself, later.
 pub(crate) trait Watcher: Send + Sync + 'static {
     /// Called in any context.
     fn changed(&self);
@@ -115,18 +117,19 @@ pub(crate) trait Watcher: Send + Sync + 'static {
 
 #[repr(C)]
 struct NotifierBlock {
-    /// First, so that a pointer to it is a pointer to the hook.
+    /// The first field, so that a pointer to it is also a pointer to the `NotifierBlock`.
     block: c::notifier_block,
     watcher: Arc<dyn Watcher>,
 }
 
 type Chain = unsafe extern "C" fn(*mut c::notifier_block) -> i32;
 
-/// A place on a notifier chain. Dropping it waits for a running call.
+/// A registration on a notifier chain. Dropping it waits for a running call.
 ///
 /// # Invariants
 ///
-/// `notifier` is a box that we own, registered on the chain that `unregister` leaves.
+/// `notifier` is a box that we own, and is registered on the chain that `unregister` removes it
+/// from.
 pub(crate) struct Notifier {
     notifier: *mut NotifierBlock,
     unregister: Chain,
@@ -159,7 +162,8 @@ impl Notifier {
         ///
         /// `block` is that of a registered [`NotifierBlock`].
         unsafe extern "C" fn call(block: *mut c::notifier_block, _: usize, _: *mut c_void) -> i32 {
-            // SAFETY: By the contract. The chain writes only `block`.
+            // SAFETY: `block` is the first field of a registered, and so live, `NotifierBlock`. The
+            // chain writes only that field.
             unsafe { &(*block.cast::<NotifierBlock>()).watcher }.changed();
             c::NOTIFY_DONE as i32
         }
@@ -170,7 +174,8 @@ impl Notifier {
             ..Default::default()
         };
         let notifier = KBox::into_raw(alloc::boxed(NotifierBlock { block, watcher })?);
-        // SAFETY: The hook stays in place until `drop` has unregistered it.
+        // SAFETY: The box begins with a `notifier_block`, and stays in place until `drop` has
+        // unregistered it.
         if let Err(errno) = check(unsafe { register(notifier.cast()) }) {
             // SAFETY: It is our box, and was not registered.
             drop(unsafe { KBox::from_raw(notifier) });
@@ -185,7 +190,7 @@ impl Notifier {
 
 impl Drop for Notifier {
     fn drop(&mut self) {
-        // SAFETY: By the invariant.
+        // SAFETY: `new` registered the block on the chain that `unregister` belongs to.
         unsafe { (self.unregister)(self.notifier.cast()) };
         // SAFETY: It is our box, and no call is running.
         drop(unsafe { KBox::from_raw(self.notifier) });

@@ -25,7 +25,8 @@ pub(crate) struct Pages<'a> {
 impl<'a> Pages<'a> {
     /// # Safety
     ///
-    /// The arguments satisfy the invariant.
+    /// `vec` holds `len` bytes at `offset`. Its pages may be read, and written if `writable`, for
+    /// `'a`.
     pub(crate) unsafe fn new(
         vec: &'a [c::bio_vec],
         offset: u32,
@@ -69,7 +70,8 @@ impl<'a> Pages<'a> {
         })
     }
 
-    /// Whether an adapter without gap support cannot register them as one range.
+    /// Whether the pages have gaps between them, so that an adapter without gap support cannot
+    /// register them as one range.
     pub(crate) fn has_gaps(&self) -> bool {
         let ranges = self.parts().map(|(_, offset, len)| Frag {
             addr: offset.into(),
@@ -78,9 +80,10 @@ impl<'a> Pages<'a> {
         frags::has_gaps(ranges, PAGE_SIZE as u64)
     }
 
-    /// An iterator over `len` of our bytes, starting `at` bytes in.
+    /// An `iov_iter` over `len` bytes of the range, starting `at` bytes in.
     fn iter(&self, into_pages: bool, at: usize, len: usize) -> Result<MaybeUninit<c::iov_iter>> {
-        // The CPU would reach only the placeholders that stand for GPU memory.
+        // For GPU memory the pages are only placeholders, so a copy by the CPU would not reach the
+        // data.
         if self.gpu {
             return Err(Errno::EACCES);
         }
@@ -94,7 +97,8 @@ impl<'a> Pages<'a> {
         // ITER_DEST is 0 and ITER_SOURCE is 1.
         let direction = u32::from(!into_pages);
         let mut iter = MaybeUninit::uninit();
-        // SAFETY: By the invariant the fragments hold that many bytes.
+        // SAFETY: `vec` holds `self.len` bytes at `self.offset`, and the range was checked against
+        // that above.
         unsafe {
             c::iov_iter_bvec(
                 iter.as_mut_ptr(),
@@ -161,7 +165,8 @@ pub(crate) unsafe trait PageOwner: Send {
         direction: c::dma_data_direction,
     );
 
-    /// Whether the owner's fault injection wants this registration to come up short.
+    /// Whether the owner's fault injection wants this registration to fail as if it had mapped too
+    /// few pages.
     fn inject_short_map(&self) -> bool;
 }
 

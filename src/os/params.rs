@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The module's parameters, as typed. Any context.
+//! The module's parameters, exactly as the administrator set them. Any context.
 
 use crate::bindings as c;
 use core::ffi::CStr;

@@ -20,7 +20,7 @@ pub(crate) struct Node<T>(KBox<ListNode<T>>);
 unsafe impl<T: Send> Send for ListNode<T> {}
 
 impl<T> Node<T> {
-    /// Makes the value only once there is room for it. May sleep.
+    /// Allocates a node, and calls `make` for its value only if that succeeded. May sleep.
     pub(crate) fn with(make: impl FnOnce() -> T) -> Result<Self> {
         Ok(Self(KBox::write(
             alloc::box_for()?,
@@ -130,7 +130,7 @@ impl<T> Fifo for Queue<T> {
         // SAFETY: We own the link, and unlink it just below.
         let link = unsafe { KBox::from_raw(at.as_ptr()) };
         match previous {
-            // SAFETY: We own that link too.
+            // SAFETY: The queue owns `previous`, and nothing borrows it.
             Some(previous) => unsafe { (*previous.as_ptr()).next = link.next },
             None => self.head = link.next,
         }

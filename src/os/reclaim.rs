@@ -2,8 +2,8 @@
 
 //! What allocations do when memory is short.
 //!
-//! An ordinary one waits until there is some: for ever, if all of it is dirty and only the waiting
-//! thread can finish the writes.
+//! An ordinary allocation waits until memory is free. That is for ever if all memory is dirty and
+//! only the waiting thread can complete the writeback.
 
 use super::{now, Result};
 use crate::base::errno::Errno;
@@ -13,7 +13,7 @@ use crate::bindings as c;
 
 /// How often a waiting thread looks for memory.
 const PAUSE_MILLIS: u32 = 4;
-/// After this no further round of direct reclaim begins.
+/// No further round of direct reclaim begins after this much time.
 const RECLAIM_TIME: Duration = Duration::millis(10);
 
 static SHORTAGE: Shortage = Shortage::new();
@@ -49,15 +49,16 @@ fn has_page(reclaims: bool) -> bool {
     page != 0
 }
 
-/// Whether direct reclaim frees a page soon. A round frees only a few dozen, and those first make good
-/// what has been taken from the reserves.
+/// Runs direct reclaim for a short time, and returns whether that made a page available. One round
+/// frees only a few dozen pages, and those first go to refill the reserves.
 fn reclaim() -> bool {
     // SAFETY: Both only read fields of the current task.
     let (is_reclaiming, reserves) = unsafe { (c::o2ib_in_reclaim(), c::o2ib_memalloc_flag()) };
     if is_reclaiming {
         return false;
     }
-    // A task inside `with_reserves` never reclaims, so it leaves that meanwhile.
+    // A task with PF_MEMALLOC never enters direct reclaim, so clear the flag meanwhile if
+    // `with_reserves` has set it.
     // SAFETY: It clears at most PF_MEMALLOC of the current task, which is not in reclaim.
     unsafe { c::o2ib_toggle_task_flags(reserves) };
     let deadline = now().after(RECLAIM_TIME);
@@ -70,7 +71,7 @@ fn reclaim() -> bool {
     found
 }
 
-/// Looks for free memory, and tells [`SHORTAGE`] what it found.
+/// Checks for free memory, with direct reclaim if need be, and records the result in [`SHORTAGE`].
 fn is_free() -> bool {
     if !has_page(false) {
         if !SHORTAGE.is_worth_reclaiming(now()) {
@@ -91,7 +92,7 @@ pub(crate) fn wait_for_memory() -> Result {
         if !SHORTAGE.is_worth_waiting(now()) {
             return Err(Errno::ENOMEM);
         }
-        // SAFETY: It has no preconditions beyond the context.
+        // SAFETY: The call only requires a context that may sleep, as this function does.
         unsafe { c::o2ib_msleep(PAUSE_MILLIS) };
     }
     Ok(())
@@ -114,8 +115,8 @@ fn is_short() -> bool {
     SHORTAGE.is_acute(now)
 }
 
-/// Runs `work`, which calls LNet, [`with_reserves`] only if memory is short. LNet's debug log gets no
-/// new page for a task that uses the reserves, and overwrites its oldest instead.
+/// Runs `work`, which calls LNet, [`with_reserves`] only if memory is short. LNet's debug log gets
+/// no new page for a task that uses the reserves, and overwrites its oldest instead.
 pub(crate) fn with_reserves_if_short<R>(work: impl FnOnce() -> R) -> R {
     if is_short() {
         return with_reserves(work);
@@ -123,8 +124,9 @@ pub(crate) fn with_reserves_if_short<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// Likewise for `work` that gives LNet a peer's message. Peers decide how many of those there are, so
-/// each shortage has a budget of them, beyond which they wait for memory as with the C driver.
+/// As [`with_reserves_if_short`], for `work` that gives LNet a peer's message. Peers decide how
+/// many of those there are, so only a limited number may use the reserves in each shortage. The
+/// rest wait for memory, as with the C driver.
 pub(crate) fn for_arrival<R>(work: impl FnOnce() -> R) -> R {
     if is_short() && SHORTAGE.admit_arrival() {
         return with_reserves(work);

@@ -12,7 +12,7 @@ use core::ptr::NonNull;
 pub(crate) struct Running(PhantomData<*mut ()>);
 
 impl Running {
-    /// Whether the handle is being dropped, which also ends any [`super::WaitQueue::wait`].
+    /// Whether the thread's handle is being dropped. That also ends any [`super::WaitQueue::wait`].
     pub(crate) fn should_stop(&self) -> bool {
         // SAFETY: `Running` exists only on its kernel thread, and cannot leave it.
         unsafe { c::kthread_should_stop() }
@@ -41,7 +41,8 @@ impl Thread {
         ///
         /// `body` points to an `F` that nothing else uses until this returns.
         unsafe extern "C" fn run<F: FnMut(&Running)>(body: *mut c_void) -> i32 {
-            // SAFETY: By the contract.
+            // SAFETY: `spawn` passes a boxed `F`, which nothing else uses until this thread has
+            // been joined.
             let body = unsafe { &mut *body.cast::<F>() };
             reclaim::without_io(|| body(&Running(PhantomData)));
             0
@@ -51,7 +52,7 @@ impl Thread {
         ///
         /// `body` is a boxed `F` that is not used again.
         unsafe fn free<F>(body: *mut c_void) {
-            // SAFETY: By the contract.
+            // SAFETY: The caller guarantees that `body` is a boxed `F` that is not used again.
             drop(unsafe { KBox::from_raw(body.cast::<F>()) });
         }
 
@@ -60,7 +61,8 @@ impl Thread {
         // The handle owns the body, since a thread that is stopped early never runs it.
         let body = KBox::into_raw(alloc::boxed(body)?).cast();
         let task =
-            // SAFETY: The name ends in a NUL, and `body` is the thread's until `drop` has joined it.
+            // SAFETY: The name ends in a NUL, and `body` is the thread's until `drop` has joined
+            // it.
             check_ptr(unsafe { c::o2ib_kthread_create(Some(run::<F>), body, name.as_ptr()) });
         // SAFETY: There is no thread to use `body`.
         let task = task.inspect_err(|_| unsafe { free::<F>(body) })?;
@@ -78,7 +80,8 @@ impl Thread {
 
 impl Drop for Thread {
     fn drop(&mut self) {
-        // SAFETY: By the invariant.
+        // SAFETY: We hold the reference to the kernel thread that `spawn` took, and this releases
+        // it.
         unsafe { c::o2ib_kthread_stop_put(self.task.as_ptr()) };
         // SAFETY: The thread has exited.
         unsafe { (self.free)(self.body) };
@@ -87,7 +90,7 @@ impl Drop for Thread {
 
 /// Lets other threads run. May sleep.
 pub(crate) fn cond_resched() {
-    // SAFETY: It has no preconditions beyond the context.
+    // SAFETY: The call only requires a context that may sleep, as this function does.
     unsafe { c::o2ib_cond_resched() };
 }
 

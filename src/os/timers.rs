@@ -47,7 +47,8 @@ impl<T> Timers<T> {
         self.wheel.lock().wake_by(timer, at);
     }
 
-    /// Those whose timers have fired by `now`.
+    /// The members whose timers have expired by `now`. Each timer is cleared as its member is
+    /// returned.
     pub(crate) fn due(&self, now: Instant) -> impl Iterator<Item = Arc<T>> + '_ {
         core::iter::from_fn(move || self.wheel.lock().pop_due(now).cloned())
     }
@@ -65,14 +66,15 @@ impl<T> Timers<T> {
         Some(item.clone())
     }
 
-    /// Everyone who stays throughout, and some of those who come or go. Sleeps between them.
+    /// Iterates over every member that is present throughout, and perhaps some that are added or
+    /// removed meanwhile. May sleep between members.
     pub(crate) fn iter(&self) -> impl Iterator<Item = Arc<T>> + '_ {
         let mut position = 0;
         core::iter::from_fn(move || self.next(&mut position))
     }
 
-    /// What `describe` makes of the member at `index`, counting only those that it accepts.
-    /// Asking for each index in turn takes linear time in all.
+    /// The result of `describe` for the member at `index`, counting only members for which it
+    /// returns `Some`. Asking for each index in order takes linear time in all.
     pub(crate) fn nth<R>(&self, index: u32, describe: impl Fn(&T) -> Option<R>) -> Option<R> {
         let cursor = *self.cursor.lock();
         let (mut position, skip) = match cursor {

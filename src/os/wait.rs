@@ -65,7 +65,7 @@ impl WaitQueue {
     }
 }
 
-/// Counts the users of something that C will take away, so that its owner can wait for them.
+/// Counts the users of an object that C will free, so that its owner can wait until there are none.
 #[pin_data]
 pub(crate) struct UserCount {
     count: ClosableCount,
@@ -73,7 +73,8 @@ pub(crate) struct UserCount {
     empty: WaitQueue,
 }
 
-/// Keeps [`UserCount::drain`] from returning. It may be dropped in any context.
+/// One user in a [`UserCount`]. It keeps [`UserCount::drain`] from returning, and may be dropped in
+/// any context.
 pub(crate) struct UserRef(Arc<UserCount>);
 
 impl UserCount {
@@ -83,7 +84,7 @@ impl UserCount {
         )
     }
 
-    /// Gives a pass unless the gate has closed. Any context.
+    /// Adds a user, unless the count has been closed. Any context.
     pub(crate) fn enter(this: &Arc<Self>) -> Option<UserRef> {
         this.count.enter().then(|| UserRef(this.clone()))
     }
@@ -96,7 +97,8 @@ impl UserCount {
         self.count.is_closed()
     }
 
-    /// Closes the gate and sleeps until every pass is gone. For one caller only.
+    /// Closes the count, and sleeps until every [`UserRef`] has been dropped. Only one thread may
+    /// call this.
     pub(crate) fn drain(&self) {
         self.close();
         let empty = || self.count.is_drained();

@@ -9,7 +9,7 @@ use crate::base::time::Duration;
 use core::mem::replace;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
-/// Tells one thread to look round.
+/// A flag that wakes one thread to check for work.
 #[pin_data]
 pub(crate) struct Wakeup {
     pending: AtomicBool,
@@ -40,7 +40,7 @@ impl Wakeup {
     }
 }
 
-/// Tells any number of threads to look round.
+/// A counter that wakes any number of threads to check for work.
 #[pin_data]
 pub(crate) struct Broadcast {
     count: AtomicU64,
@@ -59,7 +59,8 @@ impl Broadcast {
         self.sleepers.wake_all();
     }
 
-    /// As [`Wakeup::wait`], for a thread that keeps its own count in `seen`. Says whether it was woken.
+    /// As [`Wakeup::wait`]. Each thread keeps in `seen` the count that it saw last. Returns whether
+    /// there has been a wake-up since.
     pub(crate) fn wait(&self, running: &Running, limit: Duration, seen: &mut u64) -> bool {
         self.sleepers.wait(Some(limit), || {
             self.count.load(SeqCst) != *seen || running.should_stop()
@@ -77,14 +78,16 @@ impl Watcher for Broadcast {
 
 enum EntryState<T> {
     Idle(Node<T>),
-    /// Queued or being served.
+    /// The item is on the run queue, or a thread is processing it.
     Busy,
-    /// Likewise, and there is news that its server may have missed.
+    /// As `Busy`, and an event has come that the thread may have missed, so the item must be queued
+    /// again.
     Again,
     Retired,
 }
 
-/// Keeps an object's one place in a [`RunQueue`] while it has nothing to do.
+/// Holds an object's one [`RunQueue`] item while the object is idle. So the object is never queued
+/// twice, and no event for it is lost.
 #[pin_data]
 pub(crate) struct RunQueueEntry<T> {
     #[pin]
@@ -96,7 +99,8 @@ impl<T> RunQueueEntry<T> {
         pin_init!(Self { state <- IrqLock::new(EntryState::Retired) })
     }
 
-    /// The item usually refers to the object, and so keeps it until [`RunQueueEntry::retire`].
+    /// Stores the item. It usually holds a reference to the object, which then lives until
+    /// [`RunQueueEntry::retire`].
     pub(crate) fn begin(&self, item: Node<T>) {
         drop(
             self.state
@@ -108,7 +112,8 @@ impl<T> RunQueueEntry<T> {
         drop(self.state.with(|state| replace(state, EntryState::Retired)));
     }
 
-    /// There is news. Gives the item to queue, unless it is out already. Any context.
+    /// Records an event. Returns the item for the caller to queue, unless it is already queued or
+    /// being processed. Any context.
     pub(crate) fn claim(&self) -> Option<Node<T>> {
         self.state.with(|state| {
             let (next, item) = match replace(state, EntryState::Retired) {
@@ -121,7 +126,8 @@ impl<T> RunQueueEntry<T> {
         })
     }
 
-    /// Takes the item back, or gives it to be queued again if there has been news.
+    /// Stores the item again after processing. If an event has come meanwhile, returns it to be
+    /// queued again instead.
     pub(crate) fn release(&self, item: Node<T>) -> Option<Node<T>> {
         let (item, again) = self.state.with(|state| match state {
             EntryState::Busy => {
@@ -138,7 +144,7 @@ impl<T> RunQueueEntry<T> {
     }
 }
 
-/// Objects that wait for any of some threads.
+/// A queue of work items, served by a group of threads.
 #[pin_data]
 pub(crate) struct RunQueue<T> {
     #[pin]
@@ -166,14 +172,16 @@ impl<T> RunQueue<T> {
         self.sleepers.wake();
     }
 
-    /// For one of the queue's own threads, which is about to look for work anyway.
+    /// Queues an item without waking a thread. For one of the queue's own threads, which is about
+    /// to look for work anyway.
     pub(crate) fn push_back_quietly(&self, item: Node<T>) {
         self.waiting.with(|waiting| waiting.push(item));
     }
 
     /// Sleeps until there is work, or gives `None` when the thread should stop.
     ///
-    /// It yields the CPU only with work waiting, or it might get it back merely to fall asleep.
+    /// Calls `cond_resched` only after it has found work queued or has slept. An idle thread is
+    /// about to sleep, so yielding first would waste a context switch.
     pub(crate) fn next(&self, running: &Running) -> Option<Node<T>> {
         let ready = || !self.waiting.with(|waiting| waiting.is_empty()) || running.should_stop();
         loop {

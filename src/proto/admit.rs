@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Which connection requests a listener takes on, and for which of its nets.
+//! Deciding whether a listener accepts a connection request, and for which of its nets.
 
 use super::handshake::{Agreement, Host, Refusal};
 use super::nid::Nid;
@@ -12,19 +12,19 @@ const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     pub require_privileged_port: bool,
-    /// For each net.
+    /// Limits for each net.
     pub max_connections: usize,
     pub max_handshakes: usize,
-    /// For each peer of a net.
+    /// Limits for each peer of a net.
     pub max_peer_connections: usize,
     pub max_peer_handshakes: usize,
 }
 
-/// How one of the listener's nets stands.
+/// The state of one of the listener's nets, which a request is checked against.
 #[derive(Clone, Copy, Debug)]
 pub struct NetLimits {
     pub host: Host,
-    /// LNet has finished starting it.
+    /// LNet has finished starting the net.
     pub active: bool,
     /// The request came in on the net's RDMA device.
     pub same_device: bool,
@@ -32,7 +32,7 @@ pub struct NetLimits {
     pub handshakes: usize,
 }
 
-/// A request for `net` to accept.
+/// A connection request that has passed the checks, and the net that should accept it.
 #[derive(Debug)]
 pub struct Admitted<N> {
     pub net: N,
@@ -40,7 +40,7 @@ pub struct Admitted<N> {
     pub agreement: Agreement,
 }
 
-/// A request to reject, and as much as had been learnt about it.
+/// A connection request to reject, with its peer and net if they were identified.
 #[derive(Debug)]
 pub struct Refused<N> {
     pub refusal: Refusal,
@@ -50,7 +50,7 @@ pub struct Refused<N> {
 }
 
 impl<N> Admitted<N> {
-    /// For a request that cannot be accepted after all.
+    /// Turns an admitted request into a refused one, if a later step fails.
     pub fn refuse(self, refusal: Refusal) -> Refused<N> {
         Refused {
             refusal,
@@ -68,7 +68,8 @@ impl<N> Refused<N> {
 }
 
 impl Policy {
-    /// Judges the private `data` of a request from `source_port`.
+    /// Checks the private `data` of a connection request that came from `source_port`, and finds
+    /// its net.
     pub fn admit<N>(
         &self,
         data: &[u8],
@@ -105,8 +106,8 @@ impl Policy {
         }
     }
 
-    /// Judges an admitted request by what its peer has already. `connections` includes attempts, and
-    /// connections that are still being taken apart.
+    /// Checks an admitted request against the per-peer limits. `connections` includes attempts, and
+    /// closed connections that have yet to be destroyed.
     pub fn admit_peer(&self, connections: usize, handshakes: usize) -> Result<(), Refusal> {
         if connections >= self.max_peer_connections {
             return Err(Refusal::Limit("max_peer_connections"));
@@ -135,7 +136,8 @@ impl Policy {
     }
 }
 
-/// While no net is active, the one that is `wanted` may be yet to come.
+/// Finds the net with the NID `wanted`. If no net is active yet, the refusal is `Early`, since that
+/// net may still be starting.
 fn find<N>(
     wanted: Nid,
     nets: &mut dyn Iterator<Item = (N, NetLimits)>,

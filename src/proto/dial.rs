@@ -1,37 +1,40 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! When to dial a peer, and with what offer.
+//! When to connect to a peer, and with what offer.
 
 use super::handshake::{Offer, Reaction};
 use crate::base::time::{Duration, Instant};
 
 const FIRST_DELAY: Duration = Duration::millis(125);
-/// The longest that a waiting message is kept from a peer that may be back.
+/// The longest back-off while a message is waiting for the peer.
 const DEMAND_CAP: Duration = Duration::secs(1);
-/// The longest pause between attempts that nothing is waiting for.
+/// The longest back-off while no message is waiting.
 const BACKGROUND_CAP: Duration = Duration::secs(30);
 /// A connection that fails sooner than this counts as a failed attempt.
 const STABLE: Duration = Duration::secs(2);
 /// The usual limit for each of address and route resolution.
 pub const RESOLVE_TIMEOUT: Duration = Duration::secs(5);
-/// With NVIDIA's stack, InfiniBand first sends a request again after 18.4 s.
+/// The least time allowed for a handshake. On InfiniBand, NVIDIA's stack first resends a connection
+/// request after 18.4 s.
 const MIN_HANDSHAKE: Duration = Duration::secs(20);
 
-/// The limit for each of address and route resolution. `lnets` is LNet's figure for a timeout, if the
-/// driver takes that. It does by default with Lustre 2.15, whose C driver gives resolution as much.
+/// The timeout for each of address and route resolution. `lnets` is LNet's LND timeout, if the
+/// driver is set to use that. It is by default with Lustre 2.15, whose C driver allows resolution
+/// that long.
 pub fn resolve_timeout(lnets: Option<Duration>) -> Duration {
     lnets.map_or(RESOLVE_TIMEOUT, |lnets| {
         lnets.min(MIN_HANDSHAKE).max(RESOLVE_TIMEOUT)
     })
 }
 
-/// How long a request may go unanswered. The C driver's limit is a quarter of `timeout`, but it looks
-/// only four times in `timeout`, so its attempts can last twice that.
+/// How long a connection request may go unanswered. The C driver's limit is a quarter of `timeout`,
+/// but it checks only four times in `timeout`, so its attempts can last twice that.
 pub fn connect_timeout(timeout: Duration) -> Duration {
     Duration(timeout.0 / 2).max(MIN_HANDSHAKE)
 }
 
-/// How long an acceptance may go unconfirmed. It outlasts the dialler's patience.
+/// How long an accepted connection may take to become established. For the same `timeout` it is
+/// at least the peer's [`connect_timeout`].
 pub fn accept_timeout(timeout: Duration) -> Duration {
     timeout.max(MIN_HANDSHAKE)
 }
@@ -52,10 +55,10 @@ pub enum Need {
     Background,
 }
 
-/// The dialling side's memory of one peer.
+/// The state of our attempts to connect to one peer, and their back-off.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Dialler {
-    /// What the peer's refusals have taught us.
+    /// The offer to make next, as adjusted by the peer's rejects.
     learned: Option<Offer>,
     /// Attempts to start at once.
     ready: u16,
@@ -76,7 +79,7 @@ impl Dialler {
         self.failures
     }
 
-    /// When [`Self::next`] will give an offer. `need` is `None` while there is a connection.
+    /// When [`Self::next`] will return an offer. `need` is `None` while there is a connection.
     pub fn due(&self, need: Option<Need>) -> Option<Instant> {
         match need {
             _ if self.ready > 0 => Some(Instant::PAST),
@@ -87,7 +90,8 @@ impl Dialler {
         }
     }
 
-    /// Starts an attempt if one is due. A fresh round makes `width` of them, at `depth`.
+    /// Returns the offer for a new attempt, if one is due. Each round makes `width` attempts, which
+    /// offer the queue depth `depth` unless a reject has changed it.
     pub fn next(
         &mut self,
         need: Option<Need>,
@@ -109,7 +113,8 @@ impl Dialler {
         self.active = self.active.saturating_sub(1);
     }
 
-    /// An attempt failed. Says whether that was the last hope of the messages that are waiting.
+    /// Records a failed attempt. Returns `true` if no retry will follow, so that waiting messages
+    /// should fail.
     pub fn failed(&mut self, reaction: Reaction, now: Instant, random: u32) -> bool {
         self.active = self.active.saturating_sub(1);
         if let Reaction::Lower(offer) | Reaction::Retry(offer) = reaction {
@@ -129,7 +134,7 @@ impl Dialler {
         gave_up
     }
 
-    /// The last connection closed, after living for `lived`.
+    /// Records that the peer's last connection has closed, after being established for `lived`.
     pub fn lost(&mut self, lived: Duration, in_error: bool, now: Instant, random: u32) {
         // The peer may come back restarted, and configured otherwise.
         self.learned = None;
@@ -142,7 +147,8 @@ impl Dialler {
         }
     }
 
-    /// The first failure costs no pause. Jitter spreads each later one over its second half.
+    /// Sets the time of the next attempt. There is no delay after the first failure. Each later
+    /// delay is doubled, and then randomised to between half and all of that.
     fn back_off(&mut self, now: Instant, random: u32) {
         let delay = match self.failures.checked_sub(1) {
             None => Duration(0),

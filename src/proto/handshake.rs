@@ -10,24 +10,24 @@ use super::wire::{
 use crate::base::errno::Errno;
 use core::fmt;
 
-/// Version 1 has this depth and no way to negotiate.
+/// The queue depth of protocol version 1, which cannot be negotiated.
 pub const V1_DEPTH: u16 = 8;
-/// With less, version 1 could never spend a credit.
+/// With a smaller queue depth, version 1 could never spend a credit.
 const MIN_DEPTH: u16 = 2;
 /// In a CONNREQ's credit field: "I understand trailers".
 const TRAILERS_UNDERSTOOD: u8 = 0x80;
 
-/// What the dialling side asks for.
+/// The parameters that the connecting side asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Offer {
     pub version: Version,
     pub depth: u16,
     pub max_frags: u16,
-    /// The peer's incarnation, if we have heard it.
+    /// The peer's incarnation, if a reject has told us.
     pub stamp: Incarnation,
 }
 
-/// What both sides settled on.
+/// The connection parameters that both sides agreed in the handshake.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Agreement {
     pub version: Version,
@@ -38,24 +38,24 @@ pub struct Agreement {
     pub trailers: Trailers,
 }
 
-/// How far the peer has taken the exchange of trailers.
+/// What we know of the peer's trailer, which lists its features.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trailers {
-    /// It knows none, or has let its turn pass.
+    /// The peer does not support trailers, or its first message had none.
     None,
-    /// It has asked for ours, and its first message will have its own.
+    /// The peer has asked for our trailer, and will send its own in its first message.
     Asked,
     Heard(Trailer),
 }
 
-/// The interface that a request names.
+/// The local interface that a connection request is addressed to.
 #[derive(Clone, Copy, Debug)]
 pub struct Host {
     pub local: Endpoint,
     pub max_depth: u16,
 }
 
-/// Why we refuse a request or an acceptance.
+/// Why we refuse a peer's CONNREQ or CONNACK.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     UnprivilegedPort(u16),
@@ -147,7 +147,7 @@ fn check_params(theirs: Params, depth: u16, max_frags: u16) -> Result<(), Refusa
 }
 
 impl Refusal {
-    /// The reject to send, given the request's version and interface if it got that far.
+    /// The reject to send. `known` is the request's version and interface, if they were identified.
     pub fn reject(self, known: Option<(Version, Host)>) -> Reject {
         let version = match known {
             Some((version, _)) if self != Self::Stale => version,
@@ -182,10 +182,10 @@ impl Host {
         }
     }
 
-    /// Judges a request addressed to this interface.
+    /// Checks a CONNREQ that is addressed to this interface.
     ///
-    /// No request loses a race: releases rank racers differently, and the worst that comes of
-    /// accepting is a spare connection.
+    /// A request that races with one of ours is never rejected. Releases of the C driver disagree
+    /// on which side should win, and accepting both costs only a spare connection.
     pub fn judge(&self, request: &Message<'_>) -> Result<Agreement, Refusal> {
         if ![Incarnation::UNKNOWN, self.local.stamp].contains(&request.dst.stamp) {
             return Err(Refusal::Stale);
@@ -228,7 +228,7 @@ impl Agreement {
         }
     }
 
-    /// The CONNACK, which announces `ours` to a peer that asked.
+    /// Builds the CONNACK. It carries the trailer `ours` if the peer asked for one.
     pub fn accept(&self, ours: &Trailer, summed: bool) -> Message<'static> {
         let asked = self.trailers == Trailers::Asked;
         let trailer = (asked && ours.features != Features::NONE).then_some(*ours);
@@ -240,12 +240,12 @@ impl Agreement {
     }
 }
 
-/// What a refusal tells the dialling side to do.
+/// What the connecting side should do after a failed attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reaction {
-    /// Ask at once for strictly less.
+    /// Retry at once with this strictly lower offer.
     Lower(Offer),
-    /// Ask again, with back-off, while anything is waiting.
+    /// Retry with this offer after a back-off, while a connection is still needed.
     Retry(Offer),
     GiveUp,
 }
@@ -260,7 +260,8 @@ impl Offer {
         }
     }
 
-    /// The CONNREQ, which asks for a trailer if we have features of `ours` to answer with.
+    /// Builds the CONNREQ. It asks for the peer's trailer if we have any features, `ours`, to offer
+    /// in return.
     pub fn request(
         &self,
         local: Endpoint,
@@ -288,7 +289,7 @@ impl Offer {
         }
     }
 
-    /// Judges the peer's acceptance.
+    /// Checks the peer's CONNACK against this offer.
     pub fn judge(&self, local: Endpoint, peer: Nid, bytes: &[u8]) -> Result<Agreement, Refusal> {
         let reply = Message::decode(bytes).map_err(Refusal::Malformed)?;
         let Body::ConnAck(granted, trailer) = reply.body else {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What only a bug of ours can break. Nothing that a peer sends may lead here.
+//! Invariants that only a bug in this driver can break. Nothing that a peer sends may break one.
 //!
 //! A panic would take the node down, and carrying on would hide the bug behind a timeout that
 //! blames the network. So a broken invariant is a reason to close its connection, and the driver
@@ -21,7 +21,7 @@ pub enum Invariant {
 }
 
 impl Invariant {
-    /// Takes one from a count that cannot be zero.
+    /// Decrements `count`. Fails with this invariant if it is already zero.
     pub fn decrement<N>(self, count: &mut N) -> Result<(), Self>
     where
         N: Copy + Into<u64> + TryFrom<u64>,
@@ -31,7 +31,7 @@ impl Invariant {
         Ok(())
     }
 
-    /// What it means for it to be broken.
+    /// Describes the bug, for the log.
     pub fn text(self) -> &'static str {
         match self {
             Self::CreditsHeld => "a request left without a credit",
@@ -52,7 +52,7 @@ impl fmt::Display for Invariant {
     }
 }
 
-/// The first invariant to break, kept for a caller that can act on it.
+/// Holds the first invariant to break, until a caller that can close the connection checks it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Latch(Option<Invariant>);
 

@@ -1,20 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What two nodes that have exchanged trailers may use between them.
+//! The features and message sizes that two nodes negotiate by exchanging trailers.
 
 use super::wire::{Features, Trailer, MAX_EAGER, MAX_MESSAGE};
 
-/// Each side comes to the same terms, but for the directions.
+/// The result of negotiation. Both sides compute the same one, with inbound and outbound swapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Negotiated {
     pub features: Features,
-    /// The largest message that the peer may send, and that we may.
+    /// The largest message that the peer may send, and the largest that we may send.
     pub max_inbound: u32,
     pub max_outbound: u32,
 }
 
 impl Negotiated {
-    /// Those of the C driver.
+    /// No features, and the C driver's message size.
     pub const PLAIN: Self = Self {
         features: Features::NONE,
         max_inbound: MAX_MESSAGE as u32,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The names of a connection's ends.
+//! NIDs and incarnations, which identify the ends of a connection.
 
 use core::fmt;
 use core::net::Ipv4Addr;
@@ -40,7 +40,7 @@ impl Nid {
         Some(Self::new(O2IB | u32::from(number), addr.parse().ok()?))
     }
 
-    /// Parses a list separated by commas or spaces; an error is the word at fault.
+    /// Parses a list separated by commas or spaces. An error holds the word that is not a NID.
     pub fn parse_list(text: &str) -> impl Iterator<Item = Result<Self, &str>> {
         text.split([',', ' ', '\t', '\n'])
             .filter(|word| !word.is_empty())
@@ -58,12 +58,12 @@ impl fmt::Display for Nid {
     }
 }
 
-/// Tells one life of an interface from the next. Compared for equality only.
+/// A stamp that changes each time an interface starts. Compared for equality only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Incarnation(pub u64);
 
 impl Incarnation {
-    /// What a request carries for a peer it has not met.
+    /// The incarnation that a CONNREQ gives for a peer whose real one is not known.
     pub const UNKNOWN: Self = Self(0);
 
     /// Makes an incarnation from any number, avoiding the two reserved values.
@@ -72,7 +72,7 @@ impl Incarnation {
     }
 }
 
-/// One life of one interface.
+/// One incarnation of one interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     pub nid: Nid,

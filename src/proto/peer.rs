@@ -1,10 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The life of a peer: its connections, the messages that wait for one, and when to dial.
+//! The state machine of a peer: its connections, the messages that wait for one, and when to
+//! connect.
 //!
-//! Events change the state at once, and leave whatever must call LNet or sleep to [`Peer::poll`].
-//! That is due after an event that sets [`Peer::take_wakeup`], and at [`Peer::poll_timeout`].
-//! `C` is a queue of the caller's handles on connections, and `Q` a queue of its messages.
+//! Events change the state at once, and leave anything that must call LNet or sleep to
+//! [`Peer::poll`]. Call that when [`Peer::take_wakeup`] returns `true`, and at the time that
+//! [`Peer::poll_timeout`] returns. `C` is a queue of the caller's handles on connections, and `Q` a
+//! queue of its messages.
 
 use super::channel::Slot;
 use super::conn::{Closed, Conn, Tx};
@@ -21,16 +23,16 @@ use crate::base::fifo::Fifo;
 use crate::base::time::{Duration, Instant};
 use core::ops::DerefMut;
 
-/// How long an idle record is kept, for its back-off and its counts.
+/// How long an idle peer's record is kept, for its back-off and its counters.
 const LINGER: Duration = Duration::secs(60);
 
 /// A handle on a connection.
 pub trait Member: Clone {
-    /// No two of a peer's connections have the same.
+    /// A number that is unique among the peer's connections.
     fn number(&self) -> u64;
 }
 
-/// The settings of the moment.
+/// The current settings and state of the peer's net.
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
     pub timeout: Duration,
@@ -44,8 +46,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// Who is at fault if a peer has been silent `since` then. If other peers have been heard, it is
-    /// plainly not this interface.
+    /// Adjusts the health status of a failure due to the peer being silent `since` then. If another
+    /// node has been heard from meanwhile, the local interface works, so the peer is blamed.
     fn blame(&self, failure: Failure, since: Instant) -> Failure {
         if self.last_heard > since {
             return Failure(failure.0, Health::RemoteDropped);
@@ -58,28 +60,29 @@ impl Config {
 #[derive(Debug)]
 pub enum Route<C, T> {
     Via(C, T),
-    /// The peer keeps it until there is a connection.
+    /// The peer has queued the message until there is a connection.
     Queued,
-    /// This record has left its net, so the message needs a new one.
+    /// This peer record has been removed from its net, so the caller must look up or create a new
+    /// one.
     Retired(T),
 }
 
-/// What comes of establishing a connection.
+/// The result of [`Peer::establish`].
 #[derive(Debug)]
 pub enum EstablishResult<C, Q> {
-    /// Close this other connection, and ask again.
+    /// Close this other connection, and call `establish` again.
     CloseFirst(C, Reason),
-    /// It has been closed meanwhile.
+    /// The connection has been closed meanwhile.
     TooLate,
-    /// Close it, because of a bug.
+    /// Close the connection, because of a bug.
     Broken(Invariant),
-    /// It is established. Send these messages anew.
+    /// The connection is established. Dispatch these messages, which were waiting for it.
     Dispatch(Q),
 }
 
 /// What the caller must do for a peer.
 pub enum Action<Q: Fifo> {
-    /// Tell LNet that the peer is down, and was last alive then.
+    /// Tell LNet that the peer is down, and was last alive at this time.
     ReportDown(Instant),
     Fail(Q, Failure),
     /// Fail a message that has waited too long. `last` is how the latest attempt ended.
@@ -95,7 +98,7 @@ pub enum Action<Q: Fifo> {
     Retire,
 }
 
-/// How a peer stands.
+/// A snapshot of a peer's state.
 #[derive(Clone, Copy, Debug)]
 pub struct Summary {
     pub connections: usize,
@@ -106,14 +109,14 @@ pub struct Summary {
     pub failures: u32,
     pub reconnects: u64,
     pub last_reason: Option<Reason>,
-    /// Connections and attempts that have ended in trouble.
+    /// Connections and attempts that have ended with an error on either side.
     pub errors: u64,
-    /// Why the latest connection to end in trouble did, and how long ago. The attempts that follow
-    /// do not hide it.
+    /// The reason and age of the latest established connection's close with an error. Unlike
+    /// `last_reason`, later failed attempts do not overwrite it.
     pub last_loss: Option<(Reason, Duration)>,
 }
 
-/// What [`Summary::state`] gives.
+/// The values that [`Summary::state`] returns.
 pub const STATES: [&str; 4] = ["connected", "connecting", "backing_off", "idle"];
 
 impl Summary {
@@ -132,7 +135,7 @@ impl Summary {
         self.connections == 0 && self.last_reason.is_some_and(Reason::is_error)
     }
 
-    /// Whether `lctl` should know of it. The others are kept only for their back-off.
+    /// Whether `lctl` should list the peer. Unlisted records are kept only for their back-off.
     pub fn is_listed(&self) -> bool {
         self.connections > 0 || self.attempts > 0 || self.waiting > 0 || self.persistent
     }
@@ -142,15 +145,15 @@ impl Summary {
 pub struct Peer<C, Q> {
     /// Established connections. The next to be used is first.
     open: C,
-    /// The life and protocol version of the peer that all of those are with.
+    /// The peer's incarnation and protocol version on all of the `open` connections.
     incarnation: Option<(Incarnation, Version)>,
     /// Attempts in either direction.
     pending: C,
     waiting: Q,
-    /// Messages to fail, and how.
+    /// Messages to fail, and the failure to report for them.
     to_fail: Q,
     failure: Option<Failure>,
-    /// When the attempt began, if the verdict rests on its silence.
+    /// If `failure` is due to an attempt that got no answer, when that wait began.
     silent_since: Option<Instant>,
     report_down: bool,
     wakeup: bool,
@@ -159,7 +162,7 @@ pub struct Peer<C, Q> {
     dialler: Dialler,
     last_alive: Instant,
     last_used: Instant,
-    /// Times that it has gone from no connection to one.
+    /// How many times the peer has gone from having no connection to having one.
     connects: u64,
     last_reason: Option<Reason>,
     errors: u64,
@@ -174,7 +177,7 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         }
     }
 
-    /// Its connections, then its attempts.
+    /// The peer's established connections, then its attempts.
     pub fn conns(&self) -> impl Iterator<Item = &C::Value> {
         self.open.iter().chain(self.pending.iter())
     }
@@ -194,18 +197,19 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         }
     }
 
-    /// Keeps it connected from now on, whether or not a message waits.
+    /// Keeps the peer connected from now on, whether or not a message is waiting.
     pub fn persist(&mut self) {
         (self.persistent, self.wakeup) = (true, true);
     }
 
-    /// Keeps the record for a while longer, unless it has already retired.
+    /// Postpones the expiry of the record. Returns `false` if it has already retired.
     pub fn touch(&mut self, now: Instant) -> bool {
         self.last_used = now;
         !self.retired
     }
 
-    /// Connections take turns. The time is asked for only if the message has to wait.
+    /// Chooses a connection for a message, round robin, or queues it if there is none. Calls `now`
+    /// only if the message has to wait.
     pub fn send(
         &mut self,
         mut tx: Q::Node,
@@ -225,7 +229,7 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         Route::Queued
     }
 
-    /// Takes on an attempt in either direction. After an error the caller must close it.
+    /// Adds an incoming or outgoing attempt. After an error the caller must close it.
     pub fn handle_attempt(&mut self, member: C::Node) -> Result<(), Reason> {
         self.pending.push(member);
         if self.retired {
@@ -234,7 +238,7 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         Ok(())
     }
 
-    /// An [`Action::Dial`] did not get as far as an attempt.
+    /// Records that an [`Action::Dial`] failed before an attempt could be created.
     pub fn handle_dial_failure(&mut self, reason: Reason, now: Instant, random: u32) {
         self.ended(reason, Some(Reaction::GiveUp), Duration(0), now, random);
     }
@@ -252,7 +256,8 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         let Some(agreement) = conn.prepared() else {
             return EstablishResult::TooLate;
         };
-        // First, so that no answer to the peer's new life goes to its old one.
+        // Close connections to an earlier incarnation or version first, so that no answer to the
+        // new one is sent on them.
         let incarnation = Some((agreement.peer.stamp, agreement.version));
         if let Some(old) = self
             .open
@@ -275,8 +280,8 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         EstablishResult::Dispatch(core::mem::take(&mut self.waiting))
     }
 
-    /// Stops all use of the connection or attempt with this `number`, unless it is closing
-    /// already. The caller must then take it apart.
+    /// Stops all use of the connection or attempt with this `number`. The caller must then
+    /// disconnect and destroy it. Returns `None` if it is closing already.
     pub fn close<S>(
         &mut self,
         number: u64,
@@ -307,14 +312,15 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         Some(closed)
     }
 
-    /// Gives up on the messages that are waiting. The caller then closes all its present
-    /// [`Peer::conns`], and calls [`Peer::end_clear`].
+    /// Marks the waiting messages as failed. The caller then closes all present [`Peer::conns`],
+    /// and calls [`Peer::end_clear`].
     pub fn begin_clear(&mut self, reason: Reason) {
         self.fail_waiting(reason.failure());
         self.dialler = Dialler::default();
     }
 
-    /// Those closes are not held against the peer. Gives the messages to fail.
+    /// Resets the back-off that the closes since [`Peer::begin_clear`] have caused. Returns the
+    /// messages to fail.
     pub fn end_clear(&mut self) -> Option<(Q, Failure)> {
         if self.is_unconnected() {
             self.dialler = Dialler::default();
@@ -323,24 +329,24 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         self.take_failed()
     }
 
-    /// From now on it takes no message and dials no more. The caller should clear it.
+    /// Makes the record refuse messages and stop connecting. The caller should then clear it.
     pub fn retire(&mut self) {
         self.retired = true;
     }
 
-    /// Says whether it has now retired. It has not if it has been used since [`Action::Retire`].
+    /// Retires the record and returns `true`, unless it has been used since [`Action::Retire`].
     pub fn retire_if_idle(&mut self, now: Instant) -> bool {
         let expired = self.has_expired(now);
         self.retired |= expired;
         expired
     }
 
-    /// Whether an event has made [`Peer::poll`] due at once.
+    /// Whether an event since the last call needs [`Peer::poll`] to be called at once.
     pub fn take_wakeup(&mut self) -> bool {
         core::mem::take(&mut self.wakeup)
     }
 
-    /// The next thing to do. LNet hears that the peer is down before it gets a message back.
+    /// Returns the next action. A peer is reported down before its messages are failed.
     pub fn poll(&mut self, config: &Config, now: Instant) -> Option<Action<Q>> {
         if core::mem::take(&mut self.report_down) {
             return Some(Action::ReportDown(self.last_alive));
@@ -364,7 +370,8 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         if self.retired {
             return None;
         }
-        // LNet cannot take what a persistent peer sends until the interface has started.
+        // Connect to a persistent peer only once the interface has started, since LNet cannot take
+        // its messages before.
         let need = self
             .need()
             .filter(|need| *need == Need::Demand || config.active);
@@ -377,7 +384,7 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         }
     }
 
-    /// When [`Peer::poll`] will next have something, if no event comes first.
+    /// When [`Peer::poll`] will next have an action, if no event comes first.
     pub fn poll_timeout(&self, config: &Config) -> Option<Instant> {
         let times = [
             self.dialler.due(self.need()),
@@ -413,7 +420,7 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         self.open.is_empty() && self.pending.is_empty() && !self.dialler.is_busy()
     }
 
-    /// When the record may go, if it stays as it is.
+    /// When the record may be removed, if it is idle and stays so.
     fn retirement(&self) -> Option<Instant> {
         let idle = self.is_unconnected()
             && self.need().is_none()
@@ -436,8 +443,8 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         Some((core::mem::take(&mut self.to_fail), failure))
     }
 
-    /// `reaction` is for an attempt that we dialled and that never became a connection. Its last
-    /// phase `took` that long.
+    /// Accounts for the end of a connection or attempt. `reaction` is given for an outgoing attempt
+    /// that was never established. `took` is the time spent in its last phase.
     fn ended(
         &mut self,
         reason: Reason,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The stages of a connection's life, and who began it.
+//! The phases of a connection, and which side began it.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {

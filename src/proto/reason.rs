@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Why a connection or an attempt ended: what LNet, the log and the next attempt make of it.
+//! Why a connection or an attempt ended, and what that means for LNet, the log and the next
+//! attempt.
 
 use super::channel::{Loss, Role, Violation, Wait};
 use super::handshake::{Offer, Reaction, Refusal};
@@ -19,9 +20,9 @@ pub enum Reason {
     Requested,
     Shutdown,
     PeerClosed,
-    /// The peer has closed it, and has named this place in [`CAUSES`].
+    /// The peer sent a GOODBYE with this index into [`CAUSES`].
     Goodbye(u32),
-    /// A connection from the peer's next incarnation has replaced it.
+    /// A connection with the peer's next incarnation has replaced this one.
     PeerRestarted,
     /// The RDMA device was removed, or the address moved to another.
     DeviceGone,
@@ -34,12 +35,12 @@ pub enum Reason {
     },
     /// The peer's connection manager still remembers an earlier use of this queue pair.
     StaleConnection,
-    /// Refused with this status by something that is not an o2ib driver.
+    /// Rejected with this status by something that is not an o2ib driver.
     ForeignReject(i32),
     Rejected(Reject),
-    /// We refused the peer's request.
+    /// We refused the peer's CONNREQ.
     Refused(Refusal),
-    /// We refused the peer's acceptance.
+    /// We refused the peer's CONNACK.
     BadAccept(Refusal),
     HandshakeTimeout(Phase),
     TimedOut {
@@ -47,8 +48,8 @@ pub enum Reason {
         wait: Wait,
         waited: Duration,
     },
-    /// With work outstanding, the peer has answered no echo. If its adapter has `acknowledged` them,
-    /// the node is frozen rather than gone.
+    /// With work outstanding, the peer has answered no echo. If its adapter has `acknowledged`
+    /// them, the node is frozen rather than gone.
     Silent {
         waited: Duration,
         acknowledged: bool,
@@ -60,7 +61,7 @@ pub enum Reason {
         ours: bool,
     },
     Protocol(Violation),
-    /// LNet would not take a header.
+    /// `lnet_parse` failed on a received header.
     Unparsable(Errno),
     /// A work request failed with this `enum ib_wc_status`.
     Completion(u32),
@@ -72,8 +73,8 @@ pub enum Reason {
     Broken(Invariant),
 }
 
-/// The kinds of [`Reason`], as the metrics and the history name them. A GOODBYE carries a place in
-/// this list, so it can only grow.
+/// The kinds of [`Reason`], as the metrics and the history name them. A GOODBYE carries an index
+/// into this list, so entries may only be appended.
 pub const CAUSES: [&str; 21] = [
     "requested",
     "shutdown",
@@ -97,9 +98,10 @@ pub const CAUSES: [&str; 21] = [
     "peer_frozen",
     "mtu_mismatch",
 ];
-/// The causes from this one on are errors.
+/// Causes with this index in [`CAUSES`] or a higher one are errors.
 const FIRST_ERROR: u32 = 5;
-/// The cause of a reject that only asks for less, and so has no [`Reason`] of its own.
+/// The index in [`CAUSES`] for a reject that only asks for lower limits. It has no [`Reason`] of
+/// its own.
 pub const NEGOTIATION: usize = 18;
 
 const WC_FLUSHED: u32 = 5;
@@ -127,7 +129,8 @@ impl From<Malformed> for Reason {
 }
 
 impl Reason {
-    /// A flush is no error if the peer may be `leaving`.
+    /// The reason for closing after a queue pair's fault. If the peer may be `leaving`, a flush
+    /// counts as its disconnect and not as an error.
     pub fn of_fault(fault: Fault, leaving: bool) -> Self {
         match fault {
             Fault::FLUSHED if leaving => Self::PeerClosed,
@@ -138,8 +141,10 @@ impl Reason {
         }
     }
 
-    /// A flush hides its cause, and a peer that has been flushed says no goodbye. So if the `path`
-    /// has a larger MTU than either port now has, that is the reason. An MTU of 0 is unknown.
+    /// Replaces an unexplained failure with [`Reason::Mtu`] if the `path` has a larger MTU than
+    /// either port now has. A flush does not show its cause, and a peer whose queue pair was
+    /// flushed disconnects without a GOODBYE, even if `goodbyes` were negotiated. An MTU of 0 is
+    /// unknown.
     pub fn given_mtus(self, path: u32, our_port: u32, peer_port: u32, goodbyes: bool) -> Self {
         let unexplained = match self {
             Self::Completion(status) => matches!(status, WC_FLUSHED | WC_RETRY_EXCEEDED),
@@ -152,7 +157,7 @@ impl Reason {
             .map_or(self, |(port, ours)| Self::Mtu { path, port, ours })
     }
 
-    /// Its place in [`CAUSES`].
+    /// The reason's index in [`CAUSES`].
     pub fn cause_index(self) -> usize {
         match self {
             Self::Requested => 0,
@@ -192,12 +197,12 @@ impl Reason {
         CAUSES.get(self.cause_index()).copied().unwrap_or_default()
     }
 
-    /// Whether something went wrong, so that LNet should hear of the peer being down.
+    /// Whether something went wrong, so that LNet should be told that the peer is down.
     pub fn is_error(self) -> bool {
         self.cause_index() >= FIRST_ERROR as usize
     }
 
-    /// Whether something went wrong on either side.
+    /// Whether this is an error, or a GOODBYE in which the peer reports one.
     pub fn is_trouble(self) -> bool {
         self.is_error() || matches!(self, Self::Goodbye(FIRST_ERROR..))
     }
@@ -210,7 +215,7 @@ impl Reason {
         Some(CAUSES.get(cause as usize).copied().unwrap_or("unknown"))
     }
 
-    /// Whether this side chose to close a connection that may still carry a message.
+    /// Whether this side chose to close a connection that may still be able to carry a GOODBYE.
     pub fn is_deliberate(self) -> bool {
         !matches!(
             self,
@@ -235,7 +240,7 @@ impl Reason {
         matches!(self, Self::TimedOut { .. } | Self::Silent { .. })
     }
 
-    /// Whether the two differ in nothing but a length of time.
+    /// Whether the two reasons are equal, apart from the time waited.
     pub fn is_repeat_of(self, other: Self) -> bool {
         let timeless = |mut reason: Self| {
             if let Self::TimedOut { waited, .. } | Self::Silent { waited, .. } = &mut reason {
@@ -246,7 +251,7 @@ impl Reason {
         timeless(self) == timeless(other)
     }
 
-    /// What it means for the messages on an established connection.
+    /// How the reason affects the unfinished messages of an established connection.
     pub fn loss(self) -> Loss {
         match self {
             Self::Shutdown | Self::DeviceGone | Self::Local(..) | Self::Broken(_) => Loss::Local,
@@ -298,7 +303,7 @@ impl Reason {
         }
     }
 
-    /// The likely cure, for the common mistakes.
+    /// Advice for the administrator, for the common causes.
     pub fn remedy(self) -> Option<&'static str> {
         Some(match self {
             Self::AddrError(_) | Self::RouteError(_) => "check the link and that the peer's address answers ping",

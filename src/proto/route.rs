@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Whether a message from LNet travels inside a SEND or by RDMA, and what its portal says of it.
+//! Choosing whether a message from LNet travels inside a SEND or by RDMA, from its type, size and
+//! portal.
 
 use super::channel::Request;
 use super::negotiated::Negotiated;
@@ -9,25 +10,27 @@ use super::wire::{Features, LnetHeader, LnetType, LNET_HEADER_SIZE, MAX_PAYLOAD,
 
 /// LNet's own portal, where a ping is answered with less than was asked for.
 const PING_PORTAL: u32 = 0;
-/// Where object, metadata and management servers and `lnet_selftest` fetch bulk data. They know its
-/// length.
+/// The portals from which object, metadata and management servers and `lnet_selftest` fetch bulk
+/// data. These know the data's length, so a short reply is an error.
 const BULK_PORTALS: [u32; 4] = [8, 14, 33, 52];
 
-/// Where a client takes the data that it reads from an object server: the only portal behind which
-/// Lustre puts GPU memory. The sender cannot tell whether it has.
+/// The portal on which a client receives the data that it reads from an object server. It is the
+/// only one for which Lustre uses GPU memory, and the sender cannot tell whether the sink is GPU
+/// memory.
 const OST_BULK_PORTAL: u32 = 8;
 
 /// The header of a GET_REQ that a net sends to itself, and that LNet never sees: a GET of nothing,
 /// from a portal that does not exist.
 pub const LOOPBACK_HEADER: [u8; LNET_HEADER_SIZE] = LnetHeader::empty_get(u32::MAX);
 
-/// Which GETs go directly to a peer that may lose a short reply, and so fail if they get one.
+/// Which GETs are sent as a GET_REQ to a peer that may lose a short reply. Such a GET fails if its
+/// reply is short.
 #[derive(Clone, Copy, Debug)]
 pub enum DirectGet {
     Never,
-    /// Those for which a short reply is an error anyway.
+    /// Only GETs from bulk portals, for which a short reply is an error anyway.
     Bulk,
-    /// All but pings.
+    /// All GETs but pings.
     Always,
 }
 
@@ -55,7 +58,7 @@ pub struct Send<'a> {
     /// The payload's length, or for a GET the sink's.
     pub len: u32,
     pub gpu: bool,
-    /// Being forwarded, or bound for a router.
+    /// The message is being forwarded, or is bound for a router.
     pub routed: bool,
 }
 
@@ -70,17 +73,18 @@ impl Send<'_> {
         self.header.kind() == Some(LnetType::Put) && self.header.put_portal() == OST_BULK_PORTAL
     }
 
-    /// Whether a GET that ends in `failure` must be failed together with a reply.
+    /// Whether a GET that ends in `failure` needs a reply message created and failed along with it.
     ///
-    /// A bulk buffer is unlinked by its second event, so without the reply its owner would wait out
-    /// a timeout. But LNet cannot resend a GET that has a reply, so a small one keeps that chance.
+    /// LNet unlinks a bulk buffer at its second event, so without the reply its owner would wait
+    /// for a timeout. But LNet cannot resend a GET that has a reply, so a small GET that it may
+    /// resend gets none.
     pub fn fails_with_reply(&self, failure: Failure) -> bool {
         let is_lost = !failure.is_resendable() && self.header.get_portal() != PING_PORTAL;
         let is_small = self.fits(Negotiated::PLAIN.max_inbound);
         self.header.kind() == Some(LnetType::Get) && !self.routed && (is_lost || !is_small)
     }
 
-    /// Gives `None` for a message that the protocol cannot carry.
+    /// Chooses the kind of request. Returns `None` for a message that the protocol cannot carry.
     ///
     /// The C driver loses a reply that is shorter than a GET_REQ's sink. So a peer that has not
     /// announced [`Features::SHORT_GET`] gets an immediate GET, and answers with a PUT_REQ, unless
@@ -99,7 +103,8 @@ impl Send<'_> {
             LnetType::Get => {
                 let trusted = negotiated.has(Features::SHORT_GET)
                     || direct_get.covers(self.header.get_portal());
-                // Even if the reply could be eager: only a GET_REQ hears that nothing matched.
+                // Use a GET_REQ even if the reply could be an eager IMMEDIATE: only a GET_REQ is
+                // told when nothing matched it.
                 let large = describable && !self.fits(Negotiated::PLAIN.max_inbound);
                 let direct = trusted && large && !self.routed;
                 Some(if direct {

@@ -8,28 +8,30 @@ use super::tunables::Tunables;
 use super::wire::{MAX_EAGER, MAX_MESSAGE};
 use crate::base::queues::{AdapterLimits, Queues};
 
-/// With less a C peer's high-water mark can round to zero, and it sends NOOPs without end.
+/// The least queue depth to offer. With less, a C peer's high-water mark can round to zero, and it
+/// sends NOOPs without end.
 const MIN_OFFER: u16 = 3;
-/// Room at the least depth for the transfers of both directions.
+/// The smallest send queue. It has room for the transfers of both directions at the least queue
+/// depth.
 const MIN_SEND_QUEUE: u32 = 63;
 /// Gather entries per write. It keeps a send-queue slot within 512 bytes on mlx5 and soft-RoCE.
 const WIDTH: u32 = 16;
 /// A completion queue of this size serves about a hundred connections.
 const MAX_COMPLETIONS: u32 = 16383;
-/// Further buffers in a private receive queue. While a connection is held up in LNet, a peer with the
-/// default settings fills three with an echo, its answer to ours and a sign of life. One that has set
-/// `echo_timeout` fills another each time half of that has passed.
+/// Extra buffers in a private receive queue. While a connection's scheduler is held up in LNet, a
+/// peer with the default settings fills three: its ECHO_REQ, its answer to ours, and a NOOP. A peer
+/// that has set `echo_timeout` fills another each time half of that has passed.
 const ECHO_BUFFERS: u32 = 8;
 
-/// The receive buffers that a peer is promised.
+/// The receive buffers that a peer may fill at this queue depth.
 pub fn receives(depth: u16) -> u32 {
     u32::from(depth)
         .saturating_mul(2)
         .saturating_add(SPARE_BUFFERS.into())
 }
 
-/// Four requests a credit, which is what a registered source takes, filling a ring whose size is a
-/// power of two with one slot spare.
+/// The size of the send queue: four work requests for each credit, as a registered source needs,
+/// rounded up to one less than a power of two to fill the adapter's ring.
 fn send_queue(depth: u16, adapter: &AdapterLimits) -> u32 {
     let ring = u32::from(depth).saturating_mul(4).next_power_of_two();
     ring.saturating_sub(1)
@@ -65,7 +67,8 @@ pub fn limits(depth: u16, tunables: &Tunables) -> Limits {
     }
 }
 
-/// `wrq_sge` can only widen a write, and `concurrent_sends` only shorten the send queue.
+/// The sizes of a queue pair's queues. `wrq_sge` can only add gather entries to a write, and
+/// `concurrent_sends` can only shorten the send queue.
 pub fn queues(depth: u16, tunables: &Tunables, wrq_sge: u32, adapter: &AdapterLimits) -> Queues {
     let sends = limits(depth, tunables).sends;
     Queues {
@@ -76,10 +79,10 @@ pub fn queues(depth: u16, tunables: &Tunables, wrq_sge: u32, adapter: &AdapterLi
     }
 }
 
-/// The fewest buffers to keep on a shared receive queue: one peer's full promise.
+/// The fewest receives to keep posted on a shared receive queue: as many as one peer may fill.
 ///
-/// On iWARP a message that finds none ends its connection, so there it is twice that, and one for
-/// each connection.
+/// On iWARP a message that finds no receive ends its connection, so there the number is doubled,
+/// and one is added for each connection.
 pub fn shared_receives(depth: u16, connections: u32, iwarp: bool) -> u32 {
     let promise = receives(depth).max(64);
     if iwarp {
@@ -94,8 +97,9 @@ pub fn fewer_completions(entries: u32, needed: u32) -> Option<u32> {
     (entries > needed).then(|| (entries / 2).max(needed))
 }
 
-/// The entries of a new completion queue that must have `needed`, where others have `existing` in
-/// all. They double up to a limit, and are one less than a power of two, to which adapters round.
+/// The size of a new completion queue that must have `needed` entries, when the others have
+/// `existing` in all. The total doubles up to a limit. A size is one less than a power of two, to
+/// which adapters round.
 pub fn completions(needed: u32, existing: u32, adapter: &AdapterLimits) -> u32 {
     let wanted = needed.max(existing.min(MAX_COMPLETIONS));
     let ring = wanted.saturating_add(1).checked_next_power_of_two();
@@ -103,14 +107,15 @@ pub fn completions(needed: u32, existing: u32, adapter: &AdapterLimits) -> u32 {
         .min(adapter.max_cqe)
 }
 
-/// The pages of [`MAX_MESSAGE`] that hold a `message`, within what the protocol and an adapter's
-/// `entries` for a request allow.
+/// How many buffers of [`MAX_MESSAGE`] bytes to use for a `message` of this size, limited by the
+/// protocol and by the adapter's gather or scatter `entries` in a work request.
 pub fn pages(message: u32, entries: u32) -> u32 {
     let most = message.min(MAX_EAGER as u32).div_ceil(MAX_MESSAGE as u32);
     most.min(entries).max(1)
 }
 
-/// Scheduler threads for a partition with `cpus` that serves `devices` interfaces.
+/// The number of scheduler threads for a CPU partition that has `cpus` and serves `devices`
+/// interfaces.
 pub fn schedulers(nscheds: i32, cpus: u32, devices: u32) -> u32 {
     let half = (cpus / 2).max(2);
     let wanted = match u32::try_from(nscheds) {
@@ -123,7 +128,8 @@ pub fn schedulers(nscheds: i32, cpus: u32, devices: u32) -> u32 {
     wanted.min(cpus)
 }
 
-/// The regions that one connection can use at once: a source, a PUT's sink and a GET's for each credit.
+/// The memory regions that one connection can use at once: for each credit, one for a source, one
+/// for a PUT's sink and one for a GET's.
 pub fn regions(depth: u16) -> usize {
     usize::from(depth).saturating_mul(3)
 }

@@ -11,7 +11,7 @@ use core::ops::DerefMut;
 pub type Bucket<T> = Option<(Nid, T)>;
 
 pub struct Table<S> {
-    /// Empty, or a power of two long.
+    /// The length is zero or a power of two.
     buckets: S,
     len: usize,
     /// Secret, so that peers cannot choose NIDs that collide.
@@ -52,12 +52,14 @@ impl<T, S: DerefMut<Target = [Bucket<T>]>> Table<S> {
             .map(|(_, item)| item)
     }
 
-    /// The buckets to [`Table::grow`] to before the next insertion, if it needs more.
+    /// If the table is half full, the number of buckets to pass to [`Table::grow`] before the next
+    /// insertion.
     pub fn wants(&self) -> Option<usize> {
         (self.len >= self.buckets.len() / 2).then(|| self.buckets.len().saturating_mul(2).max(64))
     }
 
-    /// Moves into `buckets`, all empty, if they are more than it has. Gives back the spare storage.
+    /// Rehashes the table into `buckets`, which must be empty, if that is larger than its present
+    /// storage. Returns whichever storage is now unused.
     pub fn grow(&mut self, mut buckets: S) -> S {
         if buckets.len() > self.buckets.len() && buckets.len().is_power_of_two() {
             core::mem::swap(&mut self.buckets, &mut buckets);
@@ -71,7 +73,8 @@ impl<T, S: DerefMut<Target = [Bucket<T>]>> Table<S> {
         buckets
     }
 
-    /// Gives `item` back if `nid` is present or the table [`Table::wants`] to grow.
+    /// Returns `item` as the error if `nid` is present or the table must grow first: see
+    /// [`Table::wants`].
     pub fn insert(&mut self, nid: Nid, item: T) -> Result<(), T> {
         let (at, has_room) = (self.probe(nid), self.wants().is_none());
         match self.buckets.get_mut(at) {
@@ -87,7 +90,7 @@ impl<T, S: DerefMut<Target = [Bucket<T>]>> Table<S> {
         let (_, item) = self.buckets.get_mut(hole)?.take()?;
         self.len = self.len.saturating_sub(1);
 
-        // Pull back each later entry that the hole would cut off from its home.
+        // Move back each later entry that the hole would make unreachable from its home bucket.
         let mut at = self.wrap(hole.wrapping_add(1));
         while let Some(Some((other, _))) = self.buckets.get(at) {
             if self.wrap(at.wrapping_sub(self.home(*other))) >= self.wrap(at.wrapping_sub(hole)) {

@@ -46,7 +46,7 @@ pub struct BadValue {
     pub name: &'static str,
     pub value: i64,
     pub allowed: &'static str,
-    /// Another setting on which that depends.
+    /// The name and value of another setting on which the allowed range depends.
     pub given: Option<(&'static str, i64)>,
     pub errno: Errno,
 }
@@ -99,7 +99,8 @@ pub fn check_mtu(ib_mtu: i32) -> Result<Option<u32>, BadValue> {
     }
 }
 
-/// The seconds an operation may take: the parameter, or failing that LNet's figure.
+/// The timeout of an operation in seconds: the module parameter if it is positive, or else LNet's
+/// LND timeout.
 pub fn timeout(parameter: i32, lnet: impl FnOnce() -> i32) -> u32 {
     let seconds = if parameter > 0 { parameter } else { lnet() };
     seconds.max(1).unsigned_abs()
@@ -117,7 +118,7 @@ impl Tunables {
         self.peer_credits.clamp(1, 255) as u16
     }
 
-    /// Settles the common tunables, and resets the rest to `module`'s unclamped values so that
+    /// Resolves the common tunables, and resets the rest to `module`'s unclamped values so that
     /// they can still be derived from a `peer_credits` that is given later.
     pub fn with_defaults(mut self, module: &Self) -> Self {
         self.resolve_common(module);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The connection manager's identifier for one connection.
+//! The RDMA connection manager (CM) identifier, `rdma_cm_id`, of one connection.
 
 use super::{DeviceRef, Plain, CM_IDS};
 use crate::base::cm::{CmEvent, Event, Rejection};
@@ -14,9 +14,10 @@ use core::mem::ManuallyDrop;
 use core::net::SocketAddrV4;
 use core::ptr::{self, NonNull};
 
-/// Hears a connection's events, one at a time, in thread context.
+/// Handles a connection's RDMA CM events, one at a time, in thread context.
 pub(crate) trait Handler: Send + Sync + Sized + 'static {
-    /// Must not drop the last reference to the identifier, whose destruction waits for this.
+    /// Must not drop the last reference to the [`CmId`], because `rdma_destroy_id` waits for this
+    /// call.
     fn event(this: &Arc<Self>, id: &Locked<'_>, cm_event: CmEvent<'_>);
 }
 
@@ -27,7 +28,8 @@ pub(super) unsafe fn read_event<'a>(
     id: *mut c::rdma_cm_id,
     event: *const c::rdma_cm_event,
 ) -> CmEvent<'a> {
-    // SAFETY: By the contract. A connected identifier's events use `conn`, or leave it zero.
+    // SAFETY: The core keeps `id` and `event` valid during the handler call. Events of a connected
+    // identifier use the `conn` member of the union, or leave it zero.
     let (event, conn, device) = unsafe { (&*event, &(*event).param.conn, (*id).device) };
     let data = match conn.private_data.cast::<u8>() {
         data if data.is_null() => &[][..],
@@ -36,7 +38,7 @@ pub(super) unsafe fn read_event<'a>(
     };
     // SAFETY: An identifier keeps its device registered.
     let iwarp = !device.is_null() && unsafe { c::o2ib_ib_is_iwarp(device) };
-    // iWARP gives an error number where the others give a reason.
+    // On iWARP the status is an error number. On InfiniBand and RoCE it is the CM's reject reason.
     let rejection = match event.status as u32 {
         _ if iwarp && data.is_empty() => Rejection::NoListener,
         _ if iwarp => Rejection::Consumer,
@@ -77,11 +79,11 @@ pub(super) unsafe extern "C" fn dispatch<H: Handler>(
     // SAFETY: This is a handler call, so the core holds the handler's lock.
     let (locked, cm_event) = unsafe { (Locked::new(id), read_event(id, event)) };
     reclaim::without_io(|| H::event(&handler, &locked, cm_event));
-    // Anything else would have the core destroy an identifier that has an owner.
+    // A non-zero result would make the core destroy the identifier, which its `CmId` owns.
     0
 }
 
-/// Dropping it sleeps until any running handler has returned.
+/// An owned `rdma_cm_id`. Dropping it sleeps until any running handler has returned.
 ///
 /// # Invariants
 ///
@@ -114,7 +116,8 @@ impl<H: Handler> CmId<H> {
     ///
     /// The caller owns `raw`, and no other thread can be delivering an event to it.
     pub(super) unsafe fn adopt(raw: NonNull<c::rdma_cm_id>, handler: &Arc<H>) -> Self {
-        // SAFETY: By the contract.
+        // SAFETY: The caller owns `raw`, and guarantees that no other thread is reading these
+        // fields to deliver an event.
         unsafe {
             (*raw.as_ptr()).context = handler.clone().into_raw().cast::<c_void>().cast_mut();
             (*raw.as_ptr()).event_handler = Some(dispatch::<H>);
@@ -130,7 +133,8 @@ impl<H: Handler> CmId<H> {
         self.raw.as_ptr()
     }
 
-    /// Waits out any running handler, and holds off others during `work`. Sleeps.
+    /// Runs `work` with the handler's lock held, so after any running handler and before the next.
+    /// Sleeps.
     pub(crate) fn locked<R>(&self, work: impl FnOnce(&Locked<'_>) -> R) -> R {
         // SAFETY: We own the identifier.
         unsafe { c::rdma_lock_handler(self.raw()) };
@@ -141,24 +145,26 @@ impl<H: Handler> CmId<H> {
         result
     }
 
-    /// Tells the core that data has overtaken the last packet of the handshake.
+    /// Tells the RDMA CM that a message has arrived before the last packet of the handshake.
     ///
-    /// Does not sleep, but is not for interrupts: under the lock that it takes, the core takes
-    /// others that leave them enabled.
+    /// Does not sleep, but must not be called from an interrupt: inside the lock that this takes,
+    /// the core takes others with interrupts enabled.
     ///
-    /// Says whether the core now counts the handshake as complete. Its event may be yet to come.
+    /// Returns whether the core now counts the handshake as complete. The ESTABLISHED event may be
+    /// yet to come.
     pub(crate) fn notify_established(&self) -> bool {
         // SAFETY: We own the identifier. The core ignores this in any other state.
         let status = unsafe { c::rdma_notify(self.raw(), c::IB_EVENT_COMM_EST) };
         matches!(check(status), Ok(()) | Err(Errno::EISCONN))
     }
 
-    /// Delivers an event that did not happen.
+    /// Delivers a fake event, for tests.
     #[cfg(o2ib_faults)]
     pub(crate) fn inject(&self, code: u32) {
         let mut event = c::rdma_cm_event::zero();
         event.event = code;
-        // SAFETY: By the invariant, and we hold the handler's lock as the core would.
+        // SAFETY: The identifier's context is a reference to an `H`, `event` outlives the call, and
+        // we hold the handler's lock as the core would.
         self.locked(|_| unsafe { dispatch::<H>(self.raw(), &mut event) });
     }
 }
@@ -169,7 +175,8 @@ impl<H: Handler> Drop for CmId<H> {
         let context = unsafe { (*self.raw()).context };
         // SAFETY: We own it, and a queue pair would hold a reference to us.
         unsafe { c::rdma_destroy_id(self.raw()) };
-        // SAFETY: By the invariant, and no handler is left to use it.
+        // SAFETY: `adopt` made the context with `Arc::into_raw`, and no handler can run after
+        // `rdma_destroy_id`.
         drop(unsafe { Arc::from_raw(context.cast::<H>()) });
     }
 }
@@ -184,7 +191,7 @@ pub(crate) struct Locked<'a>(*mut c::rdma_cm_id, PhantomData<&'a ()>);
 impl Locked<'_> {
     /// # Safety
     ///
-    /// The invariant holds.
+    /// `raw` is live, and this thread holds its handler's lock, for as long as the result lives.
     pub(super) unsafe fn new(raw: *mut c::rdma_cm_id) -> Self {
         Self(raw, PhantomData)
     }
@@ -194,18 +201,18 @@ impl Locked<'_> {
     }
 
     pub(crate) fn is_on(&self, open: &DeviceRef) -> bool {
-        // SAFETY: By the invariant.
+        // SAFETY: The identifier is live, and we hold its handler's lock.
         unsafe { (*self.0).device == open.raw() }
     }
 
     /// Lets the source port be shared with our other connections.
     pub(crate) fn reuse_address(&self) -> Result {
-        // SAFETY: By the invariant.
+        // SAFETY: The identifier is live, and we hold its handler's lock.
         check(unsafe { c::rdma_set_reuseaddr(self.0, 1) })
     }
 
     pub(crate) fn set_service_type(&self, tos: u8) {
-        // SAFETY: By the invariant.
+        // SAFETY: The identifier is live, and we hold its handler's lock.
         unsafe { c::rdma_set_service_type(self.0, tos.into()) };
     }
 
@@ -217,7 +224,7 @@ impl Locked<'_> {
     ) -> Result {
         let (mut from, to) = (socket_address(from), socket_address(to));
         fault::point()?;
-        // SAFETY: By the invariant. The addresses are copied.
+        // SAFETY: The identifier is live, and we hold its handler's lock. The addresses are copied.
         check(unsafe {
             c::rdma_resolve_addr(
                 self.0,
@@ -230,13 +237,15 @@ impl Locked<'_> {
 
     pub(crate) fn resolve_route(&self, limit: Duration) -> Result {
         fault::point()?;
-        // SAFETY: By the invariant. The core checks the state.
+        // SAFETY: The identifier is live, and we hold its handler's lock. The core checks its
+        // state.
         check(unsafe { c::rdma_resolve_route(self.0, millis(limit)) })
     }
 
-    /// Turns a request down. If that fails, destroying the identifier still does.
+    /// Rejects a connection request. If that fails, destroying the identifier still rejects it,
+    /// without `data`.
     pub(crate) fn reject(&self, data: &[u8; 24]) {
-        // SAFETY: By the invariant. The data is copied.
+        // SAFETY: The identifier is live, and we hold its handler's lock. The data is copied.
         unsafe {
             c::rdma_reject(
                 self.0,
@@ -249,7 +258,8 @@ impl Locked<'_> {
 
     /// Stops the queue pair and tells the peer, without waiting for its answer.
     pub(crate) fn disconnect(&self) {
-        // SAFETY: By the invariant. The core checks the state.
+        // SAFETY: The identifier is live, and we hold its handler's lock. The core checks its
+        // state.
         unsafe { c::rdma_disconnect(self.0) };
     }
 }

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a completion queue has given one queue pair, kept until its owner's turn.
+//! The completions that have been polled for one queue pair, kept until its owner processes them.
 //!
-//! It needs no memory: a send's completion stands for all before it, and messages wait in their
-//! own buffers.
+//! Keeping them needs no allocation: a send completion also completes all earlier sends, so only
+//! the latest is kept, and received messages are linked through their own buffers.
 
 use super::buffer::RecvStack;
 use super::recv::{RecvQueue, RECEIVE};
@@ -13,18 +13,18 @@ use crate::bindings as c;
 use crate::os::{alloc, new_spinlock, pin_data, pin_init, Arc, Result, SpinLock};
 
 pub(super) struct PendingCompletions<N> {
-    /// The queue pair's own receive queue, unless it draws on a shared one.
+    /// The queue pair's own receive queue, unless it uses a shared one.
     pub(super) private: Option<RecvQueue<N>>,
-    /// Newest first, and how many.
+    /// The received messages, newest first, and their number.
     messages: RecvStack<N>,
     count: u32,
-    /// The latest operation to have completed.
+    /// The latest send operation to have completed successfully, since the owner last polled.
     pub(super) sent: Option<u64>,
-    /// The latest to have completed or failed. It is never taken.
+    /// The latest send operation to have completed, with any status. Polling does not clear it.
     pub(super) ended: Option<u64>,
-    /// A request has failed, whichever fault came first.
+    /// A work request has completed with an error, whether or not that is what `fault` holds.
     pub(super) failed: bool,
-    /// It comes after all the rest.
+    /// The first error. It is reported after the completions that preceded it.
     pub(super) fault: Option<Fault>,
 }
 
@@ -71,7 +71,7 @@ impl<H: Owner> QpCompletions<H> {
         }))
     }
 
-    /// Takes one of its queue pair's completions, and says whether that is an urgent message.
+    /// Records one of the queue pair's completions. Returns `true` if it is an urgent message.
     pub(super) fn record(&self, wc: &c::ib_wc, pd: &Pd, srq: Option<&Srq<H::RxContext>>) -> bool {
         let (id, failed) = (id_of(wc), wc.status != c::IB_WC_SUCCESS);
         let mut pending = self.pending.lock();
@@ -84,7 +84,7 @@ impl<H: Owner> QpCompletions<H> {
             pending.ended = send::operation(id).or(pending.ended);
             return false;
         }
-        // A write with immediate data uses up a buffer without filling it.
+        // An RDMA write with immediate data consumes a receive without filling its buffer.
         let is_message = !failed && wc.opcode == c::IB_WC_RECV;
         let len = if is_message { wc.byte_len as usize } else { 0 };
         let buffer = match (&mut pending.private, srq) {

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A completion queue that many queue pairs share. Polling it only sorts completions into their
-//! mailboxes, so no owner waits for another.
+//! A completion queue (CQ) that many queue pairs share. Polling it only moves each completion to
+//! its queue pair's [`QpCompletions`], so no connection waits for another to process its own.
 //!
-//! It cannot overflow: it has room for every buffer of its shared receive queue, and a queue pair
-//! reserves room for all of its own requests before it is made.
+//! The CQ cannot overflow: it has room for every buffer of its shared receive queue, and a queue
+//! pair reserves room for all of its own work requests before it is created.
 
 use super::completions::{self, QpCompletions};
 use super::deferred::Object;
@@ -20,18 +20,18 @@ use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 /// Completions taken from the adapter at a time.
 pub(crate) const BATCH: usize = 32;
-/// The most queue pairs that one failed queue can take with it.
+/// The most queue pairs on one CQ. This limits how many connections a CQ error can close.
 const MAX_MEMBERS: usize = 128;
 
-/// Hears, in any context, that a queue which was armed needs a [`Cq::dispatch`].
+/// Is told, in any context, that an armed CQ has raised an event and needs a [`Cq::dispatch`].
 pub(crate) trait Notify: Send + Sync + 'static {
     fn completion(&self);
 }
 
-/// What the callbacks are given.
+/// The `cq_context` that the CQ's completion and event handlers are given.
 struct CqContext {
     notify: Arc<dyn Notify>,
-    /// One more than the `enum ib_event_type` that broke the queue, or 0.
+    /// One more than the `enum ib_event_type` with which the CQ failed, or 0.
     event: AtomicU32,
 }
 
@@ -39,7 +39,8 @@ struct CqContext {
 ///
 /// `context` points to a live [`CqContext`].
 unsafe extern "C" fn completion(_: *mut c::ib_cq, context: *mut c_void) {
-    // SAFETY: By the contract.
+    // SAFETY: `context` is the `CqContext` that the CQ was created with, which is kept until the CQ
+    // has been destroyed.
     unsafe { &*context.cast::<CqContext>() }.notify.completion();
 }
 
@@ -47,7 +48,8 @@ unsafe extern "C" fn completion(_: *mut c::ib_cq, context: *mut c_void) {
 ///
 /// `event` is valid, and `context` points to a live [`CqContext`].
 unsafe extern "C" fn event(event: *mut c::ib_event, context: *mut c_void) {
-    // SAFETY: By the contract.
+    // SAFETY: The core passes a valid event, and the `CqContext` that the CQ was created with,
+    // which is kept until the CQ has been destroyed.
     let (cq_context, event) = unsafe { (&*context.cast::<CqContext>(), (*event).event) };
     if event == c::IB_EVENT_CQ_ERR {
         cq_context.event.store(event.saturating_add(1), SeqCst);
@@ -80,8 +82,8 @@ impl Drop for RawCq {
     }
 }
 
-/// Stopped queue pairs whose completions may still be in the queue, where the adapter would follow
-/// their pointers. They are destroyed once nothing can poll any more.
+/// Stopped queue pairs whose completions may still be in the CQ, where polling would follow
+/// pointers to them. They are destroyed along with the CQ, once nothing can poll it.
 ///
 /// # Invariants
 ///
@@ -100,14 +102,14 @@ impl Drop for Undrained {
     }
 }
 
-/// A queue pair's address, which is only ever compared, and its mailbox.
+/// A queue pair's address, which is only ever compared, and where its completions go.
 type Member<H> = (usize, Arc<QpCompletions<H>>);
 
 struct State<H: Owner> {
     batch: BoxedSlice<c::ib_wc>,
-    /// By address, with the vacant places last.
+    /// The CQ's queue pairs, sorted by address, with the empty entries last.
     members: BoxedSlice<Option<Member<H>>>,
-    /// What has yet to be reserved: places in `members`, and entries.
+    /// What has yet to be reserved: entries of `members`, and CQ entries (`room`).
     free_members: usize,
     room: u32,
     fault: Option<Fault>,
@@ -117,7 +119,7 @@ struct State<H: Owner> {
 // SAFETY: The pointers in the batch are never followed, and any thread may destroy a queue pair.
 unsafe impl<H: Owner> Send for State<H> {}
 
-/// Where the member with this address is, or else where it belongs.
+/// The index of the member with this address, or as the error the index at which to insert it.
 fn search<H: Owner>(
     members: &[Option<Member<H>>],
     key: usize,
@@ -127,10 +129,10 @@ fn search<H: Owner>(
     })
 }
 
-/// Dropping it sleeps.
+/// A completion queue. Dropping it sleeps.
 #[pin_data]
 pub(crate) struct Cq<H: Owner> {
-    /// First, so that its undrained queue pairs are destroyed before their queues.
+    /// The first field, so that its undrained queue pairs are destroyed before the CQ and the SRQ.
     #[pin]
     state: SpinLock<State<H>>,
     raw: RawCq,
@@ -140,7 +142,7 @@ pub(crate) struct Cq<H: Owner> {
 }
 
 impl<H: Owner> Cq<H> {
-    /// Makes one that is not armed. `cpu` chooses the interrupt vector. May sleep.
+    /// Creates a CQ that is not armed. `cpu` chooses the completion vector. May sleep.
     pub(crate) fn new(
         pd: &Arc<Pd>,
         srq: Option<Arc<Srq<H::RxContext>>>,
@@ -174,7 +176,7 @@ impl<H: Owner> Cq<H> {
             .unwrap_or_default();
         let context = ptr::from_ref::<CqContext>(&cq_context).cast_mut().cast();
         fault::point()?;
-        // SAFETY: The adapter is open, and the hook outlives the queue.
+        // SAFETY: The adapter is open, and the context is kept until the CQ has been destroyed.
         let raw = check_ptr(unsafe {
             c::o2ib_ib_create_cq(pd.open.raw(), Some(completion), Some(event), context, &attr)
         })?;
@@ -209,7 +211,8 @@ impl<H: Owner> Cq<H> {
         self.entries
     }
 
-    /// Sets room aside for a queue pair with so many requests of its own, if there is that much.
+    /// Reserves `entries` of the CQ for one queue pair. Returns `None` if the CQ lacks the room or
+    /// has failed.
     pub(crate) fn reserve(this: &Arc<Self>, entries: u32) -> Option<CqReservation<H>> {
         let mut state = this.state.lock();
         let free_members = state
@@ -224,8 +227,9 @@ impl<H: Owner> Cq<H> {
         })
     }
 
-    /// Sorts up to [`BATCH`] completions into mailboxes, and says how many. Under a spinlock,
-    /// `notify` gets each owner that has mail, and whether any of that is urgent.
+    /// Polls up to [`BATCH`] completions, records each in its queue pair's [`QpCompletions`], and
+    /// returns their number. `notify` is called, under a spinlock, with each owner that got any and
+    /// whether one is an urgent message.
     pub(crate) fn dispatch(&self, mut notify: impl FnMut(&Arc<H>, bool)) -> usize {
         let mut guard = self.state.lock();
         let state = &mut *guard;
@@ -262,7 +266,8 @@ impl<H: Owner> Cq<H> {
         count
     }
 
-    /// For a completion whose queue pair has gone.
+    /// Drops a completion whose queue pair has been detached, and returns any receive buffer to the
+    /// SRQ.
     fn discard(&self, wc: &c::ib_wc) {
         let id = completions::id_of(wc);
         if let Some(srq) = self.srq.as_ref().filter(|_| id & RECEIVE != 0) {
@@ -272,7 +277,8 @@ impl<H: Owner> Cq<H> {
         }
     }
 
-    /// Sorts a batch on behalf of whoever serves the queue, and says whether that emptied it.
+    /// Dispatches one batch outside the CQ's usual polling, and notifies the owners. Returns
+    /// whether that emptied the CQ.
     pub(super) fn catch_up(&self) -> bool {
         self.dispatch(|owner, _| owner.completion()) < BATCH
     }
@@ -281,7 +287,7 @@ impl<H: Owner> Cq<H> {
         self.state.lock().fault.is_some()
     }
 
-    /// Sorts all that is in the queue now.
+    /// Dispatches every completion that is in the CQ now.
     pub(crate) fn flush(&self) {
         let _ = (0..=self.entries as usize / BATCH).any(|_| self.catch_up());
     }
@@ -296,8 +302,9 @@ impl<H: Owner> Cq<H> {
         core::iter::successors(after(0), |(key, _)| after(*key)).for_each(|it| visit(&it.1));
     }
 
-    /// Asks for [`Notify::completion`], and says whether to dispatch again first. A queue that has
-    /// failed may never be empty, so that is not waited for.
+    /// Arms the CQ, so that its next completion calls [`Notify::completion`]. Returns `true` if
+    /// completions may have been missed, so that the caller must dispatch again. Returns `false`
+    /// for a failed CQ, which may never become empty.
     pub(crate) fn arm(&self) -> bool {
         let flags = c::IB_CQ_NEXT_COMP | c::IB_CQ_REPORT_MISSED_EVENTS;
         // SAFETY: We own the queue.
@@ -319,23 +326,25 @@ impl<H: Owner> Cq<H> {
     }
 }
 
-/// A queue pair's room in a completion queue. Dropping it may sleep.
+/// The CQ entries reserved for one queue pair. Dropping it releases them, and may sleep.
 pub(crate) struct CqReservation<H: Owner> {
     pub(super) cq: Arc<Cq<H>>,
     pub(super) entries: u32,
-    /// The queue pair could not be destroyed, so the room is never given back.
+    /// The queue pair could not be destroyed, so the reservation is never released.
     pub(super) kept: bool,
 }
 
 impl<H: Owner> CqReservation<H> {
-    /// Has the completions of a new queue pair, which has posted nothing, go to `completions`. Once.
+    /// Directs the completions of a new queue pair, which has posted nothing, to `completions`.
+    /// Call it only once.
     pub(super) fn attach_qp(&self, qp: *mut c::ib_qp, completions: &Arc<QpCompletions<H>>) {
-        // Software adapters leave a destroyed queue pair's completions, and this may have its address.
+        // Software adapters leave a destroyed queue pair's completions in the CQ, and the new one
+        // may have the same address. Poll those out first.
         self.cq.flush();
         let (mut state, key) = (self.cq.state.lock(), qp as usize);
         completions.pending.lock().fault = state.fault;
         let index = search(&state.members, key).unwrap_or_else(|index| {
-            // Every seat has a place, so the last is vacant.
+            // `members` has an entry for every reservation, so the last is empty.
             let later = state.members.get_mut(index..).unwrap_or_default();
             later.rotate_right(later.len().min(1));
             index
@@ -346,8 +355,8 @@ impl<H: Owner> CqReservation<H> {
         drop(gone);
     }
 
-    /// Leaves its stopped queue pair to be destroyed along with the completion queue. Only for an
-    /// adapter that leaves stale completions, and only once.
+    /// Leaves the stopped queue pair `pair` to be destroyed along with the CQ. Only for an adapter
+    /// that leaves stale completions, and only once.
     ///
     /// # Safety
     ///
@@ -355,13 +364,14 @@ impl<H: Owner> CqReservation<H> {
     pub(super) unsafe fn destroy_with_queue(&mut self, pair: Object) {
         self.kept = true;
         let mut state = self.cq.state.lock();
-        // There are as many places as seats, and this seat is never given back.
+        // There is an entry for every possible reservation, and this reservation is never released.
         if let Some(place) = state.undrained.pairs.iter_mut().find(|it| it.is_none()) {
             *place = Some(pair);
         }
     }
 
-    /// Sends `completions` what is left for it, and then no more.
+    /// Dispatches the queue pair's remaining completions, and then removes it from the CQ's
+    /// members.
     pub(super) fn detach_qp(&self, completions: &Arc<QpCompletions<H>>) {
         self.cq.flush();
         let mut state = self.cq.state.lock();

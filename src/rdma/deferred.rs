@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Destroying what an adapter may refuse to destroy, as one does while it is being reset.
+//! Deferred destruction of objects that an adapter refuses to destroy, as one does while it is
+//! being reset.
 //!
-//! A refused object is kept, with whatever its callbacks use, and is offered again later.
+//! A refused object is kept, with the context that its handlers use, and is tried again later.
 
 use super::{Device, Resources};
 use crate::bindings as c;
@@ -11,12 +12,12 @@ use crate::os::{Arc, Fifo, Gauge, Node, PinInit, Queue, SpinLock};
 use core::ptr::NonNull;
 
 pub(super) enum Object {
-    /// With the context of its callback.
+    /// A queue pair, with the context of its event handler.
     Qp {
         raw: NonNull<c::ib_qp>,
         _context: Arc<dyn Send + Sync>,
     },
-    /// Likewise.
+    /// A completion queue, with the context of its handlers.
     Cq {
         raw: NonNull<c::ib_cq>,
         _context: Arc<dyn Send + Sync>,
@@ -39,7 +40,8 @@ impl Object {
     }
 }
 
-/// Dropping it leaks an object that is still there. Its [`super::Pd`] then keeps the module loaded.
+/// An object that awaits destruction. Dropping this leaks the object if it still exists, and its
+/// [`super::Pd`] then keeps the module loaded.
 ///
 /// # Invariants
 ///
@@ -53,7 +55,7 @@ struct PendingObject {
 unsafe impl Send for PendingObject {}
 
 impl PendingObject {
-    /// Says whether the object is gone.
+    /// Tries to destroy the object. Returns whether it is gone.
     ///
     /// # Safety
     ///
@@ -62,8 +64,8 @@ impl PendingObject {
         let Some(object) = &self.object else {
             return true;
         };
-        // SAFETY: By the invariant and the contract. The core refuses a queue that is still in use,
-        // and a failure leaves the object ours.
+        // SAFETY: We own the object, and the caller guarantees that its adapter is open. The core
+        // refuses a queue that is still in use, and a failure leaves the object ours.
         let status = unsafe {
             match object {
                 Object::Qp { raw, .. } => c::o2ib_ib_destroy_qp(raw.as_ptr()),
@@ -95,7 +97,7 @@ impl Drop for PendingObject {
 pub(super) struct DeferredDestroy {
     #[pin]
     refused: SpinLock<Queue<PendingObject>>,
-    /// Objects that were refused when there was no memory to list them.
+    /// The count of refused objects that were leaked because there was no memory to list them.
     forgotten: Gauge,
 }
 
@@ -117,7 +119,7 @@ impl DeferredDestroy {
             object: Some(object),
             device: device.clone(),
         };
-        // SAFETY: By the contract.
+        // SAFETY: The caller guarantees that `device` is open.
         if unsafe { pending.destroy() } {
             return;
         }
@@ -127,11 +129,12 @@ impl DeferredDestroy {
         }
     }
 
-    /// Offers each object to the adapter again. Sleeps.
+    /// Tries again to destroy each object. Sleeps.
     pub(super) fn retry(&self) {
         let mut refused = core::mem::take(&mut *self.refused.lock());
         for mut pending in refused.drain() {
-            // SAFETY: By the contract of `destroy`.
+            // SAFETY: Whoever passed the object to `destroy` guaranteed that its adapter is open at
+            // every retry.
             if !unsafe { pending.destroy() } {
                 self.refused.lock().push(pending);
             }
@@ -139,7 +142,8 @@ impl DeferredDestroy {
         }
     }
 
-    /// Whether a queue is left, or if `regions` count, anything.
+    /// Whether a queue pair, CQ or SRQ is still undestroyed. If `regions`, memory regions count
+    /// too.
     pub(super) fn holds(&self, regions: bool) -> bool {
         let counts =
             |pending: &PendingObject| regions || !matches!(pending.object, Some(Object::Region(_)));

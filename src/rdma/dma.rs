@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The mappings of message buffers, which do not keep an adapter from being removed.
+//! The DMA mappings of message buffers, which must not keep an adapter from being removed.
 //!
-//! LNet can hold a received message for as long as it likes. So each mapping is on a list, and
-//! the protection domain undoes those that remain as it goes; the bytes stay readable.
+//! LNet can hold a received message indefinitely. So each mapping is on a list, and the protection
+//! domain unmaps those that remain when it is dropped. The bytes stay readable.
 
 use super::{Device, DeviceRef};
 use crate::base::errno::Errno;
@@ -15,7 +15,7 @@ use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 /// The bytes in every [`super::Buffer`].
 pub(crate) const BUFFER_SIZE: usize = 4096;
 
-/// The part of a buffer that its [`Dma`] can reach. The links are under that lock.
+/// A buffer's DMA mapping, and its links in the list of its [`Dma`], whose lock protects them.
 pub(super) struct Mapped {
     prev: *mut Mapped,
     next: *mut Mapped,
@@ -24,7 +24,7 @@ pub(super) struct Mapped {
 }
 
 impl Mapped {
-    /// One that is on no list.
+    /// A mapping that has no address yet, and is on no list.
     pub(super) fn new(direction: c::dma_data_direction) -> Self {
         Self {
             prev: ptr::null_mut(),
@@ -46,7 +46,7 @@ struct List {
 // SAFETY: Any thread may map and unmap.
 unsafe impl Send for List {}
 
-/// The right to map buffers for an adapter, until its [`super::Pd`] is gone.
+/// Maps buffers for an adapter and lists them, until its [`super::Pd`] is dropped.
 #[pin_data]
 pub(crate) struct Dma {
     #[pin]
@@ -71,7 +71,8 @@ impl Dma {
         }))
     }
 
-    /// The adapter may go on using any buffer, so from now on none is unmapped or freed.
+    /// Records that a queue pair could not be stopped. The adapter may go on using any buffer, so
+    /// from now on none is unmapped or freed.
     pub(super) fn lose(&self) {
         self.lost.store(true, SeqCst);
     }
@@ -82,7 +83,8 @@ impl Dma {
 
     /// # Safety
     ///
-    /// None of its buffers will be posted again, and unless it is lost none is now.
+    /// None of its buffers will be posted again, and none is posted now unless [`Dma::lose`] has
+    /// been called.
     pub(super) unsafe fn revoke(&self) {
         loop {
             let mut list = self.list.lock();
@@ -91,7 +93,8 @@ impl Dma {
                 list.device = ptr::null_mut();
                 return;
             }
-            // SAFETY: It is on the list, and by the contract not posted.
+            // SAFETY: `first` is on the list, and the caller guarantees that no buffer is posted
+            // unless the `Dma` is lost.
             unsafe { self.unlink(&mut list, first) };
         }
     }
@@ -106,7 +109,8 @@ impl Dma {
         if list.device.is_null() {
             return Err(Errno::ENODEV);
         }
-        // SAFETY: The adapter is registered, and the rest is by the contract.
+        // SAFETY: `list.device` is not null, so the adapter is registered. The caller guarantees
+        // that `mapped` is live, and that `bytes` is from `kmalloc` and stays in place.
         let addr = unsafe {
             c::o2ib_ib_dma_map_single(list.device, bytes.cast(), BUFFER_SIZE, (*mapped).direction)
         };
@@ -131,7 +135,8 @@ impl Dma {
     ///
     /// `mapped` is live, is on no other list, and is not posted unless this is lost.
     pub(super) unsafe fn unmap(&self, mapped: *mut Mapped) {
-        // SAFETY: By the contract.
+        // SAFETY: We pass our own list, and the caller guarantees that `mapped` is live, on no
+        // other list, and not posted unless the `Dma` is lost.
         unsafe { self.unlink(&mut self.list.lock(), mapped) };
     }
 
@@ -139,7 +144,8 @@ impl Dma {
     ///
     /// As for [`Dma::unmap`], and `list` is ours.
     unsafe fn unlink(&self, list: &mut List, mapped: *mut Mapped) {
-        // SAFETY: By the contract; the lock guards the links.
+        // SAFETY: The caller guarantees that `mapped` is live, and holds the lock that protects its
+        // links.
         let Mapped {
             prev,
             next,
@@ -162,7 +168,8 @@ impl Dma {
             }
         }
         if !self.is_lost() {
-            // SAFETY: The list was not empty, so the adapter is registered, and this is its mapping.
+            // SAFETY: The list was not empty, so the adapter is registered, and this is its
+            // mapping.
             unsafe { c::o2ib_ib_dma_unmap_single(list.device, addr, BUFFER_SIZE, direction) };
         }
         self.device.resources.pinned_bytes.sub(BUFFER_SIZE);

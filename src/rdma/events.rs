@@ -9,45 +9,50 @@ use crate::os::{alloc, pin_data, pin_init, Arc, PageOwner, Result, WaitQueue};
 use core::ptr::NonNull;
 use core::sync::atomic::{AtomicBool, Ordering};
 
-/// Whoever a queue pair works for. Its methods are called in any context.
+/// The connection that a queue pair belongs to. Its methods are called in any context.
 pub(crate) trait Owner: Handler {
-    /// Names an operation in its completion.
+    /// Identifies an operation in its completion.
     type Tag: Send;
     type Pages: PageOwner;
-    /// Travels with each receive buffer.
+    /// State that is stored in each receive buffer.
     type RxContext: Default + Send;
 
-    /// There is something to [`super::Qp::poll`]. This must not call the queue pair.
+    /// The queue pair has a completion or an event for [`super::Qp::poll`]. This must not call the
+    /// queue pair.
     fn completion(&self);
 
-    /// The queue pair is of no more use, because of this `enum ib_event_type`.
+    /// The queue pair has failed with this `enum ib_event_type`.
     fn broken(&self, event: u32);
 
-    /// Whether [`super::Cq::dispatch`] should point out a message that begins so.
+    /// Whether [`super::Cq::dispatch`] should report a message that begins with `bytes` as urgent.
     fn is_urgent(bytes: &[u8]) -> bool;
 }
 
-/// What the callback is given. It outlives the owner if the adapter will not destroy a queue pair.
+/// The `qp_context` that the queue pair's event handler is given. It outlives the owner if the
+/// adapter refuses to destroy the queue pair.
 ///
 /// # Invariants
 ///
-/// `owner` is valid while a pass from `calls` is held.
+/// `owner` is valid from a successful `calls.enter()` until the matching `calls.leave()`.
 #[pin_data]
 pub(super) struct QpContext<H: Owner> {
     owner: NonNull<H>,
     calls: ClosableCount,
-    /// The queue pair has failed, and will take no more from its shared receive queue.
+    /// The last-WQE event has come: the queue pair is in the error state, and will take no more
+    /// from its shared receive queue.
     last_wqe: AtomicBool,
-    /// The adapter has told the queue pair, and not its shared receive queue, that this has failed.
+    /// The adapter has reported an SRQ error to this queue pair's handler, instead of to the SRQ's.
     pub(super) srq_failed: AtomicBool,
-    /// Woken when it goes quiet, and when the last call has ended.
+    /// Woken by the last-WQE event, and when the last call to the owner ends after
+    /// [`QpContext::close`].
     #[pin]
     pub(super) changed: WaitQueue,
 }
 
-// SAFETY: The pointer stands for a shared reference to a `Sync` type.
+// SAFETY: `owner` is used only as a shared reference to an `H`, which is `Sync`.
 unsafe impl<H: Owner> Send for QpContext<H> {}
-// SAFETY: Likewise.
+// SAFETY: `owner` is used only as a shared reference to an `H`, which is `Sync`, and so are the
+// other fields.
 unsafe impl<H: Owner> Sync for QpContext<H> {}
 
 impl<H: Owner> QpContext<H> {
@@ -55,7 +60,8 @@ impl<H: Owner> QpContext<H> {
     ///
     /// # Safety
     ///
-    /// If [`event`] is ever given the result, `owner` lives until [`QpContext::close`] has returned.
+    /// If [`event`] is ever given the result, `owner` lives until [`QpContext::close`] has
+    /// returned.
     pub(super) unsafe fn new(owner: &H) -> Result<Arc<Self>> {
         alloc::shared(pin_init!(Self {
             owner: NonNull::from(owner),
@@ -72,7 +78,8 @@ impl<H: Owner> QpContext<H> {
 
     fn call(&self, work: impl FnOnce(&H)) {
         if self.calls.enter() {
-            // SAFETY: By the invariant.
+            // SAFETY: We have entered `calls`, so `close` cannot return, and the owner lives until
+            // it has.
             work(unsafe { self.owner.as_ref() });
             if self.calls.leave() {
                 self.changed.wake();
@@ -94,15 +101,17 @@ impl<H: Owner> QpContext<H> {
 ///
 /// `event` is valid, and `context` points to a live [`QpContext`].
 pub(super) unsafe extern "C" fn event<H: Owner>(event: *mut c::ib_event, context: *mut c_void) {
-    // SAFETY: By the contract.
+    // SAFETY: The core passes a valid event, and the `QpContext` that the queue pair was created
+    // with, which is kept until the queue pair has been destroyed.
     let (qp_context, event) = unsafe { (&*context.cast::<QpContext<H>>(), (*event).event) };
     qp_context.call(|owner| match event {
-        // The owner tells the connection manager, from a thread.
+        // The owner must call `rdma_notify`, which it does from a thread.
         c::IB_EVENT_COMM_EST => owner.completion(),
         c::IB_EVENT_QP_LAST_WQE_REACHED => {
             qp_context.last_wqe.store(true, Ordering::SeqCst);
             qp_context.changed.wake();
-            // With no request of its own to flush, nothing else says so.
+            // If the queue pair has no work request to flush, no completion will show that it has
+            // failed.
             owner.completion();
         }
         c::IB_EVENT_QP_FATAL | c::IB_EVENT_QP_REQ_ERR | c::IB_EVENT_QP_ACCESS_ERR => {

@@ -9,34 +9,37 @@ use crate::bindings as c;
 use crate::os::{check, fault, Result};
 use core::ptr::NonNull;
 
-/// The shortest wait that a peer is told to make when we have no buffer: 0.64 ms.
+/// The code for the RNR timer, which is how long a peer waits to retry when we have no receive
+/// posted: 0.64 ms.
 const SHORT_RNR_TIMER: u8 = 12;
 
 /// Transport settings for connecting and accepting.
 #[derive(Clone, Copy)]
 pub(crate) struct ConnParams {
     pub(crate) retries: u8,
-    /// How often the peer tries again when we have no buffer; 7 is for ever.
+    /// How many times the peer retries when we have no receive posted; 7 means for ever.
     pub(crate) rnr_retries: u8,
-    /// Ask it to try again soon, since a shared receive queue refills quickly.
+    /// Set a short RNR timer, since a shared receive queue refills quickly.
     pub(crate) short_rnr_wait: bool,
     /// RDMA reads that may be under way in each direction.
     pub(crate) reads: u8,
 }
 
 impl Locked<'_> {
-    /// Gives the path's [`mtu_bytes`], after overwriting it with `forced`. iWARP has none.
+    /// Returns the path's MTU in bytes, after overwriting it with any `forced` value. iWARP has no
+    /// path MTU.
     pub(crate) fn path_mtu<H: Owner>(&self, qp: &Qp<H>, forced: Option<u32>) -> Option<u32> {
-        // SAFETY: By `Locked`'s invariant.
+        // SAFETY: The identifier is live, and we hold its handler's lock.
         let mtu = NonNull::new(unsafe { c::o2ib_rdma_path_mtu(self.raw()) })
             .filter(|_| qp.belongs_to(self))?;
         if let Some(code) =
             (c::IB_MTU_256..=c::IB_MTU_4096).find(|code| Some(mtu_bytes(*code)) == forced)
         {
-            // SAFETY: The record lives as long as the identifier, and we hold its lock.
+            // SAFETY: The path record lives as long as the identifier, and we hold the handler's
+            // lock.
             unsafe { mtu.as_ptr().write(code as u8) };
         }
-        // SAFETY: Likewise.
+        // SAFETY: The path record lives as long as the identifier, and we hold the handler's lock.
         Some(mtu_bytes(unsafe { mtu.as_ptr().read() }.into()))
     }
 
@@ -52,7 +55,8 @@ impl Locked<'_> {
         }
         let mut raw = c::rdma_conn_param::zero();
         if params.short_rnr_wait {
-            // SAFETY: By `Locked`'s invariant; the identifier is of a reliable connection.
+            // SAFETY: The identifier is live and of a reliable connection, and we hold its
+            // handler's lock.
             unsafe { c::o2ib_rdma_set_min_rnr_timer(self.raw(), SHORT_RNR_TIMER) };
             // SAFETY: It writes at most one field of `raw`.
             unsafe { c::o2ib_conn_param_set_rnr_timer(&mut raw, SHORT_RNR_TIMER) };
@@ -64,15 +68,17 @@ impl Locked<'_> {
         raw.retry_count = params.retries;
         raw.rnr_retry_count = params.rnr_retries;
         fault::point()?;
-        // SAFETY: By `Locked`'s invariant. The borrow keeps the queue pair, and the data is copied.
+        // SAFETY: The identifier is live, and we hold its handler's lock. The borrow keeps the
+        // queue pair, and the data is copied.
         check(unsafe { verb(self.raw(), &mut raw) })
     }
 
-    /// Makes sure that an established queue pair has the timer of [`ConnParams::short_rnr_wait`],
-    /// which not every connection manager sets. Gives the timer's code, if the adapter tells it.
+    /// Makes sure that an established queue pair has the RNR timer of
+    /// [`ConnParams::short_rnr_wait`], which not every connection manager sets. Returns the timer's
+    /// code, if the queue pair can be queried.
     pub(crate) fn confirm_short_rnr_wait(&self) -> Option<u8> {
-        // SAFETY: The identifier is live. `Qp::destroy` clears this field under the handler's lock, which
-        // we hold, before it destroys the queue pair.
+        // SAFETY: The identifier is live. `Qp::destroy` clears this field under the handler's lock,
+        // which we hold, before it destroys the queue pair.
         let qp = NonNull::new(unsafe { (*self.raw()).qp })?.as_ptr();
         let mask = c::IB_QP_MIN_RNR_TIMER as i32;
         let query = || {

@@ -2,9 +2,9 @@
 
 //! The end of a bulk transfer that moves the data: a source that writes, or a sink that reads.
 //!
-//! No peer can reach its pages. They are gathered under the domain's local key, so holes between
-//! them cost nothing. Where that would take many requests, and so fill the send queue, they get a
-//! local key of their own under which they are one range.
+//! No peer can access its pages. They are gathered with the protection domain's lkey, so gaps
+//! between them cost nothing. If that would take many work requests, and so fill the send queue,
+//! the pages are instead registered as one range under an lkey of their own.
 
 use super::mapping::Mapping;
 use super::region::{Access, Registration};
@@ -16,7 +16,8 @@ use crate::bindings as c;
 use crate::os::alloc::{self, BoxedSlice};
 use crate::os::{Arc, KBox, PageOwner, Result};
 
-/// What registered pages take of the send queue: an invalidation, a registration and a write or read.
+/// The work requests that registered pages need: a local invalidation, a registration and one write
+/// or read.
 const REGISTERED_REQUESTS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,16 +29,17 @@ enum Key {
 
 /// # Invariants
 ///
-/// `requests` touch only what is within `mapping`.
+/// `requests` access only memory that is within `mapping`.
 struct Plan<O: PageOwner> {
     requests: Requests,
     registration: Option<Registration>,
-    /// The registration's region, or one that it turned out not to need.
+    /// The registration's region, or one that was taken for a registration that failed.
     region: Option<Region>,
     mapping: Mapping<O>,
 }
 
-/// An owner's pages, and the requests that carry data between them and a peer. Dropping it may sleep.
+/// An owner's pages, and the requests that carry data between them and a peer. Dropping it may
+/// sleep.
 pub(crate) struct Initiator<O: PageOwner> {
     /// Dropped before the pages that it maps.
     plan: Plan<O>,
@@ -61,7 +63,8 @@ impl<O: PageOwner> Plan<O> {
         spare: impl FnOnce() -> Option<Region>,
     ) -> Result<Self> {
         let pages = owner.pages().first(len).ok_or(Errno::EMSGSIZE)?;
-        // SAFETY: By our contract. A queue owns the initiator while the device uses it.
+        // SAFETY: The caller guarantees that `owner` outlives the plan, and so the mapping. A send
+        // queue owns the initiator while the device uses it.
         let mut mapping = unsafe { Mapping::of_pages(pd, pages, direction == Direction::Read) }?;
         let count = frags::join(mapping.segments()).count();
         // A registration costs a software adapter more than it saves.
@@ -138,7 +141,7 @@ impl<O: PageOwner> Initiator<O> {
         (owner, region)
     }
 
-    /// Leaves the pages to the adapter for good.
+    /// Leaks the pages, their mapping and the region, which the adapter may still be using.
     pub(super) fn leak(this: KBox<Self>) {
         let Self { plan, owner, .. } = KBox::into_inner(this);
         plan.region.into_iter().for_each(Region::leak);
@@ -146,7 +149,8 @@ impl<O: PageOwner> Initiator<O> {
         core::mem::forget(owner);
     }
 
-    /// The requests that must precede its next writes or reads.
+    /// The number of registration work requests that must be posted before the next writes or
+    /// reads.
     pub(super) fn preamble(&self) -> u32 {
         let unposted = self
             .plan
@@ -156,7 +160,8 @@ impl<O: PageOwner> Initiator<O> {
         unposted.map_or(0, Registration::requests)
     }
 
-    /// Passes those to `link`, ready to post while this stays put.
+    /// Passes those registration requests to `link`. They stay valid while the initiator does not
+    /// move.
     pub(super) fn take_preamble(&mut self, link: impl FnMut(*mut c::ib_send_wr)) {
         if let (Key::Unposted, Some(registration), Some(region)) =
             (self.key, &mut self.plan.registration, &mut self.plan.region)
@@ -166,7 +171,7 @@ impl<O: PageOwner> Initiator<O> {
         }
     }
 
-    /// All that a queue has taken from it has completed.
+    /// Records that all the work requests that were posted for it have completed.
     pub(super) fn completed(&mut self) {
         if self.key == Key::Posted {
             self.key = Key::Live;

@@ -10,12 +10,12 @@ use crate::os::alloc::{Block, BoxedSlice};
 use crate::os::{fault, Arc, DmaDevice, PageOwner, Pages, Result, PAGE_SIZE};
 use core::marker::PhantomData;
 
-/// Dropping it unmaps, and may sleep.
+/// A DMA-mapped scatterlist. Dropping it unmaps the list, and may sleep.
 ///
 /// # Invariants
 ///
-/// `list` is mapped for `pd`'s adapter as `mapped` segments, by `O`'s hook if `gpu`. If there are
-/// none, it has been leaked.
+/// `list` is mapped for `pd`'s adapter as `mapped` segments, by [`PageOwner::map_gpu`] if `gpu`. If
+/// `mapped` is 0, the mapping has been leaked.
 pub(super) struct Mapping<O: PageOwner> {
     list: BoxedSlice<c::scatterlist>,
     mapped: usize,
@@ -54,11 +54,13 @@ impl<O: PageOwner> Mapping<O> {
             // SAFETY: The entry is initialised, and the range is within the owner's page.
             unsafe { c::o2ib_sg_set_page(entry, page, len, offset) };
         }
-        // SAFETY: By our own contract.
+        // SAFETY: `list` holds the owner's pages, which the caller guarantees to outlive the
+        // mapping.
         unsafe { Self::map(pd, list, sink, pages.is_gpu(), pages.len() as usize) }
     }
 
-    /// Maps `blocks` for the device to write. A DMA layer that bounces keeps only whole ones aligned.
+    /// Maps the whole of `blocks` for the device to write. A DMA layer that uses bounce buffers
+    /// keeps only whole pages aligned.
     ///
     /// # Safety
     ///
@@ -69,7 +71,7 @@ impl<O: PageOwner> Mapping<O> {
             // SAFETY: The entry is initialised, and the range is within a block from `kmalloc`.
             unsafe { c::o2ib_sg_set_buf(entry, block.as_ptr().cast(), PAGE_SIZE as u32) };
         }
-        // SAFETY: By our own contract.
+        // SAFETY: `list` holds the blocks, which the caller guarantees to outlive the mapping.
         unsafe {
             Self::map(
                 pd,
@@ -131,8 +133,8 @@ impl<O: PageOwner> Mapping<O> {
         })
     }
 
-    /// Leaves the pages mapped for good. It still lets go of the domain, so that the adapter can be
-    /// removed.
+    /// Leaves the pages mapped for ever. It still drops its reference to the protection domain, so
+    /// that the adapter can be removed.
     pub(super) fn leak(mut self) {
         self.mapped = 0;
     }
@@ -161,10 +163,13 @@ impl<O: PageOwner> Drop for Mapping<O> {
             return;
         }
         if self.gpu {
-            // SAFETY: By the invariant, and the constructor's contract.
+            // SAFETY: `map_gpu` mapped this list with this device and direction, and the creator of
+            // the mapping guaranteed that it outlives the device's use of it.
             unsafe { O::unmap_gpu(open.as_ptr(), &mut self.list, self.direction) };
         } else {
-            // SAFETY: Likewise. It takes the count that was given, not the count that came back.
+            // SAFETY: `ib_dma_map_sg` mapped this list with this device and direction, and the
+            // creator of the mapping guaranteed that it outlives the device's use of it. Unmapping
+            // takes the count that was passed to the mapping call, not the count that it returned.
             unsafe {
                 c::o2ib_ib_dma_unmap_sg(open.raw(), self.list.as_mut_ptr(), count, self.direction)
             };

@@ -51,14 +51,16 @@ pub(crate) use target::{RemoteInvalidation, Target};
 /// The type holds only integers, raw pointers, optional functions and aggregates of those.
 unsafe trait Plain: Sized {
     fn zero() -> Self {
-        // SAFETY: By the trait's contract.
+        // SAFETY: The type holds only integers, raw pointers and optional functions, for which zero
+        // is valid.
         unsafe { core::mem::zeroed() }
     }
 }
 
 macro_rules! plain {
     ($($name:ident)*) => {$(
-        // SAFETY: bindgen makes C structures of nothing else.
+        // SAFETY: bindgen builds these C structures only from integers, raw pointers, optional
+        // functions and aggregates of those.
         unsafe impl Plain for crate::bindings::$name {}
     )*};
 }

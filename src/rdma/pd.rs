@@ -10,7 +10,8 @@ use crate::os::{self, alloc, check_ptr, fault, Arc, KBox, Result};
 use core::pin::Pin;
 use core::ptr::NonNull;
 
-/// Dropping it sleeps, unmaps every [`super::Buffer`] still about, and lets the adapter go.
+/// A protection domain. Dropping it sleeps, unmaps every [`super::Buffer`] that still exists, and
+/// releases the adapter.
 ///
 /// # Invariants
 ///
@@ -19,7 +20,8 @@ use core::ptr::NonNull;
 pub(crate) struct Pd {
     raw: NonNull<c::ib_pd>,
     pub(crate) dma: Arc<Dma>,
-    /// Its queue pairs that may be running. A peer reaches a region only through one of them.
+    /// Counts its queue pairs that may be running. A peer can reach a region only through one of
+    /// them.
     pub(super) pairs: ClosableCount,
     deferred: Pin<KBox<DeferredDestroy>>,
     pub(crate) open: DeviceRef,
@@ -56,7 +58,8 @@ impl Pd {
         self.open.device()
     }
 
-    /// Refuses new queue pairs, so that once the present ones are gone no key can be used.
+    /// Refuses new queue pairs, so that once the present ones have stopped no peer can use any of
+    /// its keys.
     pub(crate) fn seal(&self) {
         self.pairs.close();
     }
@@ -65,18 +68,19 @@ impl Pd {
         self.pairs.is_closed()
     }
 
-    /// Whether a queue pair has been left running in it for good.
+    /// Whether one of its queue pairs could not be stopped, and has been leaked.
     pub(crate) fn is_lost(&self) -> bool {
         self.dma.is_lost()
     }
 
-    /// Destroys `object` as soon as the adapter agrees to. Sleeps.
+    /// Destroys `object`. If the adapter refuses, keeps it for [`Pd::retry_destruction`]. Sleeps.
     ///
     /// # Safety
     ///
     /// The caller gives up the object, which was made for this domain.
     pub(super) unsafe fn destroy(&self, object: Object) {
-        // SAFETY: By the contract, and the adapter is open for as long as the quarantine exists.
+        // SAFETY: The caller gives up the object, which is on our adapter. `self.open` keeps that
+        // open for as long as `self.deferred` can retry.
         unsafe { self.deferred.destroy(self.open.device(), object) };
     }
 
@@ -89,7 +93,7 @@ impl Pd {
         self.raw.as_ptr()
     }
 
-    /// The key to all mapped memory, for local access only.
+    /// The `local_dma_lkey`, which gives local access to all mapped memory.
     pub(super) fn local_key(&self) -> u32 {
         // SAFETY: We own the domain, and the key never changes.
         unsafe { (*self.raw()).local_dma_lkey }
@@ -102,13 +106,14 @@ impl Drop for Pd {
         // SAFETY: Nothing is left that could post a buffer, and unless the domain is lost every
         // queue pair has stopped.
         unsafe { self.dma.revoke() };
-        // A queue points to its domain. A key that outlived a sealed one would work in the next
-        // domain of that number.
+        // Keep the domain while an undestroyed queue points to it. If it was sealed, keep it for
+        // undestroyed regions too: their keys would work again in the next domain with its number.
         let keys_matter = self.is_sealed() && !self.device().is_being_removed();
         let in_use = self.is_lost() || self.deferred.holds(keys_matter);
         // SAFETY: We own it, and nothing that is left in it will use it.
         if in_use || unsafe { c::o2ib_ib_dealloc_pd(self.raw()) } != 0 {
-            // The core's record of a domain points to our name, and a queue to our callbacks.
+            // The core's record of the domain points to our module's name, and a leaked queue to
+            // our handlers.
             os::pin_module();
             self.open.name(|name| {
                 os::print_error(format_args!(

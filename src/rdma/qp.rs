@@ -21,7 +21,7 @@ use crate::os::{self, check, fault, Arc, Result};
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::SeqCst;
 
-/// How long a dying queue pair gets to report its last requests, and how often it is looked at.
+/// How long to wait for a stopped queue pair's last completions, and how often to poll for them.
 const DRAIN_TIMEOUT: Duration = Duration::millis(100);
 const DRAIN_POLL: Duration = Duration::millis(1);
 
@@ -33,33 +33,36 @@ pub(crate) enum Completion<H: Owner> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum QpState {
-    /// It is the queue pair of its identifier.
+    /// The queue pair belongs to its `cm_id`.
     Attached,
-    /// The identifier has let go of it, but the adapter has not.
+    /// It has been detached from the `cm_id`, but the adapter has refused to destroy it.
     Refused,
-    /// The identifier has let go of it, and it has stopped. Its completion queue will destroy it.
+    /// It has been detached from the `cm_id` and stopped, and will be destroyed along with its CQ.
     Undrained,
     Destroyed,
 }
 
-/// Only its creation and destruction sleep. Neither may happen under a spinlock, and it must not
-/// be destroyed from its own callbacks or its identifier's handler.
+/// A reliable connected queue pair. Only its creation and teardown sleep. Neither may happen under
+/// a spinlock, and it must not be destroyed from its own callbacks or its `cm_id`'s handler.
 ///
 /// # Invariants
 ///
-/// `raw` is ours until it is [`QpState::Destroyed`], `id` is its identifier, and `qp_context` its context. While `running` it
-/// holds a pass from its domain's `pairs`, and the adapter may reach all that its queues own.
+/// We own `raw` until it is [`QpState::Destroyed`], `id` is its `cm_id`, and `qp_context` is its
+/// context. While `running` it is counted in its domain's `pairs`, and the adapter may access all
+/// the memory that its queues own.
 pub(crate) struct Qp<H: Owner> {
     raw: NonNull<c::ib_qp>,
     state: QpState,
     running: bool,
-    /// A request has failed, so it is in the error state whatever the adapter now answers.
+    /// A work request has failed, so the queue pair is in the error state even if `ib_modify_qp`
+    /// fails.
     failed: bool,
-    /// When we moved it to the error state, which only a reset could take it out of.
+    /// When we moved the queue pair to the error state, which only a reset could take it out of.
     stopped: Option<Instant>,
     qp_context: Arc<QpContext<H>>,
     sends: SendQueue<H::Tag, H::Pages>,
-    /// What has been taken from the mailbox: messages, oldest first, and what follows them.
+    /// What [`Qp::poll`] has taken from `completions`: the received messages, oldest first, and any
+    /// fault that follows them.
     received: RecvStack<H::RxContext>,
     fault: Option<Fault>,
     completions: Arc<QpCompletions<H>>,
@@ -90,9 +93,10 @@ impl<H: Owner> Qp<H> {
         }
         let sends = SendQueue::new(pd, &sizes, node)?;
         let private = srq.is_none().then(|| RecvQueue::new(sizes.recv));
-        // An honest peer can send more NOOPs than it was promised buffers for.
+        // The limit is above the promised receives, since a correct peer can send more NOOPs than
+        // those allow.
         let completions = QpCompletions::new(owner, private.transpose()?, sizes.completions())?;
-        // SAFETY: `drop` closes it, before the mailbox lets go of the owner.
+        // SAFETY: `drop` closes the context before `completions` drops its reference to the owner.
         let qp_context = unsafe { QpContext::new(&**owner) }?;
 
         let mut attr = c::ib_qp_init_attr::zero();
@@ -155,7 +159,8 @@ impl<H: Owner> Qp<H> {
         self.state == QpState::Attached && self.id.raw() == locked.raw()
     }
 
-    /// Gives a buffer to its receive queue, or drops it. Only a private queue then fails.
+    /// Posts a buffer to the private receive queue, or returns it to the SRQ. Only posting to a
+    /// private queue can fail, and the buffer is then dropped.
     pub(crate) fn post_receive(&mut self, buffer: Buffer<FromDevice<H::RxContext>>) -> Result {
         if let Some(srq) = self.srq() {
             srq.recycle(buffer);
@@ -163,14 +168,16 @@ impl<H: Owner> Qp<H> {
         }
         let (qp, mut pending) = (self.attached()?, self.completions.pending.lock());
         let private = pending.private.as_mut().ok_or(Errno::EINVAL)?;
-        // SAFETY: The queue pair is live, and the mailbox is kept until it has stopped.
+        // SAFETY: The queue pair is live, and `completions` keeps the buffer until it has completed
+        // or the queue pair has stopped. If that is leaked instead, so is the buffer's memory.
         private.post(self.pd(), buffer, |request, bad| unsafe {
             c::o2ib_ib_post_recv(qp, request, bad)
         })
     }
 
-    /// Stages a SEND of what `encode` writes. It takes a payload from `data`, to follow that, or a
-    /// target, to be registered first.
+    /// Stages a SEND of the message head that `encode` writes. If `data` is a payload, takes it and
+    /// sends it after the head. If `data` is an unregistered target, takes it and registers it
+    /// first.
     pub(crate) fn send(
         &mut self,
         tag: H::Tag,
@@ -181,28 +188,31 @@ impl<H: Owner> Qp<H> {
         self.sends.send(tag, data, options, encode)
     }
 
-    /// Takes an initiator, or a target that reads, and stages as many of its requests as fit. Says whether that was all of them.
+    /// Takes an initiator, or a target that reads, from `data` and stages as many of its RDMA work
+    /// requests as fit. Returns whether that was all of them.
     pub(crate) fn rdma(&mut self, tag: H::Tag, data: &mut TxData<H::Pages>) -> Staged<bool> {
         self.sends.rdma(tag, data)
     }
 
-    /// Takes a target whose key is live, and stages the key's invalidation.
+    /// Takes a target whose key is live from `data`, and stages a local invalidation of the key.
     pub(crate) fn invalidate(&mut self, tag: H::Tag, data: &mut TxData<H::Pages>) -> Staged {
         self.sends.invalidate(tag, data)
     }
 
-    /// Posts all that is staged with one doorbell, and says how many requests that was.
+    /// Posts all staged work requests with one `ib_post_send`, and returns their number.
     pub(crate) fn post_send(&mut self) -> Result<u32> {
         let qp = self.attached()?;
         // SAFETY: It is our queue pair, and `drop` stops it first or else leaks the operations.
         unsafe { self.sends.post(qp) }
     }
 
-    /// Fetches its mail for [`Qp::next`], and says whether there is anything to see.
+    /// Fetches the queue pair's pending completions for [`Qp::next`]. Returns whether there are
+    /// any.
     pub(crate) fn poll(&mut self) -> bool {
         let new_last_wqe = !self.failed && self.qp_context.has_last_wqe();
         if new_last_wqe {
-            // For the completion that says why, if there is one.
+            // Poll the CQ for the error completion that explains the last-WQE event, if there is
+            // one.
             self.reservation.cq.flush();
         }
         let mut pending = self.completions.pending.lock();
@@ -221,8 +231,8 @@ impl<H: Owner> Qp<H> {
         sent.is_some() || !self.received.is_empty() || self.fault.is_some()
     }
 
-    /// Looks into the completion queue, and says whether [`Qp::next`] has given every message and
-    /// fault that the adapter has reported.
+    /// Polls one batch from the CQ. Returns `true` if [`Qp::next`] has already returned every
+    /// message and fault that the adapter has reported.
     pub(crate) fn catch_up(&self) -> bool {
         let emptied = self.reservation.cq.catch_up();
         let pending = self.completions.pending.lock();
@@ -236,12 +246,14 @@ impl<H: Owner> Qp<H> {
         self.completions.pending.lock().has_messages()
     }
 
-    /// Whether the peer could have sent a message, and any that it did send has been seen.
+    /// Whether the peer could have sent a message, because a receive is posted, and every message
+    /// that it did send has been processed.
     pub(crate) fn is_listening(&self) -> bool {
         self.catch_up() && self.srq().map_or(true, |srq| srq.waiting() > 0)
     }
 
-    /// Fetches only the completions of sends, for [`Qp::next_sent`]. Says whether no more will come.
+    /// Fetches only send completions, for [`Qp::next_sent`]. Returns `true` if no more will
+    /// succeed, because all have completed or the queue pair has failed.
     pub(crate) fn poll_sends(&mut self) -> bool {
         let mut pending = self.completions.pending.lock();
         pending.sent.take().inspect(|id| self.sends.completed(*id));
@@ -252,7 +264,8 @@ impl<H: Owner> Qp<H> {
         self.sends.retire()
     }
 
-    /// The next result of the last poll. One completion can finish several sends.
+    /// The next completion that [`Qp::poll`] fetched: sends first, then receives, then any fault.
+    /// One CQ entry can complete several sends.
     pub(crate) fn next(&mut self) -> Option<Completion<H>> {
         if let Some((tag, data)) = self.next_sent() {
             return Some(Completion::Sent(tag, data));
@@ -265,13 +278,14 @@ impl<H: Owner> Qp<H> {
         Some(Completion::Received(buffer, invalidation))
     }
 
-    /// Moves it to the error state, in which it touches no memory, and says whether that worked.
-    /// May sleep.
+    /// Moves the queue pair to the error state, in which it accesses no memory. Returns whether
+    /// that worked. May sleep.
     pub(crate) fn stop(&mut self) -> bool {
         let mut attr = c::ib_qp_attr::zero();
         attr.qp_state = c::IB_QPS_ERR;
         if self.state != QpState::Destroyed && self.stopped.is_none() {
-            // bnxt_re reports as flushed whatever it has completed and we have yet to poll.
+            // Poll first: after the move, bnxt_re reports as flushed whatever it had completed and
+            // we had yet to poll.
             self.reservation.cq.flush();
             let mask = c::IB_QP_STATE as i32;
             // SAFETY: The queue pair is ours, and has not been destroyed.
@@ -281,7 +295,8 @@ impl<H: Owner> Qp<H> {
         self.state == QpState::Destroyed || self.stopped.is_some()
     }
 
-    /// Whether the adapter has reported every request that was posted to the queue pair itself.
+    /// Whether every work request on the send queue and any private receive queue has completed or
+    /// been flushed.
     fn is_drained(&self) -> bool {
         self.reservation.cq.flush();
         let pending = self.completions.pending.lock();
@@ -289,8 +304,8 @@ impl<H: Owner> Qp<H> {
         self.sends.ends_with(pending.ended) && receiving.unwrap_or(0) == 0
     }
 
-    /// Stops it, and waits a little for its last completions, which [`Qp::poll`] then has. Says
-    /// `false` if more are due. May sleep.
+    /// Stops the queue pair, and waits briefly for its last completions, which [`Qp::poll`] then
+    /// fetches. Returns `false` if some are still outstanding. May sleep.
     pub(crate) fn drain(&mut self) -> bool {
         if let Some(srq) = self
             .srq()
@@ -298,8 +313,9 @@ impl<H: Owner> Qp<H> {
         {
             srq.fail();
         }
-        // The last-WQE event lets a half-filled shared buffer be recovered, but hfi1, bnxt_re and iWARP
-        // may never raise it. Its time runs from an earlier stop, so many queue pairs wait at once.
+        // The last-WQE event lets a half-filled SRQ buffer be recovered, but hfi1, bnxt_re and
+        // iWARP may never raise it. Its timeout runs from an earlier call of `stop`, so that many
+        // queue pairs can wait at the same time.
         let last_wqe_deadline = self.stopped.map(|at| at.after(DRAIN_TIMEOUT));
         let stopped = self.state == QpState::Attached && self.stop();
         let device = self.pd().device();
@@ -320,8 +336,8 @@ impl<H: Owner> Qp<H> {
         self.is_drained() || self.sends.is_broken()
     }
 
-    /// Destroys the queue pair, or failing that stops it. If the adapter does neither, this says
-    /// `false` and may be tried again. Sleeps.
+    /// Destroys the queue pair, or failing that stops it. Returns `false` if the adapter does
+    /// neither, and may then be called again. Sleeps.
     pub(crate) fn destroy(&mut self) -> bool {
         if !self.running {
             return true;
@@ -330,9 +346,11 @@ impl<H: Owner> Qp<H> {
             && !self.is_drained()
             && self.stop();
         if self.state == QpState::Attached {
-            // `rdma_destroy_qp` would do the same, but hide whether the adapter agreed.
+            // `rdma_destroy_qp` would clear this pointer and destroy the queue pair, but does not
+            // report whether that worked.
             self.id.locked(|id| {
-                // SAFETY: The core uses the pointer only in handlers, and in calls that need `Locked`.
+                // SAFETY: The core uses the pointer only in handlers, and in calls that need
+                // `Locked`.
                 unsafe { (*id.raw()).qp = ptr::null_mut() }
             });
         }
@@ -345,7 +363,7 @@ impl<H: Owner> Qp<H> {
         } else {
             QpState::Refused
         };
-        // Only a queue pair in the error state goes quiet.
+        // The last-WQE event also proves that the queue pair is in the error state.
         if self.failed || self.qp_context.has_last_wqe() || self.stop() {
             self.running = false;
             self.pd().pairs.leave();
@@ -353,22 +371,24 @@ impl<H: Owner> Qp<H> {
         !self.running
     }
 
-    /// After [`Qp::destroy`], an operation that it never finished.
+    /// Once [`Qp::destroy`] has succeeded, removes and returns the oldest send operation that never
+    /// completed.
     pub(crate) fn abandon(&mut self) -> Option<(H::Tag, TxData<H::Pages>)> {
         if self.running {
             return None;
         }
-        // SAFETY: By the invariant.
+        // SAFETY: `running` is cleared only once the queue pair has been destroyed or is in the
+        // error state.
         unsafe { self.sends.abandon() }
     }
 
-    /// Whether [`Qp::leak`] would cost a message its pages.
+    /// Whether [`Qp::leak`] would leak an LNet message's own pages.
     pub(crate) fn holds_pages(&self) -> bool {
         self.sends.holds_pages()
     }
 
-    /// Leaves one that will not [`Qp::destroy`] to the adapter, with all that it can reach. Its domain
-    /// is then sealed and lost.
+    /// Leaks a queue pair for which [`Qp::destroy`] keeps failing, with all the memory that it can
+    /// access. Its protection domain is then sealed and marked as lost.
     pub(crate) fn leak(&mut self) {
         if self.running {
             self.pd().dma.lose();

@@ -12,7 +12,7 @@ use crate::os::{check, fault, Result};
 use core::mem::ManuallyDrop;
 use core::ptr;
 
-/// Set in the identifier of every receive, and of no send.
+/// Set in the `wr_id` of every receive, and of no send.
 pub(super) const RECEIVE: u64 = 1 << 63;
 
 pub(super) struct RecvQueue<N> {
@@ -28,7 +28,8 @@ impl<N> RecvQueue<N> {
         })
     }
 
-    /// Keeps `buffer` if `post` succeeds with a request for it, and otherwise drops it.
+    /// Builds a work request for `buffer` and passes it to `post`. Keeps the buffer if that
+    /// succeeds, and otherwise drops it.
     pub(super) fn post(
         &mut self,
         pd: &Pd,
@@ -42,7 +43,7 @@ impl<N> RecvQueue<N> {
             request.sg_list = self.scatter.as_mut_ptr();
             request.num_sge = entries as i32;
             fault::point()?;
-            // A single request that fails is not live.
+            // If posting a single work request fails, the adapter does not have it.
             check(post(&request, &mut ptr::null()))
         })
     }

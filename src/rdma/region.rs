@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Fast-registration memory regions, and the requests that give their keys life and take it.
+//! Fast-registration memory regions, and the work requests that register and invalidate their keys.
 
 use super::deferred::Object;
 use super::mapping::Mapping;
@@ -20,7 +20,8 @@ pub(crate) enum Access {
     RemoteRead,
 }
 
-/// Outside a [`super::Target`] no peer can use its key. Dropping it sleeps.
+/// A memory region. No peer can use its key unless it is part of a [`super::Target`]. Dropping it
+/// sleeps.
 ///
 /// # Invariants
 ///
@@ -28,9 +29,11 @@ pub(crate) enum Access {
 pub(crate) struct Region {
     raw: Option<NonNull<c::ib_mr>>,
     gaps: bool,
-    /// The key that the adapter last heard of. A registration that is never posted skips one.
+    /// The key of the last registration that was posted. A registration that is never posted uses
+    /// up a key without changing this.
     last_key: u32,
-    /// That key was for local use only, and must die before the next one lives.
+    /// `last_key` was for local access and is still valid, so it must be invalidated before the
+    /// next registration.
     needs_invalidation: bool,
     pub(super) pd: Arc<Pd>,
 }
@@ -39,7 +42,8 @@ pub(crate) struct Region {
 unsafe impl Send for Region {}
 
 impl Region {
-    /// Makes one that can hold `len` bytes; with `gaps`, holes too if the adapter can. May sleep.
+    /// Allocates a region that can cover `len` bytes. With `gaps` it is of type
+    /// `IB_MR_TYPE_SG_GAPS`, if the adapter supports that. May sleep.
     pub(crate) fn new(pd: &Arc<Pd>, len: u32, gaps: bool) -> Result<Self> {
         let attrs = &pd.device().attrs;
         let gaps = gaps && attrs.gaps;
@@ -67,7 +71,8 @@ impl Region {
         self.gaps
     }
 
-    /// Points the region at `mapping` under a new key. `EMSGSIZE` means that the mapping has holes.
+    /// Maps `mapping` into the region under a new key, and returns the work requests that register
+    /// it. `EMSGSIZE` means that the mapping has gaps.
     pub(super) fn map<O: PageOwner>(
         &mut self,
         mapping: &mut Mapping<O>,
@@ -78,7 +83,8 @@ impl Region {
         let entries = mapping.entries();
         let count = entries.len() as i32;
         fault::point()?;
-        // SAFETY: We own the region, no request uses it, and the entries are mapped for its adapter.
+        // SAFETY: We own the region, no request uses it, and the entries are mapped for its
+        // adapter.
         let taken = unsafe {
             c::ib_map_mr_sg(
                 raw,
@@ -111,9 +117,9 @@ impl Region {
         Ok(Registration {
             request,
             invalidation: Plain::zero(),
-            // When soft-RoCE retransmits it repeats every later request, and a repeated registration
-            // fails the queue pair. It holds an invalidation, and so the registration behind it,
-            // until all before it are acknowledged.
+            // When soft-RoCE retransmits, it repeats every later work request, and a repeated
+            // registration fails the queue pair. It holds back an invalidation, and so the
+            // registration behind it, until all earlier requests have been acknowledged.
             invalidates_first: self.needs_invalidation || self.pd.device().attrs.is_soft_roce(),
             access,
             local_key,
@@ -121,13 +127,15 @@ impl Region {
         })
     }
 
-    /// Says whether the adapter has confirmed that the region is gone. If not, it may be tried again.
+    /// Deregisters the region. Returns `false` if the adapter refuses, and may then be called
+    /// again.
     ///
     /// # Safety
     ///
     /// No running queue holds a request that names it.
     pub(super) unsafe fn destroy(&mut self) -> bool {
-        // SAFETY: We own the region, and the rest is by the contract. A failure leaves it ours.
+        // SAFETY: We own the region, and the caller guarantees that no running queue holds a
+        // request for it. A failure leaves it ours.
         let gone = |raw: NonNull<c::ib_mr>| unsafe { c::o2ib_ib_dereg_mr(raw.as_ptr()) == 0 };
         if self.raw.is_some_and(gone) {
             self.raw = None;
@@ -136,7 +144,7 @@ impl Region {
         self.raw.is_none()
     }
 
-    /// For one that a queue pair which cannot be stopped may still use.
+    /// Leaks the region, because a queue pair that cannot be stopped may still use it.
     pub(super) fn leak(mut self) {
         let leaked = self.raw.take().is_some();
         self.pd.device().resources.regions.sub(leaked.into());
@@ -146,20 +154,22 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         if let Some(raw) = self.raw {
-            // SAFETY: We own it. A queue owns whatever holds a region that its requests name.
+            // SAFETY: We own the region. No running queue has a request for it, since that queue
+            // would own whatever holds the region.
             unsafe { self.pd.destroy(Object::Region(raw)) };
         }
     }
 }
 
-/// The requests for one key of a region. Pointers to them are valid while it stays put.
+/// The work requests that register and invalidate one key of a region. Pointers to them are valid
+/// while this does not move.
 pub(super) struct Registration {
     request: c::ib_reg_wr,
     invalidation: c::ib_send_wr,
     invalidates_first: bool,
     access: Access,
     pub(super) local_key: u32,
-    /// Where the mapping begins, under this key.
+    /// The address at which the mapping begins, for accesses with this key.
     pub(super) address: u64,
 }
 
@@ -177,7 +187,8 @@ impl Registration {
         }
     }
 
-    /// Passes `link` the requests that bring the key of `region`, which made this, to life.
+    /// Passes `link` the work requests that register the key. `region` must be the one that made
+    /// this registration.
     pub(super) fn take_requests(
         &mut self,
         region: &mut Region,
@@ -191,7 +202,7 @@ impl Registration {
         link(ptr::from_mut(&mut self.request).cast());
     }
 
-    /// The request that kills the key. The others must have been posted.
+    /// The work request that invalidates the key. The registration must have been posted already.
     pub(super) fn invalidation(&mut self) -> *mut c::ib_send_wr {
         self.invalidate(self.key())
     }

@@ -16,7 +16,7 @@ pub(crate) enum Direction {
     Read,
 }
 
-/// A peer's memory, and the most local ranges that one request to it may have.
+/// A peer's memory, and in `width` the most local gather or scatter entries in one work request.
 pub(crate) struct Remote<F> {
     pub(crate) key: RemoteKey,
     pub(crate) frags: F,
@@ -25,12 +25,12 @@ pub(crate) struct Remote<F> {
 
 /// # Invariants
 ///
-/// Each of `list` has `num_sge` entries of `gather`, from the index in its `wr_id` until it is
-/// posted, and those lie within the runs that it was made for.
+/// Each request in `list` uses `num_sge` entries of `gather`. Until it is posted, its `wr_id` is
+/// the index of the first. The entries lie within the `runs` that were passed to `new`.
 pub(super) struct Requests {
     list: BoxedSlice<c::ib_rdma_wr>,
     gather: BoxedSlice<c::ib_sge>,
-    /// Those that have been given to a queue.
+    /// How many of `list` have been given to a send queue.
     posted: usize,
     pub(super) direction: Direction,
 }
@@ -43,7 +43,8 @@ impl Requests {
         direction: Direction::Read,
     };
 
-    /// Pairs `runs`, which are under `lkey`, with the peer's memory. That must move `len` bytes.
+    /// Builds the work requests between the local ranges `runs`, whose key is `lkey`, and the
+    /// peer's memory. Fails unless they move exactly `len` bytes.
     pub(super) fn new(
         direction: Direction,
         runs: &[Frag],
@@ -103,17 +104,18 @@ impl Requests {
         })
     }
 
-    /// Those that no queue has had yet.
+    /// The number of work requests that have yet to be given to a send queue.
     pub(super) fn remaining(&self) -> usize {
         self.list.len().saturating_sub(self.posted)
     }
 
-    /// Passes the next `count` to `link`, ready to post while this lives.
+    /// Passes the next `count` work requests to `link`. They stay valid while `self` lives.
     pub(super) fn take(&mut self, count: usize, mut link: impl FnMut(*mut c::ib_send_wr)) {
         let gather = self.gather.as_mut_ptr();
         for request in self.list.iter_mut().skip(self.posted).take(count) {
             request.wr.sg_list =
-                // SAFETY: It has not been posted, so by the invariant this is an index.
+                // SAFETY: The request has not been posted, so the union still holds the `wr_id`
+                // that `new` stored, which is an index into `gather`.
                 gather.wrapping_add(unsafe { *request.wr.__bindgen_anon_1.wr_id } as usize);
             link(core::ptr::from_mut(request).cast());
         }

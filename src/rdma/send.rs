@@ -2,10 +2,11 @@
 
 //! A send queue: staging operations, posting them with one doorbell, and retiring them in order.
 //!
-//! An operation is a SEND, or some writes or reads, with a registration before it if need be; or an
-//! invalidation. It owns whatever the device touches on its behalf. Its last request carries its
-//! sequence number, and is signalled only if someone is waiting for it or nothing follows: one
-//! successful completion retires every earlier operation too.
+//! An operation is a SEND, or some RDMA writes or reads, preceded by a registration if need be; or
+//! it is a local invalidation. It owns all the memory that the device accesses for it. The `wr_id`
+//! of its last work request holds its sequence number. That request is signalled only if something
+//! waits for it or nothing follows it, since one successful completion retires every earlier
+//! operation too.
 
 use super::recv::RECEIVE;
 use super::target::Key;
@@ -20,15 +21,16 @@ use crate::os::{check, fault, Arc, KBox, PageOwner, Result};
 use core::mem::ManuallyDrop;
 use core::ptr;
 
-/// The room for a SEND, less its payload.
+/// The most bytes in the head of a SEND: the whole message but for its payload.
 pub(crate) const HEAD_SIZE: usize = 160;
 const CELLS_PER_BUFFER: usize = BUFFER_SIZE / HEAD_SIZE;
-/// Set in every identifier. bnxt_re discards the completions of one small number, which it uses itself.
+/// Set in the `wr_id` of every send. bnxt_re discards completions with one small `wr_id`, which it
+/// uses itself.
 const SEND: u64 = RECEIVE >> 1;
-/// Identifies a request that is not its operation's last, and so retires nothing.
+/// The sequence number of a work request that is not its operation's last, and so retires nothing.
 const MIDWAY: u64 = SEND - 1;
 
-/// The operation that a completion with this identifier retires, if it is one's last.
+/// The sequence number of the operation that a completion with this `wr_id` retires, if any.
 pub(super) fn operation(id: u64) -> Option<u64> {
     Some(id & !SEND).filter(|number| *number != MIDWAY)
 }
@@ -36,7 +38,7 @@ pub(super) fn operation(id: u64) -> Option<u64> {
 /// After an error nothing has been staged.
 pub(super) type Staged<T = ()> = core::result::Result<T, PostError>;
 
-/// What an operation borrows from its caller, and its completion gives back.
+/// The memory that an operation takes from its caller, and gives back when it completes.
 #[derive(Default)]
 pub(crate) enum TxData<O: PageOwner> {
     #[default]
@@ -48,15 +50,15 @@ pub(crate) enum TxData<O: PageOwner> {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct SendOptions {
-    /// Signal it even if more is posted behind it.
+    /// Signal the SEND even if more is posted behind it.
     pub(crate) urgent: bool,
-    /// Have the peer's adapter invalidate this key of its own.
+    /// Use a SEND with invalidate for this rkey of the peer's.
     pub(crate) invalidate: Option<RemoteKey>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
-    /// Its head is this long, in the oldest cell in use.
+    /// A SEND whose head has this length. When it is retired, its cell is the oldest in use.
     Send(u16),
     Rdma,
     Invalidate,
@@ -75,7 +77,7 @@ impl<T, O: PageOwner> ring::Operation for Operation<T, O> {
     }
 }
 
-/// A SEND's request. Its head has a cell of the same number in `heads`.
+/// The work request of a SEND. The message's head is in `heads`, at [`head_of`] this cell's index.
 struct Cell {
     request: c::ib_send_wr,
     head: c::ib_sge,
@@ -102,9 +104,10 @@ impl Chain {
 
     /// # Safety
     ///
-    /// `request` is valid, and is the chain's to use until it is posted.
+    /// `request` is valid, and nothing but the chain accesses it until it is posted.
     unsafe fn link(&mut self, request: *mut c::ib_send_wr, id: u64) {
-        // SAFETY: By the contract, and the invariant.
+        // SAFETY: The caller guarantees that `request` is valid and ours to write. `last`, unless
+        // it is null, was linked under the same guarantee and has not been posted.
         unsafe {
             (*request).next = ptr::null_mut();
             (*request).send_flags = 0;
@@ -119,10 +122,12 @@ impl Chain {
         self.requests = self.requests.saturating_add(1);
     }
 
-    /// Only for an operation's last request or a [`MIDWAY`] one: a completion retires a whole one.
+    /// Signals the last work request. It must be its operation's last or a [`MIDWAY`] one, since a
+    /// completion retires a whole operation.
     fn signal_last(&mut self) {
         if !self.last.is_null() {
-            // SAFETY: By the invariant.
+            // SAFETY: `last` is not null, so it points to an unposted request in a cell or in an
+            // operation's data, which the send queue owns.
             unsafe { (*self.last).send_flags = c::IB_SEND_SIGNALED };
         }
     }
@@ -141,18 +146,21 @@ pub(super) struct SendQueue<T, O: PageOwner> {
     cells_staged: u64,
     /// A post has failed, perhaps part-way, so nothing more may follow it.
     broken: bool,
-    /// Soft-iWARP lends TCP the pages of an unsignalled write, for longer than any completion shows.
+    /// Signal every RDMA write. Soft-iWARP lets TCP keep the pages of an unsignalled write for
+    /// longer than any completion shows.
     signal_writes: bool,
-    /// Soft-iWARP reports what follows a read as complete before the read is. So there nothing
-    /// follows the latest operation, if that reads, until it has been retired.
+    /// The latest operation is an RDMA read on soft-iWARP, so nothing may be staged until it has
+    /// been retired. Soft-iWARP would report a later request as complete before the read is.
     lone_read: bool,
-    /// An invalidation is staged, and its pages wait for a completion. hfi1 holds the queue at a
-    /// signalled one, so a SEND that follows at once is signalled instead.
+    /// An invalidation is staged, and its pages cannot be released before a completion. hfi1 stalls
+    /// the send queue at a signalled invalidation, so a SEND that directly follows is signalled
+    /// instead.
     invalidating: bool,
     pd: Arc<Pd>,
 }
 
-/// The buffer and offset of a cell's head.
+/// The index in `heads` of the buffer that holds a cell's message head, and the offset in that
+/// buffer.
 fn head_of(cell: usize) -> (usize, usize) {
     (
         cell / CELLS_PER_BUFFER,
@@ -190,7 +198,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         if !pd.is_some_and(|pd| Arc::ptr_eq(pd, &self.pd)) {
             return Err(Invalid);
         }
-        // After a failed post its connection is closing for that reason, and needs no other.
+        // After a failed post, report `Full` and not `Invalid`: the connection is already closing
+        // for that failure.
         if self.broken || (self.lone_read && (self.ring.room() as usize) < self.ring.capacity()) {
             return Err(Full);
         }
@@ -199,12 +208,14 @@ impl<T, O: PageOwner> SendQueue<T, O> {
 
     fn push(&mut self, operation: Operation<T, O>) {
         self.lone_read = false;
-        // `admits` rules an error out. The chain points into the data, so it must not be freed.
+        // `admits` has ruled out an error. If there were one, the chain would still point into the
+        // operation's data, so leak it.
         self.ring.push(operation).unwrap_or_else(core::mem::forget);
     }
 
-    /// Stages a SEND of the head that `encode` writes. It takes a payload, to follow the head, or
-    /// a target, to be registered first.
+    /// Stages a SEND of the message head that `encode` writes. If `data` is a payload, takes it and
+    /// sends it after the head. If `data` is an unregistered target, takes it and registers it
+    /// first.
     pub(super) fn send(
         &mut self,
         tag: T,
@@ -229,7 +240,7 @@ impl<T, O: PageOwner> SendQueue<T, O> {
             .filter(|len| *len <= HEAD_SIZE)
             .ok_or(Invalid)?;
 
-        // Through the base pointer, so that the chain's pointers to other cells stay valid.
+        // Go through the base pointer, so that the chain's pointers to other cells stay valid.
         // SAFETY: The index is in range, and the cell is free, so nothing points to it.
         let cell = unsafe { &mut *self.cells.as_mut_ptr().add(index) };
         let head = head.sync_for_device(&self.pd, offset, len).ok_or(Invalid)?;
@@ -272,8 +283,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         Ok(())
     }
 
-    /// Takes an initiator, or a target that reads, and stages as many of its requests as fit. Says
-    /// whether that was all of them.
+    /// Takes an initiator, or a target that reads, from `data` and stages as many of its RDMA work
+    /// requests as fit. Returns whether that was all of them.
     pub(super) fn rdma(&mut self, tag: T, data: &mut TxData<O>) -> Staged<bool> {
         let (remaining, preamble, pd) = match data {
             TxData::Initiator(it) => (it.requests().remaining(), it.preamble(), Some(it.pd())),
@@ -289,14 +300,15 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         }
         let total = requests.saturating_add(preamble);
         self.admits(total, pd)?;
-        // Wait rather than post a trickle.
+        // If only part of the transfer fits, wait until it can fill at least half of the send
+        // queue.
         if requests < remaining && (total as usize) < self.ring.capacity() / 2 {
             return Err(Full);
         }
         if core::mem::take(&mut self.invalidating) {
             self.chain.signal_last();
         }
-        // SAFETY: Either is boxed, and the operation owns it from here on.
+        // SAFETY: The initiator or target is boxed, and the operation owns it from here on.
         let link = |request| unsafe { self.chain.link(request, MIDWAY) };
         let list = match data {
             TxData::Initiator(initiator) => {
@@ -323,7 +335,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
                 self.chain.signal_last();
             }
         });
-        // A transfer does nothing more until its read has completed.
+        // Signal if the transfer must wait for this completion: to post its remaining requests, or
+        // for the data that it reads.
         let reads = list.direction == Direction::Read;
         if requests < remaining || reads {
             self.chain.signal_last();
@@ -338,7 +351,7 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         Ok(requests == remaining)
     }
 
-    /// Takes a target whose key is live, and stages the key's invalidation.
+    /// Takes a target whose key is live from `data`, and stages a local invalidation of the key.
     pub(super) fn invalidate(&mut self, tag: T, data: &mut TxData<O>) -> Staged {
         match data {
             TxData::Target(target) if target.is_live() => self.admits(1, target.pd())?,
@@ -362,11 +375,12 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         Ok(())
     }
 
-    /// Posts what is staged, and says how many requests that was.
+    /// Posts the staged work requests, and returns their number.
     ///
     /// # Safety
     ///
-    /// `qp` is this queue's. It is stopped before this is dropped, or else [`Self::leak`] is called.
+    /// `qp` is the queue pair of this send queue. It is stopped before this is dropped, or else
+    /// [`Self::leak`] is called.
     pub(super) unsafe fn post(&mut self, qp: *mut c::ib_qp) -> Result<u32> {
         self.chain.signal_last();
         self.invalidating = false;
@@ -374,20 +388,22 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         if chain.requests == 0 {
             return Ok(0);
         }
-        // After a failure the requests before `bad` are live. All stay where they are until the
-        // queue pair is gone, so it does not matter which.
+        // After a failure the adapter has the requests before `bad`. All of them stay in the ring
+        // until the queue pair has stopped, so `bad` is not needed.
         let mut bad = ptr::null();
         self.ring.mark_posted();
         let posted = fault::point()
-            // SAFETY: By the contract and the chain's invariant. The operations own all that it names.
+            // SAFETY: The caller guarantees that `qp` is this queue's. The chain is a valid list of
+            // requests, and the operations in the ring own them and all the memory that they name.
             .and_then(|()| check(unsafe { c::o2ib_ib_post_send(qp, chain.first, &mut bad) }));
-        // Test builds can also fail it with the requests live.
+        // Test builds can also report a failure after the requests have been posted.
         let posted = posted.and_then(|()| fault::point());
         self.broken = posted.is_err();
         posted.map(|()| chain.requests)
     }
 
-    /// Takes note of a successful completion. One that names nothing in flight is ignored.
+    /// Records the successful completion of `operation` and all before it. One that is not in
+    /// flight is ignored.
     pub(super) fn completed(&mut self, operation: u64) {
         self.ring.completed(operation);
     }
@@ -402,17 +418,18 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         data.any(|data| matches!(data, TxData::Initiator(_) | TxData::Target(_)))
     }
 
-    /// Whether nothing more will complete, well or badly, if `latest` was the last to.
+    /// Whether every posted operation has completed or been flushed, given that `latest` was the
+    /// last to.
     pub(super) fn ends_with(&self, latest: Option<u64>) -> bool {
         latest >= self.ring.last_posted()
     }
 
-    /// Whether a post has failed, after which nobody knows what the adapter has.
+    /// Whether a post has failed, after which it is unknown which requests the adapter has.
     pub(super) fn is_broken(&self) -> bool {
         self.broken
     }
 
-    /// The oldest operation, if it has completed.
+    /// Removes and returns the oldest operation, if it has completed.
     pub(super) fn retire(&mut self) -> Option<(T, TxData<O>)> {
         let Operation {
             tag,
@@ -436,7 +453,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         Some((tag, data))
     }
 
-    /// Gives up the oldest operation, completed or not, and stages nothing more.
+    /// Removes and returns the oldest operation, completed or not. Nothing can be staged
+    /// afterwards.
     ///
     /// # Safety
     ///
@@ -447,8 +465,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         Some((operation.tag, operation.data))
     }
 
-    /// Leaves every operation's pages to the adapter for good, and stages nothing more. Buffers are
-    /// for their [`super::Dma`] to keep.
+    /// Leaks every operation's pages, which the adapter may still be using. Nothing can be staged
+    /// afterwards. Message buffers are dropped, since their lost [`super::Dma`] leaks their memory.
     pub(super) fn leak(&mut self) {
         (self.chain, self.broken) = (Chain::EMPTY, true);
         while let Some(operation) = self.ring.abandon() {

@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A receive queue that many queue pairs draw on, kept as full as its load asks for.
+//! A shared receive queue (SRQ), in which the number of posted receives follows the load.
 //!
-//! Each request is a chain of pages for the largest message. An arrival keeps only the pages that it
-//! has filled, and the rest make new requests at once.
+//! Each receive is a chain of pages that can hold the largest message. A received message keeps
+//! only the pages that it filled, and the rest are reposted at once.
 //!
-//! Completions do not tell how many requests are left: a queue pair takes one at a message's first
-//! packet, and never reports it if the last does not come. The adapter's limit event does tell. After
-//! that event the queue gets a request for each of its queue pairs, which is as many as they can hide.
+//! Completions do not show how many receives are left: a queue pair takes one at a message's first
+//! packet, and never completes it if the last packet does not come. The SRQ limit event does show
+//! when few are left. After that event we post one more receive for each queue pair, which is the
+//! most that they can be holding.
 
 use super::buffer::{Spares, MAX_CHAIN};
 use super::deferred::Object;
@@ -21,15 +22,16 @@ use crate::os::{Arc, Result, SpinLock, Wakeup};
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-/// What the adapter's events and completions have told. Any context may set the flags.
+/// The `srq_context` of the event handler: what events and completions have reported. Any context
+/// may set the flags.
 struct SrqContext {
-    /// The queue has reported an error: ever, and since [`Srq::take_error`].
+    /// Whether the SRQ has ever reported an error, and whether it has since [`Srq::take_error`].
     failed: AtomicBool,
     new_error: AtomicBool,
-    /// The limit event has been asked for, and has not come since.
+    /// The limit event is armed, and has not come since.
     armed: AtomicBool,
     ran_low: AtomicBool,
-    /// Wakes whoever calls [`Srq::refill`].
+    /// Wakes the thread that calls [`Srq::refill`].
     refiller: Arc<Wakeup>,
 }
 
@@ -73,21 +75,22 @@ impl Drop for RawSrq {
             raw: self.raw,
             _context: self.srq_context.clone(),
         };
-        // SAFETY: By the invariant. Its destruction waits for the callback.
+        // SAFETY: We own the SRQ, which is in `pd`. Its destruction waits for a running event
+        // handler.
         unsafe { self.pd.destroy(object) };
     }
 }
 
 struct State<N> {
     queue: RecvQueue<N>,
-    /// Fewer than make a chain.
+    /// Unused buffers, always fewer than make a whole chain.
     spares: Spares<N>,
     target: SrqTarget,
-    /// 0 until the first [`Srq::refill`].
+    /// The fewest receives to keep posted. 0 until the first [`Srq::refill`].
     floor: u32,
-    /// Since the last limit event, every refill has found requests missing.
+    /// Every refill since the last limit event has found fewer receives posted than the target.
     under_pressure: bool,
-    /// Requests made from the kernel's reserves since a refill last found free memory.
+    /// Receives allocated from the kernel's reserves since a refill last found free memory.
     from_reserves: u32,
 }
 
@@ -101,21 +104,22 @@ impl<N> State<N> {
     }
 }
 
-/// Dropping it sleeps.
+/// A shared receive queue. Dropping it sleeps.
 #[pin_data]
 pub(crate) struct Srq<N> {
-    /// Every queue pair that draws on it holds a reference until it has stopped, or is lost.
+    /// Every queue pair that uses the SRQ holds a reference until it has stopped, or has been
+    /// leaked.
     raw: RawSrq,
     #[pin]
     state: SpinLock<State<N>>,
     node: NumaNode,
     capacity: u32,
-    /// The buffers in each request.
+    /// The number of buffers in each receive.
     chain: u32,
 }
 
 impl<N: Default + Send> Srq<N> {
-    /// Makes an empty one, as large as the adapter allows up to `capacity`. May sleep.
+    /// Creates an empty SRQ, as large as the adapter allows up to `capacity`. May sleep.
     pub(crate) fn new(
         pd: &Arc<Pd>,
         capacity: u32,
@@ -127,7 +131,8 @@ impl<N: Default + Send> Srq<N> {
         let chain = chain.clamp(1, MAX_CHAIN as u32);
         let state = State {
             queue: RecvQueue::new(capacity)?,
-            // The rest is for those that are stranded.
+            // Keep a quarter of the SRQ free for buffers that destroyed queue pairs took and never
+            // completed.
             target: SrqTarget::new(capacity.saturating_sub(capacity / 4)),
             spares: Spares::EMPTY,
             floor: 0,
@@ -147,7 +152,7 @@ impl<N: Default + Send> Srq<N> {
         attr.event_handler = Some(event);
         attr.srq_context = ptr::from_ref::<SrqContext>(&srq_context).cast_mut().cast();
         fault::point()?;
-        // SAFETY: The domain is live, and the signals outlive the queue.
+        // SAFETY: The domain is live, and the context is kept until the SRQ has been destroyed.
         let raw = check_ptr(unsafe { c::o2ib_ib_create_srq(pd.raw(), &mut attr) })?;
         pd.device().resources.shared_receive_queues.add(1);
         let pd = pd.clone();
@@ -181,18 +186,18 @@ impl<N: Default + Send> Srq<N> {
         self.chain
     }
 
-    /// The buffers that are ready for a message.
+    /// The number of posted receives that are waiting for a message.
     pub(crate) fn waiting(&self) -> u32 {
         self.state.lock().waiting()
     }
 
-    /// The most queue pairs for which it has room to post a request each, beside its floor and the
-    /// stranded ones.
+    /// The most queue pairs that may use the SRQ. It must have room for one receive for each,
+    /// besides its floor and the receives that were never completed.
     pub(crate) fn max_users(&self) -> u32 {
         self.capacity / 2
     }
 
-    /// Takes note of a failure that the adapter has reported to one of its queue pairs.
+    /// Records an SRQ error that the adapter has reported to one of the SRQ's queue pairs.
     pub(super) fn fail(&self) {
         self.raw.srq_context.failed.store(true, SeqCst);
     }
@@ -203,9 +208,9 @@ impl<N: Default + Send> Srq<N> {
         self.raw.srq_context.new_error.swap(false, SeqCst)
     }
 
-    /// Whether it should get no new user: it has failed, or many buffers have gone down with queue
-    /// pairs, which only its destruction gives back. `poll` empties its completion queues, so that
-    /// good messages in them are not taken for lost.
+    /// Whether new queue pairs should get another SRQ: this one has failed, or has lost many
+    /// buffers to destroyed queue pairs, which only destroying it recovers. `poll` must empty its
+    /// CQs, so that unpolled completions are not counted as lost buffers.
     pub(crate) fn needs_replacement(&self, poll: impl FnOnce()) -> bool {
         let (limit, state) = (self.capacity / 4, self.state.lock());
         let (taken, mark) = (state.queue.posted.taken(), state.queue.posted.mark());
@@ -217,10 +222,12 @@ impl<N: Default + Send> Srq<N> {
         self.raw.srq_context.failed.load(SeqCst) || (taken >= limit && is_leaky())
     }
 
-    /// Adds `buffers` to the spares, and posts each whole chain that is wanted. Frees the others.
+    /// Adds `buffers` to the spares. If those now make a whole chain, posts it, or frees it if the
+    /// SRQ is at its target.
     fn repost(&self, state: &mut State<N>, buffers: Buffer<FromDevice<N>>) -> Result {
         state.spares.push(buffers);
-        // One chain at most, since fewer than that were spare and no more were added.
+        // There is at most one whole chain: the spares were fewer than one, and `buffers` is no
+        // longer than one.
         let Some(chain) = state.spares.pop(self.chain as usize) else {
             return Ok(());
         };
@@ -234,13 +241,15 @@ impl<N: Default + Send> Srq<N> {
         })
     }
 
-    /// Takes back a message's buffers. A failure is left to [`Srq::refill`]. Does not sleep.
+    /// Takes back a message's buffers and reposts them. [`Srq::refill`] makes up for any failure.
+    /// Does not sleep.
     pub(crate) fn recycle(&self, buffers: Buffer<FromDevice<N>>) {
         let _ = self.repost(&mut self.state.lock(), buffers);
     }
 
-    /// Posts a new request. If the queue `may_be_empty`, up to a floor's worth come from the kernel's
-    /// reserves: a client whose memory is all dirty frees some only by receiving.
+    /// Allocates and posts one receive. If the SRQ `may_be_empty`, up to `floor` of them may come
+    /// from the kernel's reserves: a client whose memory is all dirty can free some only by
+    /// receiving.
     fn add(&self, may_be_empty: bool) -> Result {
         reclaim::wait_for_memory().or_else(|errno| {
             let mut state = self.state.lock();
@@ -253,21 +262,21 @@ impl<N: Default + Send> Srq<N> {
         self.repost(&mut self.state.lock(), chain)
     }
 
-    /// Asks for the limit event when fewer than `limit` requests are left. Sleeps.
+    /// Arms the limit event, which comes when fewer than `limit` receives are posted. Sleeps.
     fn arm(&self, limit: u32) -> Result {
         let mut attr = c::ib_srq_attr::zero();
         attr.srq_limit = limit;
         let armed = &self.raw.srq_context.armed;
-        // First, because the event can come before the call returns.
+        // Set this first, because the event can come before the call returns.
         armed.store(true, SeqCst);
         // SAFETY: We own the queue, which lives as long as `self`.
         check(unsafe { c::ib_modify_srq(self.raw(), &mut attr, c::IB_SRQ_LIMIT) })
             .inspect_err(|_| armed.store(false, SeqCst))
     }
 
-    /// Deepens a queue that has run low, posts what it lacks, and from now on keeps at least `floor`.
-    /// It has `users` queue pairs, and `poll` empties their completion queues. An error means that it
-    /// is still below the floor. Calls must not overlap. Sleeps.
+    /// Doubles the target if the SRQ has run low, and posts receives up to the target, which from
+    /// now on is at least `floor`. The SRQ has `users` queue pairs, and `poll` must empty their
+    /// CQs. An error means that it is still below the floor. Calls must not overlap. Sleeps.
     pub(crate) fn refill(&self, floor: u32, users: u32, poll: impl FnOnce()) -> Result {
         let srq_context = &self.raw.srq_context;
         let disarmed = !srq_context.armed.load(SeqCst);
@@ -275,7 +284,7 @@ impl<N: Default + Send> Srq<N> {
             let state = self.state.lock();
             (state.floor > 0, state.under_pressure)
         };
-        // The limit event has come, or the adapter would not promise it.
+        // The SRQ may be empty if the limit event has come, or could not be armed.
         let may_be_empty = disarmed && was_filled;
         if may_be_empty || under_pressure {
             poll();
@@ -292,7 +301,8 @@ impl<N: Default + Send> Srq<N> {
             state.target.raise(floor);
         }
         if may_be_empty {
-            // After the event, all that seem to be waiting may have gone with former users.
+            // After the limit event, every receive that we count as waiting may have been taken by
+            // a queue pair that has since been destroyed.
             let doubtful = if ran_low { state.waiting() } else { 0 };
             state.target.cover_queue_pairs(users.max(doubtful));
         }
@@ -302,21 +312,23 @@ impl<N: Default + Send> Srq<N> {
         let filled = missing.into_iter().try_for_each(|_| self.add(may_be_empty));
         srq_context.ran_low.store(false, SeqCst);
 
-        // An empty queue raises no event, so one that could not be filled is not armed.
+        // An SRQ that is already empty raises no limit event, so arm only one that could be filled.
         if filled.is_ok() && disarmed {
             let _ = self.arm(floor.min(self.capacity) / 2);
         }
         filled.or_else(|errno| (self.waiting() >= floor).then_some(()).ok_or(errno))
     }
 
-    /// Wants fewer if few have been in use since the last call. They go as messages take them.
+    /// Lowers the target if few receives have been in use since the last call. The excess buffers
+    /// are freed as messages consume them.
     pub(crate) fn shrink(&self) {
         let mut state = self.state.lock();
         let floor = state.floor;
         state.target.shrink(floor);
     }
 
-    /// The buffers that a completed request has filled with `len` bytes.
+    /// Removes and returns the buffers that the completed receive `id` filled with `len` bytes.
+    /// Reposts the rest of its chain.
     pub(super) fn take(&self, id: u64, len: usize) -> Option<Buffer<FromDevice<N>>> {
         let mut state = self.state.lock();
         let mut message = state.queue.take(self.pd(), id, len)?;

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The end of a bulk transfer that the peer reaches: pages that it may write, or else read, while
+//! The end of a bulk transfer that the peer accesses: pages that it may write, or else read, while
 //! their key is live.
 //!
-//! iWARP places the answer to a read by a remote key, so there a sink that reads is a target too.
+//! On iWARP the sink of an RDMA read needs an rkey, so there a sink that reads is a target too.
 
 use super::mapping::Mapping;
 use super::region::Registration;
@@ -15,7 +15,7 @@ use crate::bindings as c;
 use crate::os::alloc::{self, Block, BoxedSlice, NumaNode};
 use crate::os::{reclaim, Arc, KBox, PageOwner, Result, PAGE_SIZE};
 
-/// The adapter's word that a peer's message has invalidated a key.
+/// Proof, from a receive completion, that the peer's SEND with invalidate has invalidated a key.
 pub(crate) struct RemoteInvalidation {
     pub(super) key: u32,
     /// The address of the protection domain, only ever compared.
@@ -29,10 +29,12 @@ pub(super) enum Key {
     Dead,
 }
 
-/// The memory behind a key, in the order in which it must go.
+/// The memory that a key exposes. The mapping is declared first, so that it is unmapped before the
+/// bounce pages are freed.
 struct Exposed<O: PageOwner> {
     mapping: Mapping<O>,
-    /// Stands in for pages with holes between them, which most adapters cannot register.
+    /// Bounce pages, used instead of pages with gaps between them, which most adapters cannot
+    /// register.
     bounce: BoxedSlice<Block<PAGE_SIZE>>,
 }
 
@@ -40,15 +42,16 @@ struct Exposed<O: PageOwner> {
 ///
 /// # Invariants
 ///
-/// Unless `key` is `Live`, no peer can reach the pages. `parts` is `None` only once the target has
-/// been taken apart or leaked, and its region is `None` once it is unfit for use.
+/// Unless `key` is `Live`, no peer can access the pages. `parts` is `None` only once the target has
+/// been released or leaked, and its region is `None` once it cannot be reused.
 pub(crate) struct Target<O: PageOwner> {
     parts: Option<(Option<Region>, Exposed<O>, O)>,
     pub(super) key: Key,
     pub(super) registration: Registration,
-    /// They touch only what is under the key.
+    /// The RDMA reads of an iWARP sink. They access only memory under this target's key.
     pub(super) reads: Requests,
-    /// Writes to its own key, which follow the registration, and the buffer that they read.
+    /// RDMA writes to this target's own key, posted after the registration, and their source
+    /// buffer.
     loopback: Option<(Requests, Buffer<ToDevice>)>,
     len: u32,
 }
@@ -60,7 +63,7 @@ unsafe impl<O: PageOwner> Send for Target<O> {}
 impl<O: PageOwner> Exposed<O> {
     /// # Safety
     ///
-    /// `owner` outlives the result, which outlives any life of the key.
+    /// `owner` outlives the result, which is not dropped while the key is live.
     unsafe fn new(
         region: &mut Region,
         owner: &O,
@@ -70,7 +73,8 @@ impl<O: PageOwner> Exposed<O> {
         let (pd, pages) = (region.pd.clone(), owner.pages());
         let is_sink = access != Access::RemoteRead;
         if region.takes_gaps() || !has_gaps {
-            // SAFETY: By our contract.
+            // SAFETY: The caller guarantees that `owner` outlives the mapping, and that the mapping
+            // is not dropped while the key is live.
             let mut mapping = unsafe { Mapping::of_pages(&pd, pages, is_sink) }?;
             match region.map(&mut mapping, access) {
                 Ok(_) if owner.inject_short_map() => return Err(Errno::EINVAL),
@@ -83,7 +87,7 @@ impl<O: PageOwner> Exposed<O> {
                         request,
                     ))
                 }
-                // The DMA layer's own bouncing can open holes too.
+                // The DMA layer's own bounce buffers can create gaps too.
                 Err(Errno::EMSGSIZE) => {}
                 Err(errno) => return Err(errno),
             }
@@ -92,7 +96,8 @@ impl<O: PageOwner> Exposed<O> {
             return Err(Errno::EMSGSIZE);
         }
         let len = pages.len() as usize;
-        // They are too much for the reserves.
+        // The bounce pages are too many to take from the kernel's reserves, so wait for memory
+        // before each.
         let block = || reclaim::unless_exhausted(|| Block::new(NumaNode::ANY));
         let bounce = BoxedSlice::try_new(len.div_ceil(PAGE_SIZE), block)?;
         // SAFETY: The mapping is dropped before the blocks, both here and in the result.
@@ -103,8 +108,8 @@ impl<O: PageOwner> Exposed<O> {
 }
 
 impl<O: PageOwner> Target<O> {
-    /// Prepares all of the owner's pages for registration. With `has_gaps` they are bounced,
-    /// which only a sink can be. May sleep.
+    /// Prepares all of the owner's pages for registration. If they have gaps that the region cannot
+    /// cover, bounce pages are used, which works only for a sink. May sleep.
     pub(crate) fn new(
         mut region: Region,
         owner: O,
@@ -134,7 +139,7 @@ impl<O: PageOwner> Target<O> {
         ))
     }
 
-    /// Has a sink fill itself from `remote`. May sleep.
+    /// Prepares RDMA reads that fill this sink from `remote`. May sleep.
     pub(crate) fn read_from(
         &mut self,
         remote: Remote<impl Iterator<Item = Frag> + Clone>,
@@ -147,15 +152,17 @@ impl<O: PageOwner> Target<O> {
         Ok(())
     }
 
-    /// Has a sink's registration be followed by writes of `payload` to its key, of up to `width`
-    /// entries. They fill it if the queue pair leads back to its own domain. May sleep.
+    /// Prepares RDMA writes of `payload` to this sink's own key, with up to `width` gather entries
+    /// each, to be posted after its registration. They fill the sink if the queue pair is connected
+    /// to another in the same protection domain. May sleep.
     pub(crate) fn write_from(&mut self, payload: Buffer<ToDevice>, width: u32) -> Result {
         let unposted = self.pd().filter(|_| self.key == Key::Unposted);
         let (pd, (key, whole)) = (unposted.ok_or(Errno::EINVAL)?, self.describe());
         let runs = {
             let count = payload.more().count().saturating_add(1);
             let mut runs = payload.runs(pd);
-            // The buffer is of another domain if the address has moved since it was filled.
+            // The buffer belongs to another protection domain if the address has moved to another
+            // adapter since it was filled.
             BoxedSlice::try_new(count, move || runs.next().flatten().ok_or(Errno::ENODEV))?
         };
         let frags = core::iter::once(whole);
@@ -165,7 +172,7 @@ impl<O: PageOwner> Target<O> {
         Ok(())
     }
 
-    /// Where a peer finds the pages.
+    /// The rkey and address range with which a peer accesses the pages.
     pub(crate) fn describe(&self) -> (RemoteKey, Frag) {
         let range = Frag {
             addr: self.registration.address,
@@ -174,7 +181,7 @@ impl<O: PageOwner> Target<O> {
         (RemoteKey(self.registration.key()), range)
     }
 
-    /// Accepts that the key is dead, if `invalidation` is about it.
+    /// Marks the key as dead, if `invalidation` is for this key in this protection domain.
     pub(crate) fn note_invalidation(&mut self, invalidation: RemoteInvalidation) {
         let ours = self
             .pd()
@@ -188,10 +195,10 @@ impl<O: PageOwner> Target<O> {
         self.key == Key::Live
     }
 
-    /// Gives the pages back with the first `filled` bytes in place, and the region if it can be
-    /// used again. May sleep.
+    /// Unmaps the pages, and copies the first `filled` bytes from any bounce pages. Returns the
+    /// owner, the result of that copy, and the region if it can be reused. May sleep.
     ///
-    /// Gives `None`, and keeps the pages for ever, if the adapter will not let go of a live key.
+    /// Returns `None`, and leaks the pages, if the key is live and cannot be revoked.
     pub(crate) fn release(
         mut this: KBox<Self>,
         filled: u32,
@@ -213,9 +220,9 @@ impl<O: PageOwner> Target<O> {
         Some((owner, copied, region))
     }
 
-    /// Puts the pages out of every peer's reach, and says whether they now are. If not, it may be
-    /// tried again, and will succeed once the domain is sealed and its queue pairs have stopped.
-    /// May sleep.
+    /// Makes a live key unusable by destroying its region. Returns whether no peer can now access
+    /// the pages. After a failure it may be called again, and will succeed once the protection
+    /// domain is sealed and its queue pairs have stopped. May sleep.
     pub(crate) fn revoke_key(&mut self) -> bool {
         if let (Key::Live, Some((slot, ..))) = (self.key, &mut self.parts) {
             // After an error the region's state is unknown, so it is destroyed, not invalidated.
@@ -231,7 +238,7 @@ impl<O: PageOwner> Target<O> {
         !self.is_live()
     }
 
-    /// Leaves the pages to the adapter for good.
+    /// Leaks the pages, their mapping and the region, which the adapter may still be using.
     pub(super) fn leak(&mut self) {
         if let Some((region, Exposed { mapping, bounce }, owner)) = self.parts.take() {
             region.into_iter().for_each(Region::leak);
@@ -245,7 +252,8 @@ impl<O: PageOwner> Target<O> {
         region.as_ref().map(|region| &region.pd)
     }
 
-    /// The requests that have yet to bring the key to life, and any of [`Target::write_from`].
+    /// The number of work requests still to be posted for the registration, including any from
+    /// [`Target::write_from`].
     pub(super) fn preamble(&self) -> u32 {
         let writes = self.loopback.as_ref().map_or(0, |(it, _)| it.remaining());
         match self.key {
@@ -254,7 +262,8 @@ impl<O: PageOwner> Target<O> {
         }
     }
 
-    /// Passes those to `link`, valid while this stays put.
+    /// Passes those work requests to `link`, and marks the key as live. They stay valid while the
+    /// target does not move.
     pub(super) fn take_preamble(&mut self, mut link: impl FnMut(*mut c::ib_send_wr)) {
         if let (Key::Unposted, Some((Some(region), ..))) = (self.key, &mut self.parts) {
             self.key = Key::Live;

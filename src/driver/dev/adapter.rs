@@ -12,7 +12,8 @@ use crate::os::{self, Arc, Result};
 use crate::rdma::{Device, Location, Pd};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// How long memory must lie unused to be freed. Only the longer time takes regions below the quota.
+/// How long memory must be idle before it is freed. Only the longer period frees regions below the
+/// quota.
 const TRIMS: [(Age, Duration); 2] = [
     (Age::Short, Duration::secs(10)),
     (Age::Long, Duration::secs(300)),
@@ -28,7 +29,8 @@ pub(crate) struct Adapter {
 }
 
 impl Adapter {
-    /// The buffers of `quota` are divided among the partitions. Sleeps.
+    /// Allocates a protection domain and pools on the adapter. `quota.buffers` is divided among the
+    /// CPU partitions. Sleeps.
     pub(crate) fn open(location: &Location, quota: Quota) -> Result<Arc<Self>> {
         let pd = Pd::new(Device::open(&location.device).ok_or(Errno::ENODEV)?)?;
         let mut cpts = Cpt::all();
@@ -59,8 +61,8 @@ impl Adapter {
             .ok_or(Errno::EINVAL)
     }
 
-    /// Frees idle memory, makes good any shortage, and destroys what the adapter would not. What
-    /// fails is left to the next call. Sleeps.
+    /// Frees idle memory, allocates regions that transfers have lacked, and retries destroying
+    /// objects that the adapter refused to. Whatever fails is left to the next call. Sleeps.
     pub(crate) fn maintain(&self) {
         let now = os::now();
         for ((age, period), trimmed) in TRIMS.into_iter().zip(&self.trimmed) {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A stack of idle objects, which knows how many of them traffic has not needed.
+//! A stack of idle objects, which tracks how many of them have not been needed recently.
 
 use crate::os::alloc::BoxedSlice;
 use crate::os::{reclaim, SpinLock};
@@ -65,7 +65,8 @@ impl<T> Idle<T> {
             }
             drop(guard);
             let capacity = len.saturating_mul(2).max(FIRST_CAPACITY).min(limit);
-            // This is on the way to finishing a message, and takes a few words for each object.
+            // Use the reserves: a message cannot be finalised until this returns, and it takes only
+            // a few words for each object.
             match reclaim::with_reserves(|| BoxedSlice::new(capacity)) {
                 Ok(larger) => spare = larger,
                 Err(_) => return,
@@ -73,7 +74,8 @@ impl<T> Idle<T> {
         }
     }
 
-    /// Frees what has lain unused since the last call for this `age`, but for `floor`. May sleep.
+    /// Frees the objects that have not been needed since the last call for this `age`, except for
+    /// `floor` of them. May sleep.
     pub(super) fn trim(this: &SpinLock<Self>, age: Age, floor: usize) {
         let unused = *this.lock().unused(age);
         for _ in floor..unused {

@@ -15,12 +15,13 @@ use crate::os::{alloc, new_spinlock, pin_data, pin_init, Arc, Result, SpinLock};
 use core::net::Ipv4Addr;
 use core::sync::atomic::AtomicU32;
 
-/// Several nets can share one. None of its methods but `new` sleeps.
+/// An IP address and its present adapter. Several nets can share one. None of its methods but `new`
+/// sleeps.
 #[pin_data]
 pub(crate) struct Dev {
     pub(crate) namespace: Namespace,
     pub(crate) addr: Ipv4Addr,
-    /// The MTU that the adapter's port had when it was last asked, or 0.
+    /// The MTU of the adapter's port when it was last queried, or 0.
     pub(crate) port_mtu: AtomicU32,
     #[pin]
     adapter: SpinLock<Option<Arc<Adapter>>>,
@@ -36,7 +37,7 @@ impl Dev {
         }))
     }
 
-    /// There is none between a device's removal and its return.
+    /// The present adapter. There is none between a device's removal and its return.
     pub(crate) fn adapter(&self) -> Option<Arc<Adapter>> {
         self.adapter.lock().clone()
     }
@@ -49,7 +50,7 @@ impl Dev {
             .is_some_and(|adapter| adapter.pd.device().is_being_removed())
     }
 
-    /// Gives the old adapter, whose dropping may sleep.
+    /// Returns the old adapter, since dropping it may sleep.
     pub(crate) fn replace_adapter(&self, new: Option<Arc<Adapter>>) -> Option<Arc<Adapter>> {
         core::mem::replace(&mut self.adapter.lock(), new)
     }

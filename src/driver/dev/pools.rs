@@ -2,7 +2,8 @@
 
 //! Idle send buffers and memory regions, kept for reuse on one CPU partition.
 //!
-//! Making or destroying a region is a firmware command, so they are made ahead of need and kept long.
+//! Making or destroying a region is a firmware command, so they are made ahead of need and kept
+//! long.
 
 use super::idle::{Age, Idle};
 use crate::base::errno::Errno;
@@ -15,16 +16,16 @@ use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 const _: () = assert!(MAX_MESSAGE == BUFFER_SIZE && MAX_HEAD <= HEAD_SIZE);
 const _: () = assert!(MAX_EAGER == MAX_CHAIN * BUFFER_SIZE);
 
-/// The buffers in a chain of each size class. Each but the first fits a power of two, and an RPC's
-/// header.
+/// The number of buffers in a chain of each size class. Each class but the first holds a power of
+/// two of data plus an RPC's header.
 const CLASSES: [usize; 5] = [1, 2, 3, 5, MAX_CHAIN];
 
 /// The most idle items for a partition to keep.
 #[derive(Clone, Copy)]
 pub(crate) struct Quota {
-    /// Of each size class.
+    /// The limit on send buffers, in each size class.
     pub(crate) buffers: usize,
-    /// Regions beyond it are kept too, for as long as traffic uses them.
+    /// The limit on regions. More are kept for as long as traffic uses them.
     pub(crate) regions: usize,
 }
 
@@ -34,17 +35,17 @@ struct Class {
     idle: SpinLock<Idle<Buffer<ToDevice>>>,
 }
 
-/// All its methods may sleep.
+/// The pools of one CPU partition. All its methods may sleep.
 #[pin_data]
 pub(crate) struct Pools {
     /// One for each of [`CLASSES`].
     buffers: BoxedSlice<Arc<Class>>,
     #[pin]
     regions: SpinLock<Idle<Region>>,
-    /// The slower kind of region, only for sinks with holes.
+    /// Regions of the slower type that supports gaps, used only for sinks that have them.
     #[pin]
     gap_regions: SpinLock<Idle<Region>>,
-    /// Regions that are never given up.
+    /// The number of regions that are never freed.
     floor: AtomicUsize,
     /// Transfers that have gone without a region since the last [`Pools::replenish`].
     misses: AtomicUsize,
@@ -72,7 +73,7 @@ impl Pools {
         }))
     }
 
-    /// Raises the floor to `regions`, within the quota, and makes the difference.
+    /// Raises the floor to `regions`, within the quota, and allocates the additional ones.
     pub(crate) fn reserve(&self, regions: usize) -> Result {
         let wanted = regions.min(self.quota.regions);
         let had = self.floor.fetch_max(wanted, Relaxed);
@@ -97,7 +98,8 @@ impl Pools {
         classes.find(|(_, size)| *size >= count)
     }
 
-    /// Memory for a payload of `len` bytes. If none is idle, `admit` may forbid making it.
+    /// A send buffer for a payload of `len` bytes. If none is idle, allocates one unless `admit`
+    /// fails.
     pub(crate) fn buffer(
         &self,
         len: usize,
@@ -111,14 +113,16 @@ impl Pools {
         idle.map_or_else(|| admit().and_then(|()| reclaim::with_reserves(make)), Ok)
     }
 
-    /// A region for a sink, which has holes if `has_gaps`.
+    /// An idle or new region for a sink. If the sink `has_gaps`, it supports those when the adapter
+    /// and `use_fastreg_gaps` allow.
     pub(crate) fn region(&self, has_gaps: bool) -> Result<Region> {
         let gaps = has_gaps && params::use_fastreg_gaps() == 1 && self.pd.device().attrs.gaps;
         let idle = self.regions_of(gaps).lock().pop();
         idle.map_or_else(|| self.new_region(gaps), Ok)
     }
 
-    /// A region for a transfer that can do without, so writeback never waits for one to be made.
+    /// An idle region, for a transfer that can do without one. It never allocates, so that
+    /// writeback does not wait for the firmware.
     pub(crate) fn spare_region(&self) -> Option<Region> {
         let idle = self.regions.lock().pop();
         if idle.is_none() {
@@ -145,12 +149,13 @@ impl Pools {
         Idle::keep(self.regions_of(region.takes_gaps()), region, usize::MAX);
     }
 
-    /// Makes some of the regions that transfers have missed.
+    /// Allocates a region for each time that [`Pools::spare_region`] had none, up to `floor` of
+    /// them.
     pub(super) fn replenish(&self) -> Result {
         self.make_regions(self.misses.swap(0, Relaxed).min(self.floor.load(Relaxed)))
     }
 
-    /// Frees what has lain unused since the last call for this `age`.
+    /// Frees the buffers and regions that have not been needed since the last call for this `age`.
     pub(super) fn trim(&self, age: Age) {
         let (regions, gap_regions) = match age {
             Age::Short => (self.quota.regions, self.quota.regions),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The debugfs file `inject` of test builds, which delivers events that did not happen.
+//! The debugfs file `inject` of test builds, which delivers fake events.
 //!
 //! `cm N` goes to every connection, `listener N` to every listener and `device N` to every adapter.
 

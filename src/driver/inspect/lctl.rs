@@ -67,7 +67,8 @@ pub(crate) fn disconnect(net: &Net, nid: Nid) -> bool {
     found
 }
 
-/// Also ends attempts and fails the messages that wait for them. Says whether a peer was listed.
+/// Closes connections and attempts, and fails the messages that wait for them. Returns whether a
+/// matching peer was listed.
 pub(crate) fn delete_peer(net: &Net, nid: Nid) -> bool {
     let mut found = false;
     for peer in named(net, nid) {

@@ -78,7 +78,7 @@ pub(super) fn resources(monitor: &Monitor) -> impl Iterator<Item = (&'static str
         .chain(gauges.map(|(name, gauge)| (name, gauge.get())))
 }
 
-/// A net's latencies, by kind of transfer.
+/// A net's latency histograms, by kind of transfer.
 fn latencies(net: &Net) -> [(&'static str, Distribution); 2] {
     let sum = |pick: fn(&Counters) -> &Histogram| {
         net.cpts

@@ -236,7 +236,8 @@ pub(super) fn peers(monitor: &Monitor, out: &mut dyn Write) -> Result {
     })
 }
 
-/// The same fields in a fifth of the bytes, for programs that must be quick with many peers.
+/// The fields of `peers` as a table, in a fifth of the bytes, for programs that must read many
+/// peers quickly.
 pub(super) fn peer_table(monitor: &Monitor, out: &mut dyn Write) -> Result {
     table(out, all_peers(monitor), show_peer)
 }

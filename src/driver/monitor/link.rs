@@ -18,8 +18,9 @@ impl Address {
         params::dev_failover() > 1 || (params::dev_failover() == 1 && interface.bond)
     }
 
-    /// Brings the listener, the adapter and the nets' link state up to date. Says whether it should
-    /// be called again soon, because there is no listener or the port did not answer. Sleeps, and takes RTNL.
+    /// Brings the listener, the adapter and the nets' link state up to date. Returns `true` if it
+    /// should be called again soon, because there is no listener or the port query failed. Sleeps,
+    /// and takes RTNL.
     pub(crate) fn refresh(this: &Arc<Self>) -> bool {
         let mut interface = None;
         this.dev.namespace.interfaces(|candidate| {
@@ -42,7 +43,8 @@ impl Address {
             this.detach(&mut binding);
         }
         match &interface {
-            // It may come back on another network device, which this listener would not hear.
+            // The address may come back on another network device, whose requests this listener
+            // would not get.
             None => binding.listener = None,
             Some(interface) => {
                 if Self::may_move(interface)
@@ -62,7 +64,7 @@ impl Address {
 
         drop(binding);
 
-        // Some adapters take RTNL to answer.
+        // Query the port with `binding` unlocked, since some adapters take RTNL for it.
         let ask = |adapter: Arc<Adapter>| adapter.pd.open.port(adapter.port);
         let answer = this.dev.adapter().map(ask);
 

@@ -12,7 +12,8 @@ use crate::rdma::{Listener, Location};
 use core::net::SocketAddrV4;
 
 impl Address {
-    /// Lets go of the listener and the adapter for good if no net is left, and says so.
+    /// If no net is left, releases the listener and the adapter permanently. Returns whether it
+    /// did.
     pub(super) fn close_if_unused(&self) -> bool {
         let mut binding = self.binding.lock();
         binding.closed = self.nets.lock().is_empty();
@@ -52,7 +53,8 @@ impl Address {
             this.detach(binding);
             let adapter = Adapter::open(&location, this.quota)?;
             this.dev.replace_adapter(Some(adapter));
-            // Its remover may have looked just too soon.
+            // If the adapter's removal has begun, its handler may have searched the addresses
+            // before we stored it.
             if this.release_if_removed(binding) {
                 return Err(Errno::ENODEV);
             }
@@ -77,14 +79,15 @@ impl Address {
         }
     }
 
-    /// Lets go of an adapter that is being removed, and says so. Nothing takes RTNL with `binding`
-    /// locked, since the remover may hold it.
+    /// Releases the adapter if it is being removed, and returns whether it did. Nothing may take
+    /// RTNL with `binding` locked, since the removing thread may hold RTNL.
     pub(super) fn release_if_removed(&self, binding: &mut Binding) -> bool {
         if !self.dev.is_being_removed() {
             return false;
         }
-        // LNet announces the change to its peers. Were that to leave on a connection that is about
-        // to close, LNet would hold its configuration lock until the answer timed out.
+        // Close the connections before marking the link as down, which LNet announces to its peers.
+        // If that message were sent on a connection that is about to close, LNet would hold its
+        // configuration lock until the answer timed out.
         let adapter = self.dev.replace_adapter(None);
         self.close_connections();
         self.nets()

@@ -18,7 +18,7 @@ use crate::os::{
 use crate::rdma::{Client, DeviceWatcher, Listener};
 use core::net::Ipv4Addr;
 
-/// Each member of a short list in turn, with the lock dropped in between.
+/// Iterates over a short list, dropping its lock between members.
 fn each<T>(list: &SpinLock<Queue<Arc<T>>>) -> impl Iterator<Item = Arc<T>> + '_ {
     (0..).map_while(|index| list.lock().iter().nth(index).cloned())
 }
@@ -27,7 +27,8 @@ fn each<T>(list: &SpinLock<Queue<Arc<T>>>) -> impl Iterator<Item = Arc<T>> + '_ 
 struct Addresses {
     #[pin]
     list: SpinLock<Queue<Arc<Address>>>,
-    /// Held by an adapter's remover while it has an address, and so the [`Monitor`].
+    /// Counts the threads that are handling an adapter's removal. Each may hold a reference to an
+    /// address, and through it to the [`Monitor`].
     removers: Arc<UserCount>,
     changed: Arc<Broadcast>,
 }
@@ -41,7 +42,7 @@ impl Watcher for Addresses {
 impl DeviceWatcher for Addresses {
     fn removing(&self) {
         if let Some(_user) = UserCount::enter(&self.removers) {
-            // From the start each time, because the list may shift meanwhile.
+            // Search from the start each time, because the list may change while it is unlocked.
             let next = || {
                 self.list
                     .lock()
@@ -57,7 +58,7 @@ impl DeviceWatcher for Addresses {
     }
 }
 
-/// The way to every adapter, address and net.
+/// The root through which every adapter, address and net is found.
 pub(super) struct Monitor {
     pub(super) client: Client,
     addresses: Arc<Addresses>,
@@ -79,7 +80,9 @@ impl Monitor {
         })
     }
 
-    /// Makes sure that no remover of an adapter is left to drop this. For when no address is. Sleeps.
+    /// Waits for threads that are handling an adapter's removal, and ignores later removals, so
+    /// that none of them drops the last reference to the monitor. Call it once no address is left.
+    /// Sleeps.
     pub(super) fn ignore_removals(&self) {
         self.addresses.removers.drain();
     }
@@ -92,11 +95,12 @@ impl Monitor {
         let mut nets = self
             .addresses()
             .flat_map(|address| (0..).map_while(move |index| address.net_at(index)));
-        // This keeps the type above out of its users' symbols, which the kernel limits to 512 bytes.
+        // This keeps the type above out of its users' symbols, which the kernel limits to 512
+        // bytes.
         core::iter::from_fn(move || nets.next())
     }
 
-    /// Finds an address, or lists it with `quota`. The caller excludes other start-ups and
+    /// Finds an address, or adds it with `quota`. The caller must exclude other start-ups and
     /// shutdowns.
     pub(super) fn address(
         this: &Arc<Self>,
@@ -128,9 +132,9 @@ impl Monitor {
 #[derive(Default)]
 struct Binding {
     listener: Option<Listener<Address>>,
-    /// The adapter's fatal error has been acted on.
+    /// The adapter has had a fatal error, and its connections have been closed for that.
     failed: bool,
-    /// Whether the adapter's port was active, and its MTU, when it last answered.
+    /// Whether the adapter's port was active, and its MTU, at the last successful query.
     port: (bool, u32),
     /// The last net has gone.
     closed: bool,

@@ -16,7 +16,8 @@ use crate::proto::wire::Trailer;
 use crate::rdma::ConnRequest;
 
 impl Conn {
-    /// Takes on a request. After an error the caller must reject it. Sleeps.
+    /// Creates a connection for an admitted request, and accepts it. After an error the caller must
+    /// reject the request. Sleeps.
     pub(crate) fn accept(
         net: &Arc<Net>,
         request: &ConnRequest<'_>,
@@ -29,7 +30,8 @@ impl Conn {
                 break peer;
             }
         };
-        // The reaper waits for this handler, so it, not we, will drop the identifier last.
+        // The reaper waits for this handler to return, so the last reference to the `cm_id` is not
+        // dropped here.
         let (this, _) = Self::new(net, &peer, Origin::Accepted(agreement), |this| {
             request.adopt(this)
         })?;

@@ -15,11 +15,11 @@ use crate::proto::reason::Reason;
 use crate::proto::wire::Features;
 use core::sync::atomic::Ordering::Relaxed;
 
-/// The longest that a goodbye delays the disconnect.
+/// The longest that the disconnect waits for a GOODBYE to complete.
 const GOODBYE_TIMEOUT: Duration = Duration::millis(100);
 
 impl SessionGuard<'_> {
-    /// The first cause, where `reason` may only follow from it.
+    /// Replaces `reason` with an MTU mismatch, if there is one that could have caused it.
     fn explain(&self, reason: Reason) -> Reason {
         let (path, ours) = (self.path(), self.conn.net.dev.port_mtu.load(Relaxed));
         let goodbyes = path.negotiated.has(Features::GOODBYE);
@@ -34,8 +34,8 @@ impl Conn {
         }
     }
 
-    /// Stops all use of the connection and hands it to the reaper. The first reason stands. It
-    /// needs no memory and does not sleep, but the caller must hold a reference and no spinlock.
+    /// Stops all use of the connection and queues it for teardown. Only the first reason is kept.
+    /// It needs no memory and does not sleep, but the caller must hold a reference and no spinlock.
     pub(crate) fn close(&self, mut reason: Reason) {
         if let Reason::Broken(invariant) = reason {
             self.report_bug(invariant);
@@ -55,7 +55,8 @@ impl Conn {
             peer.past_traffic.add(&state.traffic(now));
             let (timer, reap_item) = (state.timer.take(), state.reap_item.take());
             drop(state);
-            // Before `connd` can fail a message for this reason.
+            // Record the close under the peer's lock, before `connd` can fail a message because of
+            // it.
             self.record(&closed);
             Some((closed.stage, timer, reap_item))
         });
@@ -77,7 +78,7 @@ impl Conn {
         self.peer.net_cpt.counters.add(Count::BrokenInvariants, 1);
     }
 
-    /// Tells the tracepoints, the history and the log.
+    /// Reports the close to the tracepoints, the history and the log.
     fn record(&self, closed: &Closed) {
         let Closed {
             reason,

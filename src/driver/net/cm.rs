@@ -55,7 +55,7 @@ impl Handler for Conn {
 }
 
 impl Conn {
-    /// Traces the phase that the machine has entered, and starts its timer.
+    /// Traces the phase that the connection has entered, and sets its timer for that phase.
     pub(super) fn began(&self, phase: Phase) {
         self.subject().conn(phase.name());
         self.check();

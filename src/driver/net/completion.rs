@@ -2,7 +2,8 @@
 
 //! Handling an established connection's send and receive completions, with its lock held.
 //!
-//! Anything that must call LNet becomes a [`Job`], which the scheduler runs after it drops the lock.
+//! Anything that must call LNet becomes a [`Job`], which the scheduler runs after it drops the
+//! lock.
 
 use super::conn::{Conn, SessionGuard};
 use super::rx::{Rx, RxContext};
@@ -43,7 +44,7 @@ struct Pass<'a, 'b> {
     guard: &'a mut SessionGuard<'b>,
     jobs: &'a mut Jobs,
     clock: Clock,
-    /// A transfer has ended, which makes room for any backlog.
+    /// A transfer has finished, which frees a slot for any backlog.
     finished: bool,
 }
 
@@ -81,7 +82,8 @@ impl Steps for Pass<'_, '_> {
 }
 
 impl SessionGuard<'_> {
-    /// Handles the mail, and says whether to come back without being called.
+    /// Processes this connection's completions. Returns `true` if work remains and the caller must
+    /// queue it again.
     pub(super) fn poll_batch(&mut self, jobs: &mut Jobs) -> Result<bool, Reason> {
         let polled = self.transport.qp.poll();
         let clock = settings::clock();
@@ -110,7 +112,8 @@ impl SessionGuard<'_> {
         Ok(again)
     }
 
-    /// Makes a NOOP due out of turn, so that an overloaded node is not taken for a frozen one.
+    /// Retires completed sends and queues a NOOP, outside the connection's normal pass, so that the
+    /// peer does not take an overloaded node for a frozen one.
     pub(super) fn request_noop(&mut self, clock: Clock) {
         self.transport.qp.poll_sends();
         while let Some((tag, data)) = self.transport.qp.next_sent() {

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A connection's locks, timer and RDMA objects, around the machine of [`crate::proto::conn`].
+//! A connection's lock, timer and RDMA objects, around the state machine of [`crate::proto::conn`].
 //!
-//! It owns its identifier and queue pair, and they refer back to it. Only [`Conn::reap`] breaks
-//! those cycles, and every connection that is published reaches it through [`Conn::close`].
+//! A connection owns its `cm_id` and queue pair, and they hold references back to it. Only
+//! [`Conn::reap`] breaks those cycles, and every published connection reaches it through
+//! [`Conn::close`].
 
 use super::cq_pool::CqUser;
 use super::peer::Peer;
@@ -35,17 +36,17 @@ type Machine = conn::Conn<Slots, Queue<Transfer>>;
 type Session = conn::Session<Slots, Queue<Transfer>>;
 pub(super) type DetachedSession = conn::DetachedSession<Slots, Queue<Transfer>>;
 
-/// What a connection has on the adapter.
+/// A connection's queue pair, and its other resources on the adapter.
 pub(super) struct Transport {
     pub(super) qp: Qp<Conn>,
     pub(super) _cq_user: CqUser,
     pub(super) pools: Arc<Pools>,
     pub(super) sizes: Queues,
-    /// The code of its RNR timer, if it shares a receive queue and the adapter has told.
+    /// The code of the queue pair's RNR timer, if it uses an SRQ and could be queried.
     pub(super) rnr_timer: Option<u8>,
-    /// The path's, in bytes, or 0 if that is unknown. iWARP has none.
+    /// The path's MTU in bytes, or 0 if that is unknown. iWARP has none.
     pub(super) mtu: u32,
-    /// What it lets us offer.
+    /// The features and message sizes that we offer with this queue pair.
     pub(super) trailer: Trailer,
 }
 
@@ -55,17 +56,18 @@ impl Transport {
     }
 }
 
-/// How far a closed connection has been taken apart.
+/// The progress of a closed connection's teardown.
 #[derive(Default)]
 pub(super) struct Progress {
-    /// Until when a goodbye has to leave.
+    /// If a GOODBYE was posted, until when to wait for its completion.
     pub(super) goodbye: Option<Instant>,
     pub(super) disconnect_begun: bool,
-    /// The peer has been sent a request to disconnect, which may need sending again.
+    /// The peer is sent a disconnect request (DREQ), which the RDMA CM may have to resend.
     pub(super) awaits_answer: bool,
-    /// It is counted in [`super::Reaper::unconfirmed`].
+    /// The connection is counted in [`super::Reaper::unconfirmed`].
     pub(super) unconfirmed: bool,
-    /// The times that the adapter has not let go, and when to ask next.
+    /// How many attempts to drain or destroy its queue pair and regions have failed, and when to
+    /// try next.
     pub(super) failed_attempts: u8,
     pub(super) retry_at: Option<Instant>,
     pub(super) qp_released: bool,
@@ -76,10 +78,11 @@ pub(super) struct State {
     pub(super) id: Option<Arc<CmId<Conn>>>,
     pub(super) transport: Option<Transport>,
     pub(super) timer: Option<TimerId>,
-    /// Its place in the reaper's queue.
+    /// The preallocated node that queues the connection for the closer and the reapers.
     pub(super) reap_item: Option<Node<Arc<Conn>>>,
     pub(super) teardown: Progress,
-    /// Schedulers that are in the middle of a batch, and will pump at its end.
+    /// The number of schedulers that are running a batch of jobs for the connection. Each calls
+    /// `post_queued` at the end, so returning credits can wait until then.
     batches: u32,
     traffic: TrafficStats,
 }
@@ -127,7 +130,7 @@ impl SessionGuard<'_> {
         }
     }
 
-    /// Watches for a silent peer, and posts what the timers have made due.
+    /// Checks for a silent peer, and posts any echo or keepalive that is due.
     fn tick(&mut self, clock: Clock) -> core::result::Result<(), Reason> {
         let listening = || self.transport.qp.is_listening();
         let next = self
@@ -146,17 +149,17 @@ pub(crate) struct Conn {
     pub(super) state: SpinLock<State>,
     #[pin]
     pub(super) run_entry: RunQueueEntry<Work>,
-    /// One more than the `enum ib_event_type` that broke the queue pair, or 0.
+    /// One more than the `enum ib_event_type` with which the queue pair failed, or 0.
     pub(super) fault: AtomicU32,
     _counted: Counted,
     pub(crate) peer: Arc<Peer>,
-    /// Last, because a shutdown may end once it is gone.
+    /// The last field, because the net's shutdown may finish as soon as this is dropped.
     pub(super) net: Arc<Net>,
 }
 
 impl Conn {
-    /// Makes a connection, gives it the identifier that `identify` makes, and publishes it. From
-    /// then on anyone may close it. May sleep.
+    /// Creates a connection with the `cm_id` that `identify` returns, and adds it to its peer and
+    /// net. From then on any thread may close it. May sleep.
     pub(super) fn new(
         net: &Arc<Net>,
         peer: &Arc<Peer>,
@@ -206,7 +209,8 @@ impl Conn {
         }))
     }
 
-    /// Takes the timer that the net has given it, or gives it up if it has been closed meanwhile.
+    /// Stores the connection's entry in the net's timer list, or removes that again if the
+    /// connection has been closed meanwhile.
     fn keep_timer(&self, timer: Result<TimerId>) {
         let mut state = self.state.lock();
         match timer {
@@ -223,8 +227,8 @@ impl Conn {
         }
     }
 
-    /// Closes the connection if something is overdue, sends a keepalive or an echo if one is due, and
-    /// sets the timer.
+    /// Closes the connection if something is overdue, sends a keepalive or an echo if one is due,
+    /// and sets the timer.
     pub(crate) fn check(&self) {
         settings::note_periods();
         let mut state = self.state.lock();
@@ -257,7 +261,8 @@ impl Conn {
         trace::Subject::new(self.net.local.nid.0, self.peer.nid.0, self.number)
     }
 
-    /// Runs `work` and posts what then can leave, if the connection is established.
+    /// If the connection is established, runs `work` under its lock and then posts whatever can be
+    /// sent. Closes the connection if either fails.
     pub(super) fn with_session(
         &self,
         work: impl FnOnce(&mut SessionGuard<'_>, Clock) -> core::result::Result<(), Reason>,
@@ -272,7 +277,7 @@ impl Conn {
         self.close_on(posted);
     }
 
-    /// Sends a NOOP, which fails if the queue pair has.
+    /// Sends a NOOP, whose completion shows whether the queue pair has failed.
     pub(super) fn probe(&self) {
         self.with_session(|guard, _| {
             guard.session.probe();

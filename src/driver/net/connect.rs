@@ -23,11 +23,12 @@ use core::ops::RangeInclusive;
 
 /// Source ports for `use_privileged_port`, tried from the top.
 const PRIVILEGED_PORTS: RangeInclusive<u16> = 1..=1023;
-/// How many of them iWARP connections are spread over.
+/// How many of the privileged ports iWARP connections are spread over.
 const IWARP_PORTS: u64 = 512;
 
 impl Conn {
-    /// Starts an attempt. An error means that there is none, so no close will follow. Sleeps.
+    /// Starts an outgoing attempt. An error means that none was created, so no close will follow.
+    /// Sleeps.
     pub(crate) fn dial(net: &Arc<Net>, peer: &Arc<Peer>, offer: Offer) -> Outcome {
         let iwarp = net
             .dev
@@ -36,7 +37,7 @@ impl Conn {
             .device()
             .attrs
             .iwarp;
-        // Every connection's timers would wait with this thread.
+        // Do not wait long for memory: this is connd, which also runs every connection's timers.
         let made = reclaim::unless_exhausted(|| {
             Self::new(net, peer, Origin::Dialled(offer), |this| {
                 CmId::new(&net.dev.namespace, this)
@@ -67,7 +68,8 @@ impl Conn {
             return from(0);
         }
         id.reuse_address()?;
-        // On InfiniBand and RoCE all connections can share one port. TCP tells them apart by it.
+        // On InfiniBand and RoCE all connections can share one source port. On iWARP, TCP needs
+        // different ports to tell them apart.
         let skip = if iwarp { self.number % IWARP_PORTS } else { 0 };
         let ports = PRIVILEGED_PORTS
             .rev()

@@ -10,7 +10,7 @@ use crate::os::alloc;
 use crate::os::{new_mutex, pin_data, pin_init, Arc, Mutex, Queue, Result, RunQueue, Wakeup};
 use core::sync::atomic::AtomicU64;
 
-/// A net's work on one CPU partition.
+/// A net's run queue, completion queues and counters on one CPU partition.
 #[pin_data]
 pub(crate) struct NetCpt {
     pub(crate) cpt: Cpt,

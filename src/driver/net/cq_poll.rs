@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Polling a completion queue (CQ): its interrupt queues it for a scheduler, which polls and re-arms it.
+//! Polling a completion queue (CQ): its interrupt queues it for a scheduler, which polls and
+//! re-arms it.
 
 use super::conn::Conn;
 use super::scheduler::{Jobs, Work};
@@ -11,10 +12,10 @@ use crate::driver::settings;
 use crate::os::{self, pin_data, Arc, Node, RunQueue, RunQueueEntry, UserRef};
 use crate::rdma::{Cq, Notify, BATCH};
 
-/// Full batches after which a completion queue waits its turn behind the connections.
+/// The most batches to poll from a CQ before it goes to the back of the run queue.
 const BURST: usize = 8;
 
-/// Brings a completion queue to the schedulers.
+/// Puts a CQ on the schedulers' run queue when it raises a completion event.
 #[pin_data]
 pub(super) struct CqWaker {
     #[pin]
@@ -23,7 +24,8 @@ pub(super) struct CqWaker {
 }
 
 impl Notify for CqWaker {
-    /// It goes ahead of the connections, since sorting is quick and finds the echoes.
+    /// Queues the CQ ahead of the connections, since polling it is quick and finds the peers'
+    /// ECHO_REQs.
     fn completion(&self) {
         if let Some(item) = self.run_entry.claim() {
             self.run_queue.push_front(item);
@@ -31,20 +33,23 @@ impl Notify for CqWaker {
     }
 }
 
-/// What a scheduler needs of a completion queue.
+/// A CQ's item on the run queue.
 pub(crate) struct CqPoller {
     pub(super) cq: Arc<Cq<Conn>>,
     pub(super) waker: Arc<CqWaker>,
     pub(super) net_cpt: Arc<NetCpt>,
-    /// When it last gave anything, if `busy_poll` is set.
+    /// When the CQ last had a completion, if `busy_poll` is set.
     pub(super) last_busy: Instant,
-    /// Last, so that no scheduler is left to destroy a queue on a stuck adapter.
+    /// The last field, so that [`super::cq_pool::SharedCq`] waits until our reference to the CQ has
+    /// been dropped. A scheduler is then never the one to destroy a CQ, which can block on a stuck
+    /// adapter.
     pub(super) _user: UserRef,
 }
 
 impl CqPoller {
-    /// Sorts a batch, and says how many that was. The first connection is left to this scheduler,
-    /// unless it will be busy here.
+    /// Polls one batch, queues the connections that got completions, and returns the batch's size.
+    /// No other scheduler is woken for the first connection, unless the batch was full and this one
+    /// will go on polling.
     fn dispatch(&self, jobs: &mut Jobs) -> usize {
         let (run_queue, mut first) = (&self.waker.run_queue, None);
         let count = self.cq.dispatch(|conn, urgent| match conn.claim() {
@@ -75,8 +80,9 @@ impl CqPoller {
         now.since(self.last_busy) < limit && !os::need_resched()
     }
 
-    /// Takes one turn, and says whether to come back without being called. Otherwise the queue is
-    /// armed before any connection is served, so that a slow one holds up no other. Sleeps.
+    /// Polls up to [`BURST`] batches. Returns `true` if the caller must queue the CQ again.
+    /// Otherwise the CQ has been armed, before any connection is processed, so that a slow
+    /// connection delays no other. Sleeps.
     fn poll(&mut self, jobs: &mut Jobs) -> bool {
         (0..BURST).all(|_| {
             let count = self.dispatch(jobs);

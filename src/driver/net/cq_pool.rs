@@ -17,17 +17,17 @@ use crate::os::{alloc, pin_init, Arc, Fifo, Node, Result, RunQueueEntry, UserCou
 use crate::proto::sizing;
 use crate::rdma::{Cq, CqReservation};
 
-/// The completion queues that a partition spreads its first connections over, if it has the CPUs and
-/// the adapter has the vectors.
+/// How many CQs a partition spreads its first connections over, if it has the CPUs and the adapter
+/// has the completion vectors.
 const SPREAD: u32 = 4;
 
-/// A completion queue that connections use. Dropping it sleeps.
+/// A CQ in a partition's pool, and the number of connections that use it. Dropping it sleeps.
 pub(super) struct SharedCq {
     pub(super) cq: Arc<Cq<Conn>>,
     waker: Arc<CqWaker>,
     pollers: Arc<UserCount>,
     pub(super) users: u32,
-    /// The net's own queue depth.
+    /// The net's configured queue depth.
     pub(super) depth: u16,
 }
 
@@ -38,11 +38,11 @@ impl Drop for SharedCq {
     }
 }
 
-/// What a new connection needs.
+/// What a new connection needs from its CQ and SRQ.
 pub(super) struct CqRequest<'a> {
     pub(super) pools: &'a Pools,
     pub(super) sizes: Queues,
-    /// The net's own queue depth, and the largest message to receive.
+    /// The net's configured queue depth, and the largest message to receive.
     pub(super) depth: u16,
     pub(super) max_message: u32,
 }
@@ -70,7 +70,7 @@ impl NetCpt {
             _user: UserCount::enter(&pollers).ok_or(Errno::EINVAL)?,
         };
         waker.run_entry.begin(Node::with(|| Work::Queue(poller))?);
-        // If that fails, its first user hears of it.
+        // If arming fails the CQ is marked as failed, and the first reservation on it fails.
         cq.arm();
         Ok(SharedCq {
             cq,
@@ -81,7 +81,8 @@ impl NetCpt {
         })
     }
 
-    /// Finds room for a queue pair, in the least used completion queue or in a new one. Sleeps.
+    /// Reserves CQ entries for a new queue pair, in the CQ with the fewest users or in a new one.
+    /// Sleeps.
     pub(super) fn reserve_cq(
         this: &Arc<Self>,
         wanted: &CqRequest<'_>,
@@ -142,7 +143,8 @@ impl NetCpt {
     }
 }
 
-/// One connection's use of a completion queue, which goes with the last. Dropping it sleeps.
+/// Counts one connection as a user of a CQ, which leaves the pool with its last user. Dropping it
+/// sleeps.
 pub(super) struct CqUser {
     cq: Arc<Cq<Conn>>,
     net_cpt: Arc<NetCpt>,

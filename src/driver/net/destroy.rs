@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Destroying a closed connection, the last step of teardown: a reaper drains and destroys its queue
-//! pair, revokes its keys, finalises its messages and destroys its `cm_id`.
+//! Destroying a closed connection, the last step of teardown: a reaper drains and destroys its
+//! queue pair, revokes its keys, finalises its messages and destroys its `cm_id`.
 
 use super::conn::{Conn, DetachedSession, Transport};
 use crate::base::time::{Duration, Instant};
@@ -11,13 +11,15 @@ use crate::os::{self, Arc};
 use crate::proto::wire::Message;
 use crate::rdma::Completion;
 
-/// The pause before an adapter that would not let go is asked again.
+/// The delay before another attempt to drain or destroy a queue pair, or to destroy a region.
 const RETRY_DELAY: Duration = Duration::millis(500);
-/// How often it is asked before its other connections are made to pay, or memory is left to it.
+/// Failed attempts to destroy a queue pair or region, after which we close all of the adapter's
+/// connections or leak the memory.
 const MAX_DESTROY_ATTEMPTS: u8 = 3;
 
 impl Conn {
-    /// Whether [`Conn::reap`] can do no more for now.
+    /// Whether [`Conn::reap`] must still wait: for its next attempt, or for the peer to confirm the
+    /// disconnect.
     pub(super) fn is_waiting(&self, now: Instant) -> bool {
         let state = self.state.lock();
         match state.teardown.retry_at {
@@ -30,8 +32,8 @@ impl Conn {
         }
     }
 
-    /// Destroys what a closed connection holds, and finishes its messages. Says whether that is
-    /// all done; if not, it must be called again. Sleeps.
+    /// Destroys a closed connection's RDMA objects, and finalises its messages. Returns `false` if
+    /// it must be called again later. Sleeps.
     pub(super) fn reap(this: &Arc<Self>) -> bool {
         this.disconnect();
         this.adopt_early_messages();
@@ -62,8 +64,9 @@ impl Conn {
         true
     }
 
-    /// A dialler sends as soon as it has our acceptance. If the connection closed before it was
-    /// established here, those messages still need a session to be read by. Sleeps.
+    /// The connecting side sends as soon as it has our CONNACK. If the connection closed before it
+    /// was established here, this creates the session that is needed to process those messages.
+    /// Sleeps.
     fn adopt_early_messages(&self) {
         let state = self.state.lock();
         let has_messages = |_: &_| {
@@ -74,7 +77,7 @@ impl Conn {
         };
         let agreement = state.machine.unprepared_acceptance().filter(has_messages);
         drop(state);
-        // Without memory for a session they are lost, as with the C driver.
+        // Without memory for a session the messages are lost, as with the C driver.
         let _ = agreement.map(|agreement| self.prepare_session(agreement));
     }
 
@@ -88,7 +91,9 @@ impl Conn {
         state.teardown.retry_at = Some(os::now().after(RETRY_DELAY));
     }
 
-    /// Takes every message's pages from the adapter. Says whether there is no more to wait for.
+    /// Destroys the queue pair and revokes every key, so that the adapter can no longer access any
+    /// message's pages. Returns `true` if that is done or they have been leaked, and `false` to try
+    /// again later.
     fn release(
         &self,
         transport: &mut Transport,
@@ -102,7 +107,8 @@ impl Conn {
             if failed_attempts == MAX_DESTROY_ATTEMPTS {
                 log!(Error, "{local}: the RDMA device will not stop the queue pair to {peer}, so its messages cannot end; reset the adapter");
             }
-            // LNet finishes deleting a net only once it has every message back.
+            // LNet finishes deleting a net only once it has every message back. So leak the queue
+            // pair if that lets them all be finalised.
             let mut frees_net = || {
                 let deleting = !self.net.ni.is_active();
                 deleting && !qp.holds_pages() && detached.as_mut().map_or(true, Self::revoke_keys)
@@ -132,14 +138,15 @@ impl Conn {
         false
     }
 
-    /// Puts every sink out of the peer's reach, and says whether that worked. Sleeps.
+    /// Revokes the key of every transfer that has one. Returns whether all were revoked. Sleeps.
     fn revoke_keys(detached: &mut DetachedSession) -> bool {
         let revoked = detached.items().map(|transfer| transfer.revoke_key());
         revoked.filter(|revoked| !revoked).count() == 0
     }
 
-    /// Reports the sends that did complete, and passes on the messages that did arrive. Says whether
-    /// the adapter has reported every request. Sleeps, and may call the driver.
+    /// Drains the queue pair: records the sends that completed, and queues the received messages
+    /// for LNet. Returns whether every work request has completed or been flushed. Sleeps, and may
+    /// call the driver.
     fn drain(
         this: &Arc<Self>,
         transport: &mut Transport,
@@ -177,7 +184,7 @@ impl Conn {
         drained
     }
 
-    /// Finishes the messages, and only then destroys the rest, which can be slow.
+    /// Finalises the connection's messages, and only then drops `transport`, which can be slow.
     fn finish_messages(&self, transport: Transport, detached: Option<DetachedSession>) {
         let Some(detached) = detached else {
             return;

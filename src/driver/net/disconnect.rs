@@ -11,12 +11,14 @@ use crate::proto::conn::DisconnectAction;
 /// The longest wait for an event that the connection manager has already queued.
 const EVENT_TIMEOUT: Duration = Duration::secs(1);
 
-/// The most closed connections of a net that wait for the peer to confirm a disconnect. NVIDIA's stack
-/// lets a port have 128 such messages unanswered, and holds back every other handshake behind them.
+/// The most closed connections of a net that wait for the peer to confirm a disconnect. NVIDIA's
+/// stack lets a port have 128 such messages unanswered, and holds back every other handshake behind
+/// them.
 const MAX_UNCONFIRMED: usize = 32;
 
 impl Conn {
-    /// Stops the queue pair, and tells a peer that may think it has a connection. Sleeps.
+    /// Stops the queue pair, and disconnects if the peer may think that it has a connection. Only
+    /// the first call does anything. Sleeps.
     pub(super) fn disconnect(&self) {
         let mut state = self.state.lock();
         let first = !core::mem::replace(&mut state.teardown.disconnect_begun, true);
@@ -33,7 +35,7 @@ impl Conn {
             });
         }
         self.stop_early();
-        // Once a running handler has returned, the others find the connection closing.
+        // Wait for any running CM handler. Later ones will find the connection closing.
         let action = id.locked(|_| {
             let mut state = self.state.lock();
             let on_infiniband = state
@@ -44,8 +46,9 @@ impl Conn {
             state.machine.disconnect_action(on_infiniband)
         });
         if action == DisconnectAction::ConfirmAndDisconnect && id.notify_established() {
-            // The core stops resending the answer just before its event. A disconnect that came
-            // sooner would leave those resends running, and the identifier would wait them out.
+            // Wait for the ESTABLISHED event, just before which the core stops resending our reply.
+            // An earlier disconnect would leave those resends running, and destroying the `cm_id`
+            // would wait for them to end.
             let connected = || self.state.lock().machine.is_connected();
             self.wait_until(os::now().after(EVENT_TIMEOUT), connected);
         }
@@ -54,8 +57,9 @@ impl Conn {
         }
     }
 
-    /// Disconnecting stops the queue pair too, but under the handler's lock. If the adapter is stuck,
-    /// the peer's own disconnect would then hold up the worker that all adapters share. Sleeps.
+    /// Moves the queue pair to the error state without holding the handler's lock.
+    /// `rdma_disconnect` would do so with the lock held. If the adapter were stuck, the peer's own
+    /// disconnect would then block the CM worker that all adapters share. Sleeps.
     fn stop_early(&self) {
         let mut state = self.state.lock();
         let on_infiniband = state.transport.as_ref().is_some_and(|it| !it.is_iwarp());
@@ -68,7 +72,8 @@ impl Conn {
         }
     }
 
-    /// Sleeps until an event or a completion has made it `ready`.
+    /// Sleeps until `ready` returns `true` or `deadline` passes. The CM events and completions of
+    /// closed connections wake it.
     fn wait_until(&self, deadline: Instant, ready: impl Fn() -> bool) {
         while !ready() && os::now() < deadline {
             let left = deadline.since(os::now());
@@ -76,7 +81,8 @@ impl Conn {
         }
     }
 
-    /// Whether to keep the identifier, so that the request to disconnect is sent again if need be.
+    /// Whether to keep the `cm_id`, so that the RDMA CM can resend the disconnect request if need
+    /// be.
     pub(super) fn awaits_confirmation(&self) -> bool {
         let (waiting, unconfirmed) = (self.is_waiting(os::now()), &self.net.reaper.unconfirmed);
         let counted = &mut self.state.lock().teardown.unconfirmed;

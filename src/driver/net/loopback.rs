@@ -4,8 +4,8 @@
 //!
 //! LNet's pages for such a sink are placeholders, so a copy by the CPU would succeed and reach
 //! nothing. Instead the net uses a connection to itself. It registers the sink, writes the payload
-//! there, and sends a GET_REQ with [`LOOPBACK_HEADER`] behind the writes. The other end receives that
-//! only once the writes are in place, and answers that it has no more data.
+//! there, and sends a GET_REQ with [`LOOPBACK_HEADER`] behind the writes. The other end receives
+//! that only once the writes are in place, and answers that it has no more data.
 
 use super::conn::Conn;
 use super::rx::Rx;
@@ -19,8 +19,8 @@ use crate::proto::wire::LNET_HEADER_SIZE;
 use crate::rdma::{Buffer, ToDevice};
 
 impl Conn {
-    /// Copies the first `len` bytes of the payload in `rx` to memory that the adapter can send from.
-    /// May sleep.
+    /// Copies the first `len` bytes of the payload in `rx` to memory that the adapter can send
+    /// from. May sleep.
     pub(super) fn stage_payload(&self, rx: &Rx, len: u32) -> Result<Buffer<ToDevice>> {
         let adapter = self.net.dev.adapter().ok_or(Errno::ENODEV)?;
         let pools = adapter.pools(self.peer.net_cpt.cpt)?;
@@ -35,8 +35,8 @@ impl Conn {
         Ok(staged)
     }
 
-    /// Has the adapter write `staged` to the pages of `msg`, and then finalises that. May sleep, and
-    /// may call the driver.
+    /// Has the adapter write `staged` to the pages of `msg`, and finalises `msg` afterwards. May
+    /// sleep, and may call the driver.
     pub(super) fn loop_back(&self, staged: Result<Buffer<ToDevice>>, msg: Msg) {
         let made = match staged {
             Ok(staged) => Transfer::for_loopback(staged, msg).map_err(|msg| (msg, Errno::ENOMEM)),
@@ -50,7 +50,8 @@ impl Conn {
         }
     }
 
-    /// Whether a request with this header only asks if the writes before it have arrived.
+    /// Whether a request with this header is our own loopback GET_REQ, which only confirms that the
+    /// writes before it have arrived.
     pub(super) fn is_loopback_request(&self, header: &[u8; LNET_HEADER_SIZE]) -> bool {
         self.peer.nid == self.net.local.nid && *header == LOOPBACK_HEADER
     }

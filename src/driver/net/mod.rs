@@ -57,7 +57,8 @@ use crate::proto::tunables::Tunables;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-/// What all nets share: their ways to the module's threads, and the history. No send uses it.
+/// What all nets share: the wake-ups of the module's threads, and the history of closes. The send
+/// path does not use it.
 #[pin_data]
 pub(crate) struct Shared {
     /// Wakes the thread that runs timers and dials.
@@ -80,9 +81,9 @@ impl Shared {
     }
 }
 
-/// A net's ways to the threads that work for it.
+/// A new net's handles on the threads that work for it.
 pub(crate) struct Workers {
-    /// Never empty.
+    /// The net's CPU partitions. Never empty.
     pub(crate) cpts: BoxedSlice<Arc<NetCpt>>,
     pub(crate) reaper: ReaperRef,
 }
@@ -92,28 +93,28 @@ pub(crate) struct Net {
     pub(crate) local: Endpoint,
     pub(crate) interface: Name,
     pub(crate) tunables: Tunables,
-    /// Never empty.
+    /// The net's CPU partitions. Never empty.
     pub(crate) cpts: BoxedSlice<Arc<NetCpt>>,
     #[pin]
     peers: RwLock<Table<BoxedSlice<Bucket<Arc<Peer>>>>>,
-    /// The same peers, with their timers.
+    /// The peers that are in `peers`, each with its timer.
     #[pin]
     pub(crate) peer_timers: Timers<Peer>,
     /// Connections and attempts that have not begun to close.
     #[pin]
     pub(crate) conns: Timers<Conn>,
-    /// Those, and the ones still being taken apart.
+    /// The count of `conns`, plus closed connections that have yet to be destroyed.
     pub(crate) connections: Gauge,
     /// Requests that we have accepted, and that are not yet established.
     pub(crate) handshakes: Gauge,
     pub(crate) closes: Closes,
     down: AtomicBool,
-    /// Set with `peers` locked for writing.
+    /// The net is shutting down. Set with `peers` locked for writing.
     closing: AtomicBool,
     pub(crate) dev: Arc<Dev>,
     shared: Arc<Shared>,
     reaper: ReaperRef,
-    /// Last, because the module can be unloaded once it is gone.
+    /// The last field, because the module can be unloaded as soon as this is dropped.
     pub(crate) ni: Ni,
 }
 
@@ -221,9 +222,11 @@ impl Net {
         }
     }
 
-    /// Puts a message on one of the peer's connections, or in line for the first. May sleep.
+    /// Sends a message on one of the peer's connections, or queues it until there is one. May
+    /// sleep.
     pub(crate) fn dispatch(&self, target: Nid, mut transfer: Node<Transfer>) {
-        // It comes back only if the peer or the connection has just gone, and so is not found again.
+        // The message comes back only if the peer has just retired or the connection has just
+        // closed. The next look-up will not find those again.
         loop {
             let unsent = match self.peer(target) {
                 Ok(peer) => peer.send(self, transfer),
@@ -236,7 +239,8 @@ impl Net {
         }
     }
 
-    /// Begins to dial this net's part of `persistent_peers`. Nodes can share one list.
+    /// Starts connecting to those `persistent_peers` that are on this net. It skips our own NID, so
+    /// that all nodes can use one list.
     pub(crate) fn keep_persistent_peers(&self) -> Result {
         let ours = self.local.nid;
         let mut wanted = settings::persistent_peers()

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A peer's lock and timer, and the carrying out of what [`crate::proto::peer`] decides.
+//! A peer's lock and timer, and the code that carries out the actions of [`crate::proto::peer`].
 //!
 //! A connection is established or closed with its peer locked, so a sender never finds one that
 //! is closing. Whatever calls LNet is left to `connd`, through the peer's timer.
@@ -34,11 +34,13 @@ pub(super) struct State {
     pub(super) machine: peer::Peer<Queue<Arc<Conn>>, Queue<Transfer>>,
     /// `None` once the record has left the net.
     timer: Option<TimerId>,
-    /// What its closed connections carried, and what failed without one.
+    /// The traffic of the peer's closed connections, and the messages that failed without a
+    /// connection.
     pub(super) past_traffic: TrafficStats,
-    /// How the latest of those stood.
+    /// The path information of the peer's latest closed connection.
     pub(super) path: Option<PathInfo>,
-    /// While a reaper has one of its connections, those that are next.
+    /// `Some` while one of the peer's connections is queued for a reaper or being reaped. Holds
+    /// those that wait behind it.
     pub(super) to_reap: Option<Queue<Arc<Conn>>>,
 }
 
@@ -46,7 +48,7 @@ pub(super) struct State {
 pub(crate) struct Peer {
     pub(crate) nid: Nid,
     pub(crate) net_cpt: Arc<NetCpt>,
-    /// Its connections and attempts, until they are wholly gone.
+    /// The count of the peer's connections and attempts, until their `cm_id`s have been destroyed.
     pub(crate) connections: Gauge,
     #[pin]
     pub(super) state: SpinLock<State>,
@@ -76,7 +78,8 @@ impl Peer {
         Ok(this)
     }
 
-    /// Gives the machine an event, and has `connd` look at the peer if that asks for it.
+    /// Runs `event` under the peer's lock, and wakes `connd` if the state machine then needs
+    /// polling.
     pub(super) fn handle<R>(&self, net: &Net, event: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = event(&mut state);
@@ -91,12 +94,13 @@ impl Peer {
         self.handle(net, |state| state.machine.persist());
     }
 
-    /// Keeps the record for a while longer, unless it has already left the net.
+    /// Postpones the expiry of the record. Returns `false` if it has already retired.
     pub(super) fn touch(&self) -> bool {
         self.state.lock().machine.touch(os::now())
     }
 
-    /// Gives the message back if the record or the chosen connection has just gone. May sleep.
+    /// Sends or queues a message. Returns it as the error if the record has just retired or the
+    /// chosen connection has just closed. May sleep.
     pub(super) fn send(
         &self,
         net: &Net,
@@ -109,7 +113,8 @@ impl Peer {
         }
     }
 
-    /// Its connections and attempts, less any that come while this runs. May sleep.
+    /// The peer's connections and attempts. Any that are added while this runs may be left out. May
+    /// sleep.
     pub(crate) fn conns(&self) -> Result<BoxedSlice<Option<Arc<Conn>>>> {
         let summary = self.summary();
         let mut list = BoxedSlice::new(summary.connections.saturating_add(summary.attempts))?;
@@ -180,7 +185,7 @@ impl Peer {
         Transfer::finish(transfer, &net.ni, None, Err(failure));
     }
 
-    /// Counts a failed message that no open connection can.
+    /// Counts a failed message that has no established connection to be counted on.
     pub(super) fn count_failure(&self) {
         self.state
             .lock()
@@ -235,7 +240,7 @@ impl Peer {
         let config = Self::config(net);
         let state = self.state.lock();
         if let (Some(timer), Some(at)) = (state.timer, state.machine.poll_timeout(&config)) {
-            // Not in the past, or `connd` would come straight back.
+            // Never set the timer in the past, or `connd` would visit the peer again at once.
             net.peer_timers
                 .wake_by(timer, at.max(os::now().after(Duration(1))));
         }
@@ -263,12 +268,13 @@ impl Peer {
         self.state.lock().machine.summary(os::now())
     }
 
-    /// How its latest closed connection stood.
+    /// The path information of the peer's latest closed connection.
     pub(crate) fn last_path(&self) -> Option<PathInfo> {
         self.state.lock().path
     }
 
-    /// What its closed connections carried, and what failed without one.
+    /// The traffic of the peer's closed connections, and the messages that failed without a
+    /// connection.
     pub(crate) fn past_traffic(&self) -> TrafficStats {
         self.state.lock().past_traffic
     }

@@ -24,7 +24,7 @@ impl Net {
             if let Some(peer) = self.find(nid) {
                 return Ok(peer);
             }
-            // A router's scheduler comes here when it forwards.
+            // Do not wait long for memory: on a router this may be a scheduler that is forwarding.
             let peer = reclaim::unless_exhausted(|| {
                 if let Some(wanted) = self.peers.read(Table::wants) {
                     let buckets = BoxedSlice::new(wanted)?;
@@ -32,7 +32,8 @@ impl Net {
                 }
                 Peer::new(self, nid, self.cpt_of(nid)?)
             })?;
-            // A record that has expired already would be found, and never taken out.
+            // Do not insert a record that has already retired: look-ups would find it, and nothing
+            // would remove it.
             if self.peers.write(|peers| {
                 !self.closing.load(SeqCst)
                     && peer.touch()
@@ -44,7 +45,8 @@ impl Net {
         }
     }
 
-    /// The partition where LNet accounts for the peer, or else any one, always the same.
+    /// The CPU partition on which LNet accounts for the peer. If the net has no schedulers there,
+    /// another one, which is always the same for this NID.
     fn cpt_of(&self, nid: Nid) -> Result<&Arc<NetCpt>> {
         let cpt = self.ni.cpt_of(nid);
         let fallback = || {
@@ -58,7 +60,7 @@ impl Net {
             .ok_or(Errno::ENODEV)
     }
 
-    /// Takes `peer` out of the table if `leaves`, which runs with the table locked, says so.
+    /// Calls `leaves` with the table locked for writing, and removes `peer` if it returns `true`.
     pub(crate) fn forget(&self, peer: &Peer, leaves: impl FnOnce() -> bool) {
         let record = self.peers.write(|peers| {
             let listed = peers

@@ -20,10 +20,10 @@ use crate::proto::{sizing, tunables};
 use crate::rdma::{Buffer, Locked, Qp};
 use core::sync::atomic::Ordering::Relaxed;
 
-/// RDMA reads under way on a connection, in each direction.
+/// The most RDMA reads outstanding on a connection, in each direction.
 pub(super) const READS: u8 = 16;
 
-/// Gives a private receive queue all of its buffers.
+/// Fills a private receive queue with buffers. Does nothing if the queue pair uses an SRQ.
 fn post_receives(transport: &mut Transport) -> Outcome {
     let Transport {
         qp, pools, sizes, ..
@@ -37,8 +37,8 @@ fn post_receives(transport: &mut Transport) -> Outcome {
 }
 
 impl Conn {
-    /// Makes the queue pair, and sends our CONNREQ or CONNACK. Whatever comes of that, the queue pair
-    /// is left for the reaper, since no handler may destroy one.
+    /// Creates the queue pair, and sends our CONNREQ or CONNACK. Even if sending fails, the queue
+    /// pair is stored for the reaper, since a CM handler must not destroy one.
     pub(super) fn handshake(
         this: &Arc<Self>,
         id: &Locked<'_>,
@@ -65,7 +65,8 @@ impl Conn {
         sent
     }
 
-    /// Also says how many of `reads` to ask for.
+    /// Creates the queue pair. Also returns how many outstanding RDMA reads to ask for, which is at
+    /// most `reads`.
     fn create_qp(
         this: &Arc<Self>,
         id: &Locked<'_>,
@@ -114,7 +115,7 @@ impl Conn {
         let trailer = Trailer {
             features,
             max_receive: size(qp.srq().map_or(1, |srq| srq.chain())),
-            // The first entry is for the head.
+            // The first gather entry is for the message's head.
             max_send: size(sizing::pages(max_message, sizes.width.saturating_sub(1))),
             port_mtu: if attrs.iwarp {
                 0
@@ -137,7 +138,8 @@ impl Conn {
         Ok((transport, reads))
     }
 
-    /// Senders that find a shared receive queue empty must try again soon. Sleeps.
+    /// Makes sure that a queue pair with an SRQ has the short RNR timer, so that a peer that finds
+    /// the SRQ empty retries soon. Sleeps.
     pub(super) fn confirm_rnr_timer(&self, id: &Locked<'_>) {
         let shares = |it: &Transport| it.qp.srq().is_some() && !it.is_iwarp();
         if !self.state.lock().transport.as_ref().is_some_and(shares) {

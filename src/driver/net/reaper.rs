@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The queues through which a net's closed connections pass, and the work of its threads.
+//! The queues through which a net's closed connections pass, and the closer and reaper threads that
+//! serve them.
 //!
-//! Each net has threads of its own, so a stuck adapter delays no other. The closer stops queue pairs,
-//! which is quick. The reapers destroy them, which on iWARP can wait for the peer; so a peer has at
-//! most one reaper at a time.
+//! Each net has threads of its own, so a stuck adapter delays no other. The closer stops queue
+//! pairs, which is quick. The reapers destroy them, which on iWARP can wait for the peer; so a peer
+//! has at most one reaper at a time.
 
 use super::conn::Conn;
 use crate::base::time::Duration;
@@ -15,7 +16,7 @@ use crate::os::{
 use core::ops::Deref;
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-/// How often the closer looks at waiting connections, while there are any.
+/// How often the closer checks the connections in `Reaper::waiting`, while there are any.
 const TICK: Duration = Duration::millis(250);
 const IDLE: Duration = Duration::secs(3600);
 
@@ -26,19 +27,20 @@ pub(crate) struct Reaper {
     closed: SpinLock<Queue<Arc<Conn>>>,
     /// Connections for a reaper, at most one of each peer.
     ready: Arc<RunQueue<Arc<Conn>>>,
-    /// Connections that wait for the peer's last word, or for the adapter to recover.
+    /// Connections that wait for the peer to confirm a disconnect, or for the adapter to recover.
     #[pin]
     waiting: SpinLock<Queue<Arc<Conn>>>,
     closer: Arc<Wakeup>,
     /// Tells the closer and the reapers that a closed connection has had an event or a completion.
     #[pin]
     pub(super) closing_events: WaitQueue,
-    /// Closed connections that wait for the peer to confirm a disconnect.
+    /// The count of closed connections that wait for the peer to confirm a disconnect.
     pub(super) unconfirmed: Gauge,
     retired: AtomicBool,
 }
 
-/// A net's hold on its [`Reaper`], which has no more to do once this is gone.
+/// A net's reference to its [`Reaper`]. Dropping it marks the reaper as retired, so that its
+/// threads can be stopped.
 pub(crate) struct ReaperRef(Arc<Reaper>);
 
 impl Deref for ReaperRef {
@@ -78,19 +80,20 @@ impl Reaper {
         self.closer.wake();
     }
 
-    /// A closed connection has had an event.
+    /// Wakes the threads that may be waiting for a closed connection's CM event.
     pub(super) fn notice_event(&self) {
         self.closing_events.wake_all();
         self.wake();
     }
 
-    /// Takes a connection that was established.
+    /// Queues a closed connection that was established, for the closer to disconnect.
     pub(super) fn stop(&self, item: Node<Arc<Conn>>) {
         self.closed.lock().push(item);
         self.wake();
     }
 
-    /// Takes an attempt, whose handler may be waiting for the peer, or a connection that has stopped.
+    /// Queues a connection for a reaper: one that the closer has disconnected, or an attempt.
+    /// Attempts bypass the closer because their CM handler may be waiting for the peer.
     pub(super) fn destroy(&self, item: Node<Arc<Conn>>) {
         let peer = item.peer.clone();
         let mut state = peer.state.lock();
@@ -139,7 +142,8 @@ impl Reaper {
             drop(state);
             if !done {
                 self.waiting.lock().push(item);
-                // The event that it waits for may have come just now.
+                // Have the closer check it at once, since the event that it waits for may have just
+                // come.
                 self.wake();
             }
         }

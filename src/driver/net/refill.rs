@@ -15,11 +15,11 @@ use crate::os::{self, params, Arc, Fifo, Queue, Result, Running, Wakeup};
 use crate::proto::sizing;
 use crate::rdma::Srq;
 
-/// One less than a power of two, to which adapters round their rings. iWARP needs more, because a
-/// message that finds no buffer ends its connection.
+/// The size of an SRQ: one less than a power of two, to which adapters round their rings. iWARP
+/// needs more, because a message that finds no buffer ends its connection.
 const CAPACITY: u32 = 2047;
 const IWARP_CAPACITY: u32 = 8191;
-/// How long a queue must be little used before it may shrink.
+/// How long an SRQ must be little used before its target shrinks.
 const SHRINK_PERIOD: Duration = Duration::secs(10);
 
 pub(super) type SharedRq = Arc<Srq<RxContext>>;
@@ -31,7 +31,7 @@ pub(super) fn is_same(one: Option<&SharedRq>, other: Option<&SharedRq>) -> bool 
     }
 }
 
-/// A shared receive queue, among the completion queues of its partition.
+/// An SRQ, together with its partition's list of CQs, in which those that serve it are found.
 #[derive(Clone, Copy)]
 struct Group<'a> {
     srq: &'a SharedRq,
@@ -39,7 +39,7 @@ struct Group<'a> {
 }
 
 impl<'a> Group<'a> {
-    /// Each shared receive queue once.
+    /// One group for each SRQ.
     fn each(all: &'a Queue<SharedCq>) -> impl Iterator<Item = Self> {
         all.iter().filter_map(move |shared| {
             let srq = shared.cq.srq()?;
@@ -48,7 +48,7 @@ impl<'a> Group<'a> {
         })
     }
 
-    /// The completion queues of the connections that draw on it.
+    /// The CQs of the connections that use this SRQ.
     fn cqs(self) -> impl Iterator<Item = &'a SharedCq> {
         let draws = move |shared: &&SharedCq| is_same(shared.cq.srq(), Some(self.srq));
         self.all.iter().filter(draws)
@@ -70,7 +70,7 @@ impl<'a> Group<'a> {
         self.srq.refill(floor, users, || self.poll())
     }
 
-    /// Has every connection send a NOOP, which fails if its queue pair has.
+    /// Has every connection send a NOOP, to find those whose queue pairs have failed.
     fn probe(self) {
         for shared in self.cqs() {
             shared.cq.for_each_owner(|conn: &Conn| conn.probe());
@@ -115,7 +115,8 @@ pub(super) fn admit(all: &Queue<SharedCq>, srq: &SharedRq) -> Result {
 }
 
 impl NetCpt {
-    /// What fails is left to the next call. Sleeps.
+    /// Refills each of the partition's SRQs, after lowering its target if `shrink`. Whatever fails
+    /// is left to the next call. Sleeps.
     fn refill(&self, shrink: bool) {
         for group in Group::each(&self.cqs.lock()) {
             if group.srq.take_error() {
@@ -128,7 +129,7 @@ impl NetCpt {
         }
     }
 
-    /// Its completion queues, and the messages that its shared receive queues are ready for. Sleeps.
+    /// The number of the partition's CQs, and of the receives posted to its SRQs. Sleeps.
     pub(crate) fn queue_counts(&self) -> (usize, usize) {
         let cqs = self.cqs.lock();
         let waiting = Group::each(&cqs).map(|group| group.srq.waiting() as usize);
@@ -136,7 +137,7 @@ impl NetCpt {
     }
 }
 
-/// The body of a net's `kiblnd_refill` thread. Its queues use `wakeup` when they run low.
+/// The body of a net's `kiblnd_refill` thread. The net's SRQs signal `wakeup` when they run low.
 pub(crate) fn run_refiller(cpts: &[Arc<NetCpt>], wakeup: &Wakeup, running: &Running) {
     let mut shrink_at = Instant::PAST;
     while !running.should_stop() {

@@ -17,7 +17,8 @@ use crate::proto::reason::Reason;
 use crate::proto::wire::{LnetHeader, LNET_HEADER_SIZE, PAYLOAD_AT};
 use crate::rdma::{Buffer, Direction, FromDevice};
 
-/// Says what a buffer is for while LNet has it. The peer's credit is withheld all that time.
+/// The connection and token of a received message, kept in its buffer while LNet has it. The peer's
+/// credit is withheld all that time.
 #[derive(Default)]
 pub(crate) struct RxContext(Option<(Arc<Conn>, RxToken)>);
 
@@ -32,7 +33,7 @@ pub(super) fn payload(rx: &Rx) -> impl Iterator<Item = &[u8]> {
     core::iter::once(first).chain(rx.more())
 }
 
-/// Gives `msg` the first `len` bytes of an IMMEDIATE's payload.
+/// Copies the first `len` bytes of an IMMEDIATE's payload to the pages of `msg`.
 fn copy_payload(rx: &Rx, msg: &Msg, len: u32) -> Result<u32, Errno> {
     let (pages, mut at) = (msg.pages(), 0usize);
     for part in payload(rx) {
@@ -67,8 +68,9 @@ impl Conn {
         }
         rx.context_mut().0 = Some((this.clone(), token));
         let parse = || this.net.ni.parse(header, this.peer.nid, rdma, rx);
-        // LNet allocates for each arrival, and a client can free dirty memory only by taking them.
-        // What a router forwards frees none of its own.
+        // LNet allocates for each received message, and a client can free dirty memory only by
+        // receiving, so that may use the reserves. A message that a router forwards frees none of
+        // the router's memory.
         let parsed = if LnetHeader(header).destination() == this.net.local.nid {
             reclaim::for_arrival(parse)
         } else {
@@ -81,7 +83,8 @@ impl Conn {
         }
     }
 
-    /// Has a scheduler give LNet an IMMEDIATE of a closed connection, so that no reaper waits for LNet.
+    /// Has a scheduler give LNet an IMMEDIATE of a closed connection, so that no reaper waits for
+    /// LNet.
     pub(super) fn queue_late(this: &Arc<Self>, mut rx: Rx, token: RxToken) {
         rx.context_mut().0 = Some((this.clone(), token));
         match reclaim::with_reserves(|| Node::with(|| Work::Late(None))) {
@@ -93,7 +96,7 @@ impl Conn {
         }
     }
 
-    /// The other half of [`Conn::queue_late`]. May sleep, and may call the driver.
+    /// Gives LNet a message from [`Conn::queue_late`]. May sleep, and may call the driver.
     pub(super) fn deliver_late(mut rx: Rx) {
         let header = rx.bytes().get(..PAYLOAD_AT).and_then(<[u8]>::last_chunk);
         let (Some(header), Some((this, token))) = (header.copied(), rx.context_mut().0.take())
@@ -148,8 +151,8 @@ impl Conn {
         }
     }
 
-    /// Readies a transfer of up to `len` bytes for the request or PUT_ACK in `rx`, and
-    /// answers with it. May sleep, and may call the driver.
+    /// Maps or registers up to `len` bytes of `transfer` for the request or PUT_ACK in `rx`, and
+    /// answers that message. May sleep, and may call the driver.
     pub(super) fn start(&self, rx: Rx, token: RxToken, mut transfer: Node<Transfer>, len: u32) {
         let resources = self
             .state
@@ -184,8 +187,8 @@ impl Conn {
         }
     }
 
-    /// How a transfer ends that the connection has closed too soon for. Only a PUT of ours, which
-    /// was being readied for the peer's sink, can be sent again.
+    /// The failure for a transfer whose connection closed before it could start. Only a PUT of
+    /// ours, which was being mapped for the peer's sink, can be resent.
     fn too_late(&self, transfer: &Transfer) -> Failure {
         match transfer.request() {
             (Request::Put, _) => self.state.lock().machine.too_late(Request::Put),
@@ -193,8 +196,8 @@ impl Conn {
         }
     }
 
-    /// Posts the buffer again, and only then lets its credit go. Gives back a transfer that the
-    /// connection is too late for.
+    /// Reposts the receive buffer, and only then answers its message and returns its credit.
+    /// Returns an accepted transfer that cannot start, as when the connection has closed.
     fn answer(&self, rx: Rx, token: RxToken, answer: Answer<Node<Transfer>>) -> Unstarted {
         let mut state = self.state.lock();
         let Some(mut guard) = state.session_guard(self) else {
@@ -205,7 +208,8 @@ impl Conn {
             let failure = self.too_late(&transfer);
             return Some((transfer, failure));
         };
-        // A credit alone can wait for the end of the batch, and leave with the others.
+        // If only a credit is to be returned, it can wait for the end of the batch and be sent with
+        // the others.
         let can_wait = *guard.batches > 0 && !token.needs_reply();
         let reposted = guard.repost(rx);
         let clock = settings::clock();

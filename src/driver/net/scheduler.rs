@@ -3,7 +3,8 @@
 //! A scheduler thread's work on a connection: process its completions under its lock, then drop the
 //! lock and make the resulting calls to LNet.
 //!
-//! A connection has one run-queue item, and only the scheduler that holds it takes received messages.
+//! A connection has one run-queue item, and only the scheduler that holds it takes received
+//! messages.
 
 use super::conn::Conn;
 use super::cq_poll::CqPoller;
@@ -21,21 +22,22 @@ use crate::proto::reason::Reason;
 use crate::proto::wire::{LnetHeader, LNET_HEADER_SIZE};
 use core::sync::atomic::Ordering::SeqCst;
 
-/// With this much to do, another scheduler may poll the connection meanwhile.
+/// With at least this many jobs, the scheduler releases the connection before it runs them, so that
+/// another can process further completions meanwhile.
 const WORTH_SHARING: usize = 8;
 /// Mapping this many bytes is about as much work as one job.
 const BYTES_PER_JOB: u32 = 64 << 10;
 
-/// What waits for a scheduler.
+/// An item on a scheduler's run queue.
 pub(crate) enum Work {
     Conn(Arc<Conn>),
     Queue(CqPoller),
-    /// A message that had arrived when its connection closed.
+    /// A message that had been received, but not processed, when its connection closed.
     Late(Option<Rx>),
 }
 
 impl Work {
-    /// Takes one turn. Sleeps, and may call the driver.
+    /// Processes one item from the run queue. Sleeps, and may call the driver.
     pub(crate) fn serve(item: Node<Self>, jobs: &mut Jobs) {
         match &*item {
             Self::Conn(conn) => Conn::serve(&conn.clone(), item, jobs),
@@ -60,11 +62,12 @@ pub(super) enum Job {
     /// A PUT_ACK has come for this source.
     Write(Rx, RxToken, Node<Transfer>),
     Finish(Finished<Node<Transfer>>),
-    /// An echo has come for a connection that is still waiting for its turn, or is held up in it.
+    /// An ECHO_REQ has arrived for a connection that is still on the run queue, or whose scheduler
+    /// is held up. Send a NOOP to show that this node is alive.
     SendNoop(Arc<Conn>),
 }
 
-/// A scheduler's room for one batch.
+/// A scheduler's preallocated list for one batch of jobs.
 pub(crate) struct Jobs {
     slots: BoxedSlice<Option<Job>>,
     len: usize,
@@ -78,7 +81,8 @@ impl Jobs {
         })
     }
 
-    /// A pass keeps within the room. Only a sign of life can be left out, and so lost.
+    /// Adds a job, or drops it if the list is full. A pass never exceeds the list, so only a
+    /// [`Job::SendNoop`] can be dropped.
     pub(super) fn push(&mut self, job: Job) {
         if let Some(slot) = self.slots.get_mut(self.len) {
             *slot = Some(job);
@@ -101,7 +105,8 @@ impl Jobs {
         }
     }
 
-    /// How much there is to do, counted in small jobs.
+    /// An estimate of the work in the list: one for each job, plus one for each [`BYTES_PER_JOB`]
+    /// to map.
     fn weight(&self) -> usize {
         let bytes = |job: &Job| match job {
             Job::Deliver {
@@ -124,16 +129,18 @@ impl Jobs {
     }
 }
 
-/// What a batch needs once the lock is dropped.
+/// What a batch of jobs needs once the connection's lock has been dropped.
 #[derive(Default)]
 struct Batch {
-    /// The batch has several jobs, and so holds a cork.
+    /// The batch has several jobs, so it is counted in the connection's `batches`, and must post at
+    /// its end.
     defers_posts: bool,
     pools: Option<Arc<Pools>>,
 }
 
 impl Conn {
-    /// Notes that there is news. Gives its item for the run queue, unless that is out. Any context.
+    /// Records that the connection has work. Returns its item for the caller to queue, unless that
+    /// is already queued or being processed. Any context.
     pub(super) fn claim(&self) -> Option<Node<Work>> {
         let counters = &self.peer.net_cpt.counters;
         self.run_entry
@@ -141,7 +148,7 @@ impl Conn {
             .inspect(|_| counters.add(Count::Wakeups, 1))
     }
 
-    /// Sees to it that a scheduler will look at the connection. Any context.
+    /// Makes sure that a scheduler will process the connection. Any context.
     pub(super) fn schedule(&self) {
         if let Some(item) = self.claim() {
             self.peer.net_cpt.queue.push(item);
@@ -194,15 +201,16 @@ impl Conn {
         }
     }
 
-    /// Says whether to come back without being called.
+    /// Processes this connection's completions. Returns `true` if work remains and the caller must
+    /// queue it again.
     fn poll_batch(&self, jobs: &mut Jobs, batch: &mut Batch) -> Result<bool, Reason> {
         let mut state = self.state.lock();
         if let Some(event) = self.fault.load(SeqCst).checked_sub(1) {
             return Err(Reason::QueueError(event));
         }
         match (state.machine.phase(), &state.id) {
-            // If the last packet of the handshake is lost, the first message stands in for it. That
-            // stays where it is until the connection manager has caught up.
+            // If the last packet of the handshake is lost, the first message completes it instead.
+            // The message stays pending until the ESTABLISHED event has been handled.
             (Phase::Accepting, Some(id)) => _ = id.notify_established(),
             (Phase::Closing, _) => self.net.reaper.closing_events.wake_all(),
             _ => {}

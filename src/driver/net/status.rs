@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How a connection stands, for debugfs and `lctl`.
+//! Snapshots of a connection's state, for debugfs and `lctl`.
 
 use super::conn::{Conn, SessionGuard};
 use crate::base::time::Duration;
@@ -12,11 +12,11 @@ use crate::proto::negotiated::Negotiated;
 use crate::proto::phase::Phase;
 use crate::proto::wire::{Trailer, Version};
 
-/// What a connection has learnt of its peer, and of the way there.
+/// What a connection knows about its peer and the path to it.
 #[derive(Clone, Copy)]
 pub(crate) struct PathInfo {
     pub(crate) negotiated: Negotiated,
-    /// All zero from a peer that sent none.
+    /// The peer's trailer, or all zeroes if it sent none.
     pub(crate) theirs: Trailer,
     pub(crate) mtu: u32,
     pub(crate) latency: Latency,
@@ -42,7 +42,7 @@ impl SessionGuard<'_> {
     }
 }
 
-/// How the traffic on one or more established connections stands.
+/// The credits, queues and traffic of one established connection, or the sum of several.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Flow {
     pub(crate) depth: u16,
@@ -54,7 +54,7 @@ pub(crate) struct Flow {
     /// The operation whose deadline comes first.
     pub(crate) oldest: Option<Pending>,
     pub(crate) traffic: TrafficStats,
-    /// With the worst times of any.
+    /// For several connections, this has the worst latencies and silence of any.
     pub(crate) path: Option<PathInfo>,
 }
 

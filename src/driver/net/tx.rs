@@ -31,7 +31,7 @@ fn describe(target: &Target<Msg>) -> Descriptor<'static> {
     Descriptor::single(key, range)
 }
 
-/// The count, if any, for a message of `size` bytes.
+/// The counter, if any, to increment for sending this message of `size` bytes.
 fn count_of(what: Outgoing, size: usize) -> Option<Count> {
     match what {
         Outgoing::Noop(_) => Some(Count::NoopsSent),
@@ -103,9 +103,9 @@ impl Transmit<Node<Transfer>> for Poster<'_> {
             }) => (&*header, data, *peer_key),
             None => (&[0; LNET_HEADER_SIZE], &mut nothing, None),
         };
-        // Only a DONE has the peer's key. Its pages should not wait for the writes behind it. A
-        // message that LNet could send again needs a completion of its own: if a later request
-        // failed, nothing else would say that this one had arrived.
+        // Signal two kinds of SEND. A DONE, which alone has the peer's key, so that releasing its
+        // pages does not wait for the writes behind it. And a message that LNet could resend: if a
+        // later request failed, nothing else would show that this one had arrived.
         let is_resendable = matches!(what, Outgoing::Immediate | Outgoing::PutReq(_));
         let options = SendOptions {
             urgent: peer_key.is_some() || is_resendable,
@@ -157,7 +157,7 @@ impl Transmit<Node<Transfer>> for Poster<'_> {
 }
 
 impl SessionGuard<'_> {
-    /// Posts all that can leave, with one doorbell.
+    /// Posts everything that credits and the send queue allow, with one doorbell.
     pub(super) fn post_queued(&mut self, clock: Clock) -> Result<(), Reason> {
         let (qp, conn) = (&mut self.transport.qp, self.conn);
         match self.session.post_queued(&mut Poster { qp, conn }, clock)? {
@@ -185,7 +185,8 @@ impl SessionGuard<'_> {
         Ok(())
     }
 
-    /// Only the first send after a pause touches the timer.
+    /// Sets the timer that checks for a silent peer. Only the first send after an idle period comes
+    /// here.
     #[cold]
     fn begin_watch(&self, clock: Clock) {
         let tick = settings::echo_timeout().tick();
@@ -195,7 +196,7 @@ impl SessionGuard<'_> {
         }
     }
 
-    /// Tells the peer why the connection is about to close, if it can, and says whether it has.
+    /// Posts a GOODBYE with the reason for closing, if possible. Returns whether it was posted.
     pub(super) fn send_goodbye(&mut self, reason: Reason) -> bool {
         let (qp, conn) = (&mut self.transport.qp, self.conn);
         let poster = &mut Poster { qp, conn };
@@ -204,7 +205,8 @@ impl SessionGuard<'_> {
 }
 
 impl Conn {
-    /// Gives the message back, untouched, if the connection has closed. May sleep.
+    /// Prepares a message and sends it on this connection. Returns it, untouched, as the error if
+    /// the connection had already closed. May sleep.
     pub(crate) fn send(&self, mut transfer: Node<Transfer>) -> Result<(), Node<Transfer>> {
         let snapshot = |guard: SessionGuard<'_>| {
             (
@@ -240,7 +242,8 @@ impl Conn {
         Ok(())
     }
 
-    /// Ends a transfer that is not, or no longer, in the channel. May sleep, and may call the driver.
+    /// Ends a transfer that is not, or no longer, in the channel. May sleep, and may call the
+    /// driver.
     pub(super) fn finish(&self, transfer: Node<Transfer>, pools: Option<&Pools>, outcome: Outcome) {
         if outcome.is_err() {
             let count = |mut guard: SessionGuard<'_>| guard.count(Count::MessagesFailed, 1);

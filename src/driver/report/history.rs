@@ -19,16 +19,16 @@ const HISTORY: usize = 256;
 #[derive(Clone, Copy)]
 pub(crate) struct CloseRecord {
     pub(crate) peer: Nid,
-    /// 0 if it never had a connection.
+    /// The connection's number, or 0 if none was created.
     pub(crate) conn: u64,
     pub(crate) side: Side,
     pub(crate) stage: Phase,
     pub(crate) reason: Reason,
     /// How long it was in that stage.
     pub(crate) after: Duration,
-    /// Nothing is wrong, so the console need not hear of it.
+    /// The close is expected, so it goes only to the debug log and not to the console.
     pub(crate) routine: bool,
-    /// It is a reject that only asks for less.
+    /// It is a reject that only asks for lower limits.
     pub(crate) negotiation: bool,
 }
 
@@ -90,7 +90,8 @@ impl fmt::Display for Entry {
 
 struct Ring {
     entries: Folding<BoxedSlice<Option<Folded<Entry>>>>,
-    /// One for each cause, so that a flood of one hides no other, and one for expired messages.
+    /// One rate limit for each cause, so that a flood of one hides no other, and one for expired
+    /// messages.
     rate_limits: [RateLimit; CAUSES.len() + 1],
 }
 
@@ -135,7 +136,8 @@ impl History {
         self.log_limited(CAUSES.len(), format_args!("{local}: Timed out tx for {peer}: no connection after {waited} s; last attempt: {last}"));
     }
 
-    /// What the console is spared still reaches LNet's debug log.
+    /// Logs an error to the console, within the rate limit for `kind`. A suppressed line still goes
+    /// to LNet's debug log.
     fn log_limited(&self, kind: usize, line: fmt::Arguments<'_>) {
         let admitted = self
             .ring
@@ -153,7 +155,7 @@ impl History {
         }
     }
 
-    /// Oldest first, with the lock dropped in between.
+    /// Iterates over the history, oldest first, dropping the lock between entries.
     pub(crate) fn entries(&self) -> impl Iterator<Item = Folded<Entry>> + '_ {
         let after = |number| self.ring.lock().entries.after(number);
         let end = self.ring.lock().entries.events();

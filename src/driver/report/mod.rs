@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the driver remembers for its administrator.
+//! The history and counters that the driver keeps for its administrator.
 
 pub(crate) mod history;
 pub(crate) mod stats;

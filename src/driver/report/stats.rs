@@ -37,10 +37,10 @@ counts! {
     BrokenInvariants "broken_invariants" "Times that the driver has noticed a bug of its own.",
 }
 
-/// The counts that each connection and peer also has: the first of [`COUNTS`].
+/// How many of [`COUNTS`], from the first, are also kept for each connection and peer.
 const TRAFFIC_COUNTS: usize = Count::MessagesFailed as usize + 1;
 
-/// What a connection has carried, or all those of a peer.
+/// The traffic counters of one connection, or the sum over several.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct TrafficStats {
     counts: [u64; TRAFFIC_COUNTS],
@@ -122,9 +122,9 @@ impl Distribution {
 #[derive(Default)]
 pub(crate) struct Counters {
     counts: [AtomicU64; COUNTS.len()],
-    /// Messages that travel inside a SEND.
+    /// The latency of messages that travel inside a SEND.
     pub(crate) sends: Histogram,
-    /// Messages that move by RDMA.
+    /// The latency of messages that move by RDMA.
     pub(crate) bulk: Histogram,
 }
 

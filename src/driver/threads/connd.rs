@@ -7,7 +7,8 @@ use crate::driver::net::Peer;
 use crate::driver::settings::{self, HOUSEKEEPING_PERIOD};
 use crate::os::{self, Running};
 
-/// Runs every timer, and dials. A kernel thread may bind privileged ports, whoever is sending.
+/// Runs every timer, and starts outgoing connections. A kernel thread does that because it may bind
+/// a privileged port, whichever task is sending.
 pub(super) fn connd(monitor: &Monitor, running: &Running) {
     while !running.should_stop() {
         let (now, changed) = (os::now(), settings::periods_changed());

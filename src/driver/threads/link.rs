@@ -10,8 +10,8 @@ use crate::os::{self, Arc, Running};
 /// How often an address's adapter is checked, in case an event was lost.
 const LINK_CHECK_PERIOD: Duration = Duration::secs(10);
 
-/// Follows one address's link and adapter, and tends the adapter's pools. Any of that can wait for
-/// the adapter's firmware.
+/// Tracks one address's link state and adapter, and maintains the adapter's pools. Any of that can
+/// wait for the adapter's firmware.
 pub(super) fn watch(address: &Arc<Address>, running: &Running) {
     let (mut seen, mut look_at) = (0, Instant::PAST);
     while !running.should_stop() {

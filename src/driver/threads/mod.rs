@@ -24,13 +24,13 @@ struct Schedulers {
     threads: Queue<Thread>,
 }
 
-/// The threads that take one net's connections apart, and the one that refills its receive queues.
+/// A net's closer and reapers, and the thread that refills its shared receive queues.
 struct NetThreads {
     reaper: Arc<Reaper>,
     _threads: [Thread; 4],
 }
 
-/// Dropping it stops the threads.
+/// All of the driver's threads. Dropping it stops them.
 pub(super) struct Threads {
     partitions: BoxedSlice<Schedulers>,
     nets: Queue<NetThreads>,
@@ -123,9 +123,11 @@ impl Threads {
         Ok(reaper)
     }
 
-    /// Starts any schedulers that are missing, and gives their run queues.
+    /// Starts any schedulers that are missing, and creates the net's state for each CPU partition
+    /// that it will use.
     ///
-    /// Partitions without a CPU are left out. If the net has no others, any partition will do.
+    /// Partitions without an online CPU are left out. If none of the net's own has one, all that do
+    /// are used.
     fn cpts(
         &mut self,
         address: &Arc<Address>,

@@ -19,7 +19,8 @@ pub(super) use chosen::heap;
 pub(crate) use chosen::{module, new_mutex, new_spinlock, pin_data, pin_init, raw, support};
 pub(crate) use chosen::{Arc, KBox, KVVec, Mutex, Opaque, PinInit, SpinLock, UniqueArc, PAGE_SIZE};
 
-/// What exists from the module's loading until its removal. Name the type with [`module!`].
+/// The state that exists from the module's loading until its removal. Name the type with
+/// [`module!`].
 pub(crate) trait Module: Sized + Send + Sync {
     fn init() -> super::Result<Self>;
 }

@@ -14,13 +14,13 @@ pub(crate) use ::pin_init::{pin_data, pin_init, PinInit};
 #[cfg(not(o2ib_pin_init_crate))]
 pub(crate) use kernel::{init::PinInit, macros::pin_data, pin_init};
 
-/// What our bindings build on.
+/// The kernel crate's bindings and C types, which our generated bindings refer to.
 pub(crate) mod raw {
     pub(crate) use kernel::bindings::*;
     pub(crate) use kernel::ffi;
 }
 
-/// Allocation that may sleep, and fails in silence.
+/// Allocation that may sleep, and prints no warning when it fails.
 pub(crate) mod heap {
     use super::{Arc, KBox, KVVec, PinInit, UniqueArc};
     use core::{mem::MaybeUninit, pin::Pin};
@@ -57,7 +57,7 @@ pub(crate) mod heap {
     }
 }
 
-/// What [`module!`] expands to.
+/// The items that the expansion of [`module!`] refers to.
 pub(crate) mod support {
     use kernel::error::{code, to_result, Result};
 

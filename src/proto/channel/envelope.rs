@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What every message of a connection says around its body: the ends, and its number. The first
-//! one from the dialler also settles the terms.
+//! The header fields that every message of a connection carries: its source, destination and
+//! sequence number. The connecting side's first message also completes feature negotiation.
 
 use super::Violation;
 use crate::proto::handshake::{Agreement, Trailers};
@@ -9,11 +9,11 @@ use crate::proto::negotiated::Negotiated;
 use crate::proto::nid::Incarnation;
 use crate::proto::wire::{Body, Features, Message, Trailer, PAYLOAD_AT};
 
-/// All that the next message needs besides its body.
+/// Everything needed to build the next outgoing message, apart from its body.
 #[derive(Clone, Copy)]
 pub struct Envelope<'a> {
     framing: &'a Framing,
-    /// What it hands back.
+    /// The credits that the message returns to the peer.
     pub credits: u8,
 }
 
@@ -38,10 +38,11 @@ pub(super) struct Framing {
     pub(super) negotiated: Negotiated,
     ours: Trailer,
     owes_trailer: bool,
-    /// Messages of every kind, each way, whether or not they showed their numbers.
+    /// Counts of the messages sent and received, of every type, whether or not they carried a
+    /// sequence number.
     pub(super) sent: u64,
     pub(super) received: u64,
-    /// The peer knows the terms, and so must number its messages.
+    /// The peer knows that sequence numbers were negotiated, so every message must now carry one.
     expects_numbers: bool,
 }
 
@@ -57,7 +58,8 @@ impl Framing {
                 _ => Negotiated::PLAIN,
             },
             ours,
-            // A CONNREQ has no room for our trailer, so that follows in a NOOP.
+            // A CONNREQ has no room for our trailer, so the connecting side sends it in a first
+            // NOOP.
             owes_trailer: matches!(agreement.trailers, Trailers::Heard(_)),
             sent: 0,
             received: 0,
@@ -69,7 +71,7 @@ impl Framing {
         matches!(self.agreement.trailers, Trailers::Asked)
     }
 
-    /// The trailer that the next message must have.
+    /// Our trailer, if it has yet to be sent. The next message must then be a NOOP that carries it.
     pub(super) fn trailer_to_send(&self) -> Option<Trailer> {
         self.owes_trailer.then_some(self.ours)
     }
@@ -81,12 +83,13 @@ impl Framing {
         }
     }
 
-    /// A message has been posted in [`Framing::envelope`].
+    /// Records that a message built with [`Framing::envelope`] has been posted.
     pub(super) fn sent(&mut self) {
         (self.sent, self.owes_trailer) = (self.sent.wrapping_add(1), false);
     }
 
-    /// Checks that a message is the next of this connection, and is within its terms.
+    /// Checks a received message: its addresses and sequence number, and that its type and size
+    /// were negotiated.
     pub(super) fn receive(&mut self, message: &Message<'_>) -> Result<(), Violation> {
         let Agreement { local, peer, .. } = &self.agreement;
         let number = message.dst.stamp.0.wrapping_sub(local.stamp.0);

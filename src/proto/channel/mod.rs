@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An established connection: its credits, its queues and the course of each transfer.
+//! The protocol of an established connection: its credits, its queues and the stages of each
+//! transfer.
 //!
 //! The caller feeds in requests from LNet ([`Channel::submit`]), the peer's messages
 //! ([`Channel::receive`]), LNet's answers ([`Channel::answer`]) and completions
-//! ([`Channel::completed`]). After any of them it calls [`Channel::post_queued`] to post what can leave,
-//! and collects what has ended from [`Channel::pop_finished`]. Every item of type `T` that goes in
-//! comes back exactly once.
+//! ([`Channel::completed`]). After any of them it calls [`Channel::post_queued`] to post what can
+//! leave, and collects what has ended from [`Channel::pop_finished`]. Every item of type `T` that
+//! goes in comes back exactly once.
 //!
 //! | Transfer | Posts | Then awaits | Then posts |
 //! |---|---|---|---|
@@ -18,7 +19,7 @@
 //! | pull source | PULL_REQ | PULL_DONE | invalidation |
 //! | pull sink | reads | their completion | any invalidation, PULL_DONE |
 //!
-//! A peer's request gets its slot on arrival, so answering it never needs memory.
+//! A peer's request is given a slot when it arrives, so answering it never needs an allocation.
 
 mod envelope;
 mod post;
@@ -93,7 +94,7 @@ impl Role {
     }
 }
 
-/// How a message from LNet travels.
+/// The kind of request with which a message from LNet is sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {
     Immediate,
@@ -115,7 +116,8 @@ impl From<Request> for Role {
 
 #[derive(Debug)]
 pub enum Answer<T> {
-    /// Move no data. `Ok` is for an immediate message, or when no bytes are wanted.
+    /// Move no data. `Ok` is for an immediate message, or when LNet wants no bytes; an error is
+    /// sent to the peer as the status.
     Decline(Result<(), Errno>),
     /// Move this many bytes into or out of the item.
     Accept(T, u32),
@@ -130,7 +132,7 @@ pub struct Finished<T> {
     pub began: Instant,
 }
 
-/// The time, and how long anything begun now may take.
+/// The current time, and the timeout for anything that starts now.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
     pub now: Instant,
@@ -140,19 +142,20 @@ pub struct Clock {
 /// The local limits of a connection.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// Owed credits that make a NOOP due.
+    /// The number of owed credits at which a NOOP is sent to return them.
     pub mark: u16,
-    /// Uncompleted SENDs, NOOPs apart.
+    /// The most SENDs that may be posted and not yet completed, not counting NOOPs.
     pub sends: u16,
-    /// Transfers begun by this side.
+    /// The most transfers that this side may have started and not finished.
     pub requests: u16,
 }
 
 impl Limits {
-    /// The slots that a channel of this depth needs.
+    /// The number of transfer slots that a channel with this queue depth needs.
     ///
-    /// The peer can have `depth` PUTs that hold a credit, `depth` requests unanswered, and one
-    /// for each answer whose completion we have yet to see.
+    /// Besides our own requests, the peer can have `depth` PUTs that hold a credit, `depth`
+    /// unanswered requests, and one more for each of our answers whose send completion we have yet
+    /// to see.
     pub fn slots(&self, depth: u16) -> usize {
         let theirs = depth.saturating_mul(2).saturating_add(self.sends);
         theirs.saturating_add(self.requests).into()
@@ -165,23 +168,23 @@ pub struct Channel<S> {
     credits: Credits,
     slots: S,
     free: Fifo,
-    /// Requests that lack a reserved credit.
+    /// Requests that are waiting for a reserved credit.
     unreserved: Fifo,
-    /// Requests that lack a credit.
+    /// Requests that are waiting for a send credit.
     credited: Fifo,
-    /// Answers and invalidations, which need none.
+    /// Answers and local invalidations to post. They need no credit.
     control: Fifo,
-    /// Transfers with data to write or read.
+    /// Transfers with RDMA writes or reads to post.
     bulk: Fifo,
     finished: Fifo,
     /// Slots taken by our transfers, and by the peer's.
     ours: u16,
     theirs: u16,
     serial: u64,
-    /// Uncompleted SENDs other than NOOPs.
+    /// SENDs that are posted and not yet completed, other than NOOPs.
     sends: u16,
     noops: u8,
-    /// When the oldest uncompleted NOOP left, and its deadline.
+    /// When the oldest uncompleted NOOP was posted, and its deadline.
     noop_wait: (Instant, Instant),
     signals: Signals,
     timing: Timing,
@@ -192,7 +195,8 @@ pub struct Channel<S> {
 }
 
 impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
-    /// `slots` holds [`Limits::slots`] default values. `ours` is what this side announces.
+    /// `slots` must hold [`Limits::slots`] default values. `ours` is the trailer that this side
+    /// sends.
     pub fn new(
         agreement: Agreement,
         limits: Limits,
@@ -230,17 +234,18 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         &self.framing.agreement
     }
 
-    /// An acceptor's are [`Negotiated::PLAIN`] until the dialler's first message has settled them.
+    /// The negotiated features and sizes. On the accepting side they are [`Negotiated::PLAIN`]
+    /// until the peer's first message has brought its trailer.
     pub fn negotiated(&self) -> &Negotiated {
         &self.framing.negotiated
     }
 
-    /// Whether the peer's first message will settle the terms.
+    /// Whether we are waiting for the peer's first message, which carries its trailer.
     pub fn awaits_trailer(&self) -> bool {
         self.framing.awaits_trailer()
     }
 
-    /// The messages sent and received so far, and so the numbers of the next.
+    /// The counts of messages sent and received, which are also the next sequence numbers.
     pub fn numbers(&self) -> (u64, u64) {
         (self.framing.sent, self.framing.received)
     }
@@ -253,13 +258,14 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         &self.credits
     }
 
-    /// An error means that it will post no more. [`Channel::abort`] still ends every transfer.
+    /// Returns the first invariant that was broken, if any. The channel then posts nothing more,
+    /// but [`Channel::abort`] still ends every transfer.
     pub fn check(&self) -> Result<(), Invariant> {
         self.broken.check()
     }
 
-    /// Queues a message of `len` bytes that has waited since `clock.now`, or gives it back if
-    /// [`Limits::requests`] are under way.
+    /// Queues a message of `len` bytes that has waited since `clock.now`. Returns it as the error
+    /// if [`Limits::requests`] transfers are already under way.
     pub fn submit(&mut self, request: Request, item: T, len: u32, clock: Clock) -> Result<(), T> {
         let Some((index, slot)) = self.occupy(request.into()) else {
             return Err(item);
@@ -276,8 +282,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         Ok(())
     }
 
-    /// Answers a message that [`Channel::receive`] handed out. Gives back an item that the token
-    /// has no use for.
+    /// Answers a message for which [`Channel::receive`] returned `token`. If the token has no slot
+    /// to put an accepted item in, returns that item.
     pub fn answer(&mut self, token: RxToken, answer: Answer<T>, clock: Clock) -> Option<T> {
         if token.is_lnets() {
             self.timing.released(clock.now);
@@ -308,7 +314,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         };
         match (slot.role, slot.stage) {
             (Role::PutSource, _) => self.broken.note(self.credits.unreserve()),
-            // The buffer is now promised to the PUT_DONE.
+            // The PUT_REQ's receive buffer is now reserved for the PUT_DONE, so its credit is not
+            // returned yet.
             (_, Stage::SendAck) => {}
             _ => self.broken.note(self.credits.owe()),
         }
@@ -345,7 +352,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                 outcome,
                 began,
             });
-            // A pull's data is delivered without waiting for its PULL_DONE to complete.
+            // A pull's data is delivered before its PULL_DONE has completed. The slot stays in use
+            // until then.
             if slot.posted > 0 {
                 slot.stage = Stage::AwaitCompletions;
             } else {
@@ -368,7 +376,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         self.free.push_front(&mut self.slots, index);
     }
 
-    /// Takes a free slot, unless the side that `role` belongs to has its share.
+    /// Takes a free slot for a transfer, unless the side that started it is at its limit.
     fn occupy(&mut self, role: Role) -> Option<(Index, &mut Slot<T>)> {
         let (count, share) = if role.is_ours() {
             (&mut self.ours, self.limits.requests.into())
@@ -391,7 +399,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         Some((index, slot))
     }
 
-    /// Moves a transfer on if it was waiting only for completions, and has had them all.
+    /// Moves a transfer to its next stage, if it was waiting only for completions and all have
+    /// come.
     fn advance(&mut self, index: Index) {
         let Some((_, slot)) = slots::lookup(&mut self.slots, Some(index)) else {
             return;
@@ -413,7 +422,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                 &mut self.control
             }
             Stage::AwaitCompletions => {
-                // The PUT_REQ's credit, held until now so that it also bounds the slots in use.
+                // Return the PUT_REQ's credit. It was held until now so that credits also bound the
+                // slots in use.
                 if slot.role == Role::PutSink && slot.item.is_some() {
                     self.broken.note(self.credits.owe());
                 }

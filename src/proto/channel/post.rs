@@ -13,18 +13,18 @@ use core::ops::DerefMut;
 /// The largest payload that the C driver puts in a message.
 const MAX_INLINE: u32 = (MAX_MESSAGE - PAYLOAD_AT) as u32;
 
-/// A message to send. What it says beyond this comes from the transfer's item.
+/// A message to send. Its remaining fields come from the transfer's item.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outgoing {
     Noop(Option<Trailer>),
     Signal(Signal),
     Immediate,
     PutReq(Cookie),
-    /// Follows the registration of the sink.
+    /// Posted after the registration of the sink.
     GetReq(Cookie),
-    /// Follows the registration of the source.
+    /// Posted after the registration of the source.
     PullReq(Cookie),
-    /// Follows the registration of the sink.
+    /// Posted after the registration of the sink.
     PutAck {
         source: Cookie,
         cookie: Cookie,
@@ -39,7 +39,7 @@ pub enum Outgoing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
     Send,
-    /// Writes, or a pull's reads.
+    /// RDMA writes, or the RDMA reads of a pull.
     Rdma,
     Invalidate,
 }
@@ -58,7 +58,7 @@ impl Tag {
         op: Op::Send,
     };
 
-    /// Whether it is for a message that carries no transfer.
+    /// Whether the operation is a NOOP, an echo or a GOODBYE, which belong to no transfer.
     pub fn is_noop(self) -> bool {
         self.slot.is_none()
     }
@@ -71,8 +71,8 @@ pub enum Moved {
     All,
 }
 
-/// An ordered, reliable send queue. What it is too full for is tried again on the next
-/// [`Channel::post_queued`].
+/// An ordered, reliable send queue. An operation that it refuses as `Full` is tried again by the
+/// next [`Channel::post_queued`].
 pub trait Transmit<T> {
     fn send(
         &mut self,
@@ -85,7 +85,7 @@ pub trait Transmit<T> {
     /// Posts some or all of the writes or reads that remain.
     fn rdma(&mut self, tag: Tag, item: &mut T) -> Result<Moved, PostError>;
 
-    /// Posts the invalidation of the item's key, or gives `false` if it has no live one.
+    /// Posts a local invalidation of the item's key. Returns `false` if the item has no valid key.
     fn invalidate(&mut self, tag: Tag, item: &mut T) -> Result<bool, PostError>;
 }
 
@@ -96,11 +96,11 @@ pub enum Stall {
     Ended(Duration),
 }
 
-/// Whether a step posted something, or at least moved a transfer on. `Full` also stands for
-/// having nothing that may leave.
+/// `Ok` if a step posted something or advanced a transfer. `Full` means that the send queue has no
+/// room, or that the step has nothing that it may post.
 pub(super) type Progress = Result<(), PostError>;
 
-/// Tries `next` if the step before it had nothing to post.
+/// Runs the step `next` if the previous step posted nothing.
 fn or_try(progress: Progress, next: impl FnOnce() -> Progress) -> Progress {
     match progress {
         Err(Full) => next(),
@@ -109,10 +109,11 @@ fn or_try(progress: Progress, next: impl FnOnce() -> Progress) -> Progress {
 }
 
 impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
-    /// Posts all that can leave, unless an invariant has been broken, here or by an earlier event.
+    /// Posts everything that credits and the send queue allow. Fails if an invariant has been
+    /// broken, in this call or an earlier one.
     ///
-    /// Answers go first, so that they never wait behind a request that lacks a credit. Writes go
-    /// last, so that they cannot keep small messages out of the send queue.
+    /// Answers go first, so that they never wait behind a request that lacks a credit. RDMA writes
+    /// go last, so that they cannot keep small messages out of the send queue.
     pub fn post_queued(
         &mut self,
         wire: &mut impl Transmit<T>,
@@ -141,8 +142,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         }
     }
 
-    /// Records that an operation succeeded, and gives its item so that what was lent to the
-    /// device can be put back.
+    /// Records that an operation completed successfully. Returns its item, so that the caller can
+    /// put back the buffer or mapping that the send queue held.
     pub fn completed(&mut self, tag: Tag, clock: Clock) -> Option<&mut T> {
         let Some((index, slot)) = slots::lookup(&mut self.slots, tag.slot) else {
             self.broken
@@ -155,7 +156,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         if tag.op == Op::Send {
             self.broken
                 .note(Invariant::Completions.decrement(&mut self.sends));
-            // A peer that has echoes reports the time itself.
+            // Time the wait for the answer only without echoes. With them, the peer reports that
+            // time itself.
             let awaits = slot.stage == Stage::Awaiting
                 && slot.role.is_ours()
                 && !self.framing.negotiated.has(Features::ECHO);
@@ -198,7 +200,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         Ok(())
     }
 
-    /// A message of any kind has been posted.
+    /// Accounts for a posted message of any type. `credited` says that it cost a credit.
     pub(super) fn sent(&mut self, credited: bool, now: Instant) {
         self.broken.note(self.credits.sent(credited));
         self.framing.sent();
@@ -207,7 +209,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     }
 
     fn post_next(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
-        // Until the peer has that, it knows nothing of the terms.
+        // Our trailer must go first: until the peer has it, it does not know the negotiated
+        // features.
         if let Some(trailer) = self.framing.trailer_to_send() {
             return self.send_as_noop(wire, Outgoing::Noop(Some(trailer)), clock);
         }
@@ -281,7 +284,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         let is_eager = what == Outgoing::Immediate && slot.len > MAX_INLINE;
         self.send(wire, index, what, next, clock)?;
         self.credited.pop(&mut self.slots);
-        // The C driver sends this much by RDMA, and starts the clock again for the data.
+        // The C driver would send a payload this large by RDMA, and restart the timeout for the
+        // data. Allow the same time.
         if let (true, Some((_, slot))) = (is_eager, slots::lookup(&mut self.slots, Some(index))) {
             slot.deadline = clock.now.after(clock.timeout);
         }
@@ -298,7 +302,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         slot.posted = slot.posted.saturating_add(1);
         slot.stage = match moved {
             Moved::Part => Stage::Writing,
-            // A SEND can pass the reads before it, though not the writes.
+            // A SEND can overtake earlier RDMA reads, though not writes, so PULL_DONE waits for the
+            // reads to complete.
             Moved::All if slot.role == Role::PullSink => Stage::Filled,
             Moved::All => Stage::SendDone(slot.len as i32),
         };

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Acting on the peer's messages, and refusing those that are out of turn.
+//! Handling the peer's messages, and detecting those that violate the protocol.
 
 use super::slots::{self, Index, Slot, Stage};
 use super::{Channel, Role, RxToken};
@@ -17,21 +17,22 @@ use core::ops::DerefMut;
 /// What the caller must do with a message.
 #[derive(Debug)]
 pub enum Received<T> {
-    /// Post its buffer again before the next [`Channel::post_queued`].
+    /// Repost the receive buffer before the next [`Channel::post_queued`].
     Handled,
-    /// Give it to LNet, then [`Channel::answer`] it.
+    /// Give the message to LNet, then pass LNet's decision to [`Channel::answer`].
     Request(RxToken),
-    /// Map this source for the PUT_ACK's sink, then [`Channel::answer`] with it.
+    /// A PUT_ACK. Map this source for writing to the peer's sink, then pass it to
+    /// [`Channel::answer`].
     Acked(RxToken, T),
     /// The peer is closing the connection, for this cause.
     Goodbye(u32),
 }
 
-/// A broken rule. It costs the peer its connection.
+/// A protocol violation by the peer. It closes the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Violation {
     Malformed(Malformed),
-    /// Its NIDs or incarnations are not this connection's.
+    /// The message's NIDs or incarnations are not this connection's.
     Misaddressed,
     Credits(CreditViolation),
     Unexpected(Type),
@@ -42,9 +43,9 @@ pub enum Violation {
         sink: u32,
     },
     TooManyRequests,
-    /// It has taken far more from a shared receive queue than it was promised.
+    /// The peer has filled far more buffers of a shared receive queue than its credits allow.
     Overrun,
-    /// It has used this feature, which the terms lack.
+    /// The peer has used this feature, which was not negotiated.
     NotAgreed(Features),
     TooLarge {
         size: u32,
@@ -106,7 +107,7 @@ impl fmt::Display for Violation {
 }
 
 impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
-    /// Takes in one message. After an error the only thing left to do is [`Channel::abort`].
+    /// Processes one received message. After an error the caller may only call [`Channel::abort`].
     pub fn receive(
         &mut self,
         message: &Message<'_>,

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The messages that carry no transfer: the greeting, echoes, the goodbye and plain NOOPs. No more
-//! than two of them are ever uncompleted.
+//! The messages that belong to no transfer: NOOPs, with or without our trailer, echoes and GOODBYE.
+//! At most two of them are ever posted and not yet completed.
 
 use super::post::Progress;
 use super::{Channel, Clock, Outgoing, Slot, Tag, Transmit, Violation};
@@ -10,35 +10,37 @@ use crate::base::time::{Duration, Instant};
 use crate::proto::wire::{Features, Signal, Type};
 use core::ops::DerefMut;
 
-/// An echo's stamp is the time that it left.
+/// The state of echoes. The stamp in an ECHO_REQ is the time at which it was posted.
 #[derive(Default)]
 pub(super) struct Signals {
     echo_due: bool,
-    /// The peer's latest stamp, if that has no answer yet. An answer to it stands for all before.
+    /// The stamp of the peer's latest ECHO_REQ, if we have not answered it. That answer also covers
+    /// all earlier ones.
     to_answer: Option<u64>,
-    /// Our latest stamp, and the latest that came back.
+    /// The stamp of our latest ECHO_REQ, and of the latest that the peer has answered.
     asked: Instant,
     answered: Instant,
 }
 
 impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
-    /// Makes an ECHO_REQ due, if the terms have echoes.
+    /// Queues an ECHO_REQ, if echoes were negotiated.
     pub fn ask_echo(&mut self) {
         self.signals.echo_due = self.framing.negotiated.has(Features::ECHO);
     }
 
-    /// When the latest ECHO_REQ left.
+    /// When the latest ECHO_REQ was posted.
     pub fn last_asked(&self) -> Instant {
         self.signals.asked
     }
 
-    /// Whether the latest ECHO_REQ may still be taking up one of the peer's buffers.
+    /// Whether the latest ECHO_REQ is unanswered, and so may still occupy one of the peer's receive
+    /// buffers.
     pub fn awaits_echo(&self) -> bool {
         self.signals.asked > self.signals.answered
     }
 
-    /// Posts a GOODBYE, if the terms have one and there is room at once, and says whether it did.
-    /// Nothing may be posted afterwards.
+    /// Posts a GOODBYE, if that was negotiated and can be posted at once. Returns whether it was
+    /// posted. Nothing may be posted afterwards.
     pub fn send_goodbye(&mut self, wire: &mut impl Transmit<T>, cause: u32, clock: Clock) -> bool {
         let goodbye = Outgoing::Signal(Signal::Goodbye(cause));
         self.framing.negotiated.has(Features::GOODBYE)
@@ -73,7 +75,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     }
 
     pub(super) fn post_noop(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
-        // A message that waits only for room in the send queue will carry the credits soon.
+        // No NOOP is needed if another message is waiting only for room in the send queue, since
+        // that will soon return the credits.
         let will_piggyback = self.control.head.is_some()
             || (self.credited.head.is_some() && self.credits.may_spend());
         if will_piggyback || !(self.keepalive_due || self.credits.is_return_due()) {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The fixed table of transfers, and queues threaded through it.
+//! The fixed table of transfer slots, and the queues that are linked through it.
 
 use super::{Clock, Role};
 use crate::base::time::Instant;
@@ -11,32 +11,35 @@ use crate::proto::wire::Cookie;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
     Free,
-    /// Waits for the holder of its token, who may take as long as it likes.
+    /// Waits, with no deadline, for the holder of its token to answer: LNet, or for a PUT_ACK the
+    /// scheduler that maps the source.
     WithLnet,
     /// Queued to send IMMEDIATE, PUT_REQ, GET_REQ or PULL_REQ.
     Request,
     /// Queued to send PUT_ACK.
     SendAck,
-    /// Waits for the peer.
+    /// Waits for the peer's answer.
     Awaiting,
-    /// Queued to write or read.
+    /// Queued to post RDMA writes or reads.
     Write,
-    /// Waits for some of those to complete before it posts more.
+    /// Has posted some of its RDMA writes or reads, and waits for them to complete before it posts
+    /// more.
     Writing,
     /// Queued to send PUT_NAK or a DONE with this status.
     SendDone(i32),
-    /// Its data has moved, or is being read, and it waits for what it has posted to complete.
+    /// The peer has finished with its memory, or all its RDMA reads are posted. Waits for its
+    /// posted operations to complete before it invalidates its key.
     Filled,
-    /// Queued to invalidate its key.
+    /// Queued to post a local invalidation of its key.
     Invalidate,
     /// A pull sink that has its data, and waits for any invalidation to complete.
     Fetched,
-    /// Has posted all it will, and waits for the completions.
+    /// Has nothing more to post, and waits for its posted operations to complete.
     AwaitCompletions,
     Finished,
 }
 
-/// Room for one transfer.
+/// The state of one transfer.
 pub struct Slot<T> {
     pub(super) item: Option<T>,
     pub(super) role: Role,
@@ -81,7 +84,8 @@ impl<T> Slot<T> {
 pub(super) struct Index(u16);
 
 impl Index {
-    /// A cookie that finds this slot at once, and no later occupant of it.
+    /// A cookie that holds this slot's index, and a serial number so that it cannot match a later
+    /// transfer in the slot.
     pub(super) fn cookie(self, serial: u64) -> Cookie {
         Cookie((serial << 16) | u64::from(self.0))
     }
@@ -98,7 +102,7 @@ pub(super) fn named<T>(slots: &mut [Slot<T>], cookie: Cookie) -> Option<(Index, 
     lookup(slots, Some(Index(cookie.0 as u16))).filter(|(_, slot)| slot.cookie == cookie)
 }
 
-/// A queue of slots. A slot is on at most one, which its stage determines.
+/// A queue of slots. A slot is on at most one queue, which its stage determines.
 pub(super) struct Fifo {
     pub(super) head: Option<Index>,
     tail: Option<Index>,

@@ -2,14 +2,15 @@
 
 //! Where a connection's messages spend their time: here, in the fabric, or in the peer's LNet.
 //!
-//! As TCP does, it times one send and one answer at a time, so a transfer needs no room for that.
+//! Like TCP, it times one send and one answer at a time, so transfers need no timestamps of their
+//! own for this.
 
 use super::slots::Index;
 use crate::base::time::{Duration, Instant};
 
-/// The least and the greatest time are those of the last one or two such periods with traffic.
+/// The minimum and maximum times cover the last one or two periods of this length that had traffic.
 const PERIOD: Duration = Duration::secs(4);
-/// A SEND that takes this much longer than the least has probably been sent again.
+/// A SEND that takes this much longer than the minimum has probably been retransmitted.
 const LATE: Duration = Duration::millis(200);
 
 /// Recent averages. A part that has never been measured is `None`.
@@ -19,21 +20,21 @@ pub struct Latency {
     pub local: Option<Duration>,
     /// From a SEND being posted to the peer's adapter acknowledging it.
     pub fabric: Option<Duration>,
-    /// The least and the greatest of those.
+    /// The minimum and maximum of the `fabric` samples.
     pub fabric_range: Option<(Duration, Duration)>,
-    /// How many of those were [`LATE`], and how many of its own the peer last said were.
+    /// How many `fabric` samples were [`LATE`], and the same count as last reported by the peer.
     pub late: u16,
     pub its_late: u16,
-    /// What the peer's LNet takes to accept a request.
+    /// How long the peer's LNet takes to accept a request.
     pub peer: Option<Duration>,
     /// From an ECHO_REQ to its answer.
     pub round_trip: Option<Duration>,
-    /// When the fabric's part was last measured.
+    /// When `fabric` was last sampled.
     pub measured: Option<Instant>,
 }
 
 impl Latency {
-    /// The worse of each part.
+    /// Combines two sets of averages, taking the larger of each field.
     pub fn worst(self, other: Self) -> Self {
         Self {
             local: self.local.max(other.local),
@@ -48,7 +49,7 @@ impl Latency {
     }
 }
 
-/// Gives a new sample one part in 2 to the power of `shift`.
+/// Updates a moving average, in which the new sample has a weight of 1 / 2^`shift`.
 fn blend(average: &mut Option<Duration>, sample: Duration, shift: u32) {
     let Duration(old) = average.unwrap_or(sample);
     let kept = old.saturating_sub(old >> shift);
@@ -63,18 +64,20 @@ fn widen(
 }
 
 pub(super) struct Timing {
-    /// Its range and its count are those of the period which ends at `period_end`.
+    /// The averages. Its `fabric_range` and `late` cover only the period that ends at `period_end`.
     latency: Latency,
     earlier_range: Option<(Duration, Duration)>,
     earlier_late: u16,
     period_end: Instant,
-    /// The SEND that is being timed, and the request whose answer is.
+    /// The transfer whose SEND is being timed, and the one whose answer is, each with its start
+    /// time.
     send: Option<(Index, Instant)>,
     answer: Option<(Index, Instant)>,
-    /// The peer's requests that our LNet has, and when that number last changed.
+    /// How many of the peer's requests our LNet is holding, and when that number last changed.
     holding: u16,
     changed: Instant,
-    /// The time that it has had them in all since the last report, and how many it has let go.
+    /// The total time that LNet has held requests since the last ECHO_REP, and how many it has
+    /// released.
     held: Duration,
     releases: u64,
 }
@@ -104,7 +107,8 @@ impl Timing {
         }
     }
 
-    /// A transfer has posted a SEND. If that is its request, it has `waited` so long.
+    /// Records that a transfer has posted a SEND. If that is its request, `waited` is the time that
+    /// it was queued.
     pub(super) fn posted(&mut self, index: Index, waited: Option<Duration>, now: Instant) {
         if let Some(waited) = waited {
             blend(&mut self.latency.local, waited, 3);
@@ -112,7 +116,7 @@ impl Timing {
         self.send.get_or_insert((index, now));
     }
 
-    /// A transfer's SEND has completed. `awaits` says that the time to its answer is wanted.
+    /// Records that a transfer's SEND has completed. If `awaits`, starts timing the peer's answer.
     pub(super) fn completed(&mut self, index: Index, awaits: bool, now: Instant) {
         let Some((_, posted)) = self.send.filter(|(timed, _)| *timed == index) else {
             return;
@@ -141,7 +145,7 @@ impl Timing {
         }
     }
 
-    /// Echoes are seconds apart, so each counts for much.
+    /// Records an ECHO_REP. Echoes are seconds apart, so each sample gets half of the weight.
     pub(super) fn echoed(&mut self, round_trip: Duration, held: Duration, its_late: u16) {
         self.latency.its_late = its_late;
         blend(&mut self.latency.round_trip, round_trip, 1);
@@ -154,7 +158,7 @@ impl Timing {
             .plus(Duration(each.saturating_mul(self.holding.into())))
     }
 
-    /// A request of the peer's goes to our LNet.
+    /// Records that one of the peer's requests has been given to our LNet.
     pub(super) fn given_to_lnet(&mut self, now: Instant) {
         (self.held, self.changed) = (self.held_until(now), now);
         self.holding = self.holding.saturating_add(1);
@@ -166,13 +170,14 @@ impl Timing {
         self.releases = self.releases.saturating_add(1);
     }
 
-    /// How long our LNet has held the average request since the last report.
+    /// The average time that our LNet has held a request since the last ECHO_REP.
     pub(super) fn held(&self, now: Instant) -> Duration {
         let requests = self.releases.max(self.holding.into());
         Duration(self.held_until(now).0.checked_div(requests).unwrap_or(0))
     }
 
-    /// While LNet lets nothing go, the time goes on growing from one report to the next.
+    /// Starts a new period after an ECHO_REP. If LNet has released no request, the held time is
+    /// kept, so that it grows from one report to the next.
     pub(super) fn reported(&mut self, now: Instant) {
         if self.releases > 0 {
             (self.held, self.changed, self.releases) = (Duration(0), now, 0);

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A received message that awaits its answer, and what LNet's wishes make of it.
+//! The token for a received message that awaits its answer, and how to deliver it once LNet has
+//! matched it.
 
 use super::slots::Index;
 use crate::base::errno::Errno;
 use crate::proto::wire::{Descriptor, Outline};
 
-/// The right to answer one received message, once its buffer is posted again.
+/// Allows one received message to be answered. Its receive buffer must be reposted first.
 #[derive(Debug)]
 #[must_use]
 pub struct RxToken {
@@ -15,39 +16,41 @@ pub struct RxToken {
     pub(super) outline: Outline,
 }
 
-/// What becomes of a request that LNet has looked at.
+/// How to deliver a request that LNet has parsed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delivery {
     /// No data moves, and the peer is given this status.
     Decline(Result<(), Errno>),
-    /// LNet gets this much of the payload, or an error if it wants more than came.
+    /// Copy this many bytes of the payload to LNet. An error means that LNet wants more than
+    /// arrived.
     Copy(Result<u32, Errno>),
     /// Data moves by RDMA: see [`RxToken::bulk`].
     Bulk,
 }
 
-/// What to ready for a bulk transfer.
+/// The memory to prepare for a bulk transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bulk<'a> {
     Sink,
-    /// A source for the peer's sink.
+    /// A source to be written to this sink of the peer's.
     Source(Descriptor<'a>),
-    /// A sink that reads the peer's source.
+    /// A sink that reads from this source of the peer's.
     Pull(Descriptor<'a>),
 }
 
 impl RxToken {
-    /// Whether the peer awaits more than its credit: all but an immediate message.
+    /// Whether the peer expects a reply, and not just its credit. True except for an IMMEDIATE.
     pub fn needs_reply(&self) -> bool {
         self.slot.is_some()
     }
 
-    /// Whether it is for LNet to answer: all but a PUT_ACK.
+    /// Whether the message is given to LNet. True except for a PUT_ACK.
     pub(super) fn is_lnets(&self) -> bool {
         !matches!(self.outline, Outline::PutAck(_))
     }
 
-    /// `wanted` is the bytes that LNet will move, or `None` if nothing matched the request.
+    /// Decides how to deliver the message. `wanted` is the number of bytes that LNet will move, or
+    /// `None` if nothing matched the request.
     pub fn delivery(&self, wanted: Option<u32>) -> Delivery {
         match (self.outline, wanted) {
             (Outline::GetReq(_), None) => Delivery::Decline(Err(Errno::ENODATA)),
@@ -61,7 +64,8 @@ impl RxToken {
         }
     }
 
-    /// What a transfer of up to `len` bytes needs, and how many will move. `bytes` are the message's.
+    /// Returns what to prepare for a transfer of up to `len` bytes, and how many will move. `bytes`
+    /// is the received message.
     pub fn bulk<'a>(&self, bytes: &'a [u8], len: u32) -> Result<(Bulk<'a>, u32), Errno> {
         match (self.outline, self.outline.descriptor(bytes)) {
             (Outline::PutReq, _) => Ok((Bulk::Sink, len)),

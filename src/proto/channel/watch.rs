@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Deadlines, keepalives, and the verdict on what a closing connection leaves undone.
+//! Deadlines, keepalives, and how unfinished transfers fail when their connection closes.
 
 use super::slots::{Slot, Stage};
 use super::{Channel, Finished, Role};
@@ -41,9 +41,10 @@ pub enum Loss {
 }
 
 impl Loss {
-    /// How a transfer ends that was in this `wait`.
+    /// The failure to report for a transfer that was waiting for `wait` when the connection closed.
     ///
-    /// What this side was sending can be sent again, so it gets a status that lets LNet do so.
+    /// A message that this side was sending can be resent, so it gets a health status that lets
+    /// LNet do so.
     pub fn failure(self, role: Role, wait: Wait) -> Failure {
         let health = match self {
             Self::Local if role.is_ours() => Health::LocalDropped,
@@ -69,7 +70,8 @@ pub struct Pending {
     pub deadline: Instant,
 }
 
-/// How many transfers are where.
+/// The numbers of transfers that are waiting to be posted, and that are waiting for a completion or
+/// an answer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QueueCounts {
     pub queued: usize,
@@ -89,7 +91,8 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         })
     }
 
-    /// Stops at the last slot in use, so that an idle channel's table stays out of the cache.
+    /// The transfers that have a deadline. Stops at the last slot in use, so that an idle channel's
+    /// table stays out of the CPU cache.
     fn transfers(&self) -> impl Iterator<Item = Pending> + '_ {
         let in_use = (0..self.slots.len())
             .filter(|index| matches!(self.slots.get(*index), Some(it) if it.stage != Stage::Free))
@@ -131,7 +134,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         self.transfers().next().is_some()
     }
 
-    /// Whether the adapter has yet to confirm a message that carries no transfer.
+    /// Whether a NOOP, an echo or a GOODBYE is posted and not yet completed.
     pub fn has_noop_in_flight(&self) -> bool {
         self.noops > 0
     }
@@ -145,12 +148,12 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         }
     }
 
-    /// How long requests have had to wait for credits, in all.
+    /// The total time for which requests have been waiting for credits.
     pub fn starved(&self, now: Instant) -> Duration {
         self.starved.read(now)
     }
 
-    /// Makes a NOOP due if nothing has left for `interval`, and says when to ask again.
+    /// Queues a NOOP if nothing has been sent for `interval`. Returns when to call again.
     pub fn keep_alive(&mut self, interval: Duration, now: Instant) -> Instant {
         let due = self.last_sent.after(interval);
         if due > now {
@@ -160,13 +163,13 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         now.after(interval)
     }
 
-    /// Makes a NOOP due, unless something else leaves first.
+    /// Queues a NOOP, which is dropped if another message is posted first.
     pub fn probe(&mut self) {
         self.keepalive_due = true;
     }
 
-    /// Ends every transfer. The device must have stopped, and a target's key must be made dead
-    /// before its pages are released.
+    /// Ends every transfer. The queue pair must have stopped, and the caller must revoke a target's
+    /// key before it releases the pages.
     pub fn abort(mut self, loss: Loss) -> impl Iterator<Item = Finished<T>> {
         (0..self.slots.len()).filter_map(move |index| {
             let wait = self.wait_of(self.slots.get(index)?);

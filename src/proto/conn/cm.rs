@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What each of the connection manager's events and errors means in each phase.
+//! What each RDMA CM event, and each failed CM call, means in each phase of a connection.
 
 use super::{Conn, Origin, Tx};
 use crate::base::cm::{CmEvent, Event, Rejection};
@@ -15,12 +15,12 @@ use crate::proto::reason::Reason;
 use crate::proto::wire::Reject;
 use core::ops::DerefMut;
 
-/// Whom a connection joins.
+/// The two ends of a connection.
 #[derive(Clone, Copy, Debug)]
 pub struct Ends {
     pub local: Endpoint,
     pub peer: Nid,
-    /// The port that both listen on.
+    /// The port that both nodes listen on.
     pub service: u16,
 }
 
@@ -28,19 +28,19 @@ pub struct Ends {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     ResolveRoute,
-    /// Make the queue pair, and send this offer.
+    /// Create the queue pair, and send this offer in a CONNREQ.
     Connect(Offer),
-    /// [`Conn::prepare`] it, and have its peer establish it.
+    /// Call [`Conn::prepare`], and then [`crate::proto::peer::Peer::establish`].
     Establish(Agreement),
-    /// Poll its completion queue, whether or not that has asked for it.
+    /// Schedule the connection to process its completions, even if there has been no CQ event.
     Poll,
     Close(Reason),
-    /// It is closing, and whoever takes it apart may be waiting for [`Conn::is_connected`], or for
-    /// the end of [`Conn::timewait`].
+    /// The connection is closing. Wake the closer or reaper, which may be waiting for
+    /// [`Conn::is_connected`], or for the end of [`Conn::timewait`].
     WakeReaper,
 }
 
-/// A call to the connection manager that a dialler makes.
+/// A call to the RDMA CM that the connecting side makes.
 #[derive(Clone, Copy, Debug)]
 pub enum Call {
     ResolveAddress,
@@ -49,7 +49,8 @@ pub enum Call {
 }
 
 impl Call {
-    /// Why the attempt ends if the call fails: because of this node, or of the way to the peer.
+    /// The reason for closing the attempt if the call fails with `errno`. It blames either this
+    /// node or the path to the peer.
     pub fn failed(self, errno: Errno, service: u16) -> Reason {
         match (self, errno) {
             (Self::ResolveAddress, Errno::ENOMEM | Errno::EADDRINUSE) => {
@@ -79,8 +80,8 @@ fn rejected(event: &CmEvent<'_>, service: u16) -> Reason {
 }
 
 impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
-    /// Bad news closes the connection in any phase. Good news out of turn is ignored, since the
-    /// phase's own deadline still stands.
+    /// Handles an RDMA CM event. An error event closes the connection in any phase. A success event
+    /// that does not fit the phase is ignored, since the phase's deadline still applies.
     pub fn handle_cm(&mut self, event: &CmEvent<'_>, ends: &Ends, now: Instant) -> Option<Action> {
         use {Event as E, Origin as O, Phase as P};
 
@@ -104,13 +105,13 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
                 }
             }
             (P::Accepting, E::Established, O::Accepted(agreement)) => Action::Establish(agreement),
-            // What the peer sent before it left is still to be handled.
+            // Process the messages that the peer sent before it disconnected, and only then close.
             (P::Established, E::Disconnected, _) => {
                 self.open()?.drain();
                 Action::Poll
             }
-            // On RoCE this only says that the peer's neighbour entry has changed, if only for a
-            // moment. A message finds out whether the connection still works.
+            // On RoCE this only means that the peer's neighbour entry has changed, perhaps briefly.
+            // Send a NOOP to find out whether the connection still works.
             (P::Established, E::Unreachable, _) => {
                 self.open()?.probe();
                 Action::Poll
@@ -120,7 +121,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
             (_, E::RouteError, _) => Action::Close(Reason::RouteError(errno)),
             (_, E::ConnectError, _) => Action::Close(Reason::ConnectError(errno)),
             (_, E::Unreachable, _) => Action::Close(Reason::Unreachable(errno)),
-            // A dialler that gives up, or dislikes our answer, rejects it.
+            // A connecting peer sends a reject if it gives up, or if it cannot accept our CONNACK.
             (_, E::Rejected, O::Accepted(_)) | (_, E::Disconnected, _) => {
                 Action::Close(Reason::PeerClosed)
             }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a closed connection leaves: completions and arrivals yet to be seen, and transfers to end.
+//! The session of a closed connection: its last completions and received messages, and the
+//! transfers left to end.
 
 use super::{Session, Tx};
 use crate::base::fifo::Fifo;
@@ -12,7 +13,7 @@ use crate::proto::reason::Reason;
 use crate::proto::wire::{Malformed, Message};
 use core::ops::DerefMut;
 
-/// The messages of a closed connection. It can post nothing.
+/// A session that has been taken out of its closed connection. It can post nothing.
 pub struct DetachedSession<S, Q> {
     session: Session<S, Q>,
     reason: Reason,
@@ -29,14 +30,15 @@ impl<S, Q> DetachedSession<S, Q> {
 }
 
 impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> DetachedSession<S, Q> {
-    /// What did complete is reported so. See [`Session::handle_sent`].
+    /// Records a send that completed before the queue pair stopped, so that it is reported as a
+    /// success. See [`Session::handle_sent`].
     pub fn handle_sent(&mut self, tag: Tag, clock: Clock) -> Option<&mut Q::Node> {
         self.session.handle_sent(tag, clock)
     }
 
-    /// Takes in a message that arrived before the queue pair stopped. Its sender has been told of
-    /// success, so an IMMEDIATE gives a token and must go to LNet, and a DONE still ends its transfer.
-    /// A request for bulk data is dropped, and fails at its sender.
+    /// Processes a message that arrived before the queue pair stopped. Its sender has seen a
+    /// successful completion, so an IMMEDIATE returns a token and must go to LNet, and a DONE still
+    /// ends its transfer. A request for bulk data is dropped, and fails at its sender.
     pub fn handle_message(
         &mut self,
         message: Result<Message<'_>, Malformed>,
@@ -56,30 +58,32 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> DetachedSession<
                 let len = source.request().1;
                 channel.answer(token, Answer::Accept(source, len), clock);
             }
-            // Nothing frees slots any more, so running out of them is not the peer's doing.
+            // Slots are no longer being freed, so running out of them is not a violation by the
+            // peer.
             Ok(_) | Err(Violation::TooManyRequests) => {}
             Err(_) => self.session.violated = true,
         }
         None
     }
 
-    /// The message of an operation that never completed.
+    /// The message that an uncompleted operation was posted for.
     pub fn item_of(&mut self, tag: Tag) -> Option<&mut Q::Node> {
         self.session.channel.item_of(tag)
     }
 
-    /// The messages that have begun.
+    /// The messages that have a transfer slot.
     pub fn items(&mut self) -> impl Iterator<Item = &mut Q::Node> {
         self.session.channel.items()
     }
 
-    /// A broken invariant that came too late to be the reason for closing.
+    /// An invariant that was broken, but is not the reason for closing and so has not been
+    /// reported.
     pub fn unreported(&self) -> Option<Invariant> {
         let broken = self.session.channel.check().err();
         broken.filter(|broken| self.reason != Reason::Broken(*broken))
     }
 
-    /// Ends every message, on the terms of [`crate::proto::channel::Channel::abort`].
+    /// Ends every message. The conditions of [`crate::proto::channel::Channel::abort`] apply.
     pub fn abort(self) -> impl Iterator<Item = Finished<Q::Node>> {
         let loss = self.reason.loss();
         let Session {

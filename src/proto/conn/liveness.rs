@@ -2,14 +2,14 @@
 
 //! Telling a dead or frozen peer from a slow one, by echoes that its driver answers without LNet.
 //!
-//! The watch ticks only while there is work. Silence is counted in ticks that ran while this node was
-//! listening, so a node that is itself stalled blames nobody.
+//! The check ticks only while work is outstanding. Silence counts only in ticks during which this
+//! node could receive, so a node that is itself stalled does not blame its peer.
 
 use crate::base::time::{Duration, Instant};
 use crate::base::timer_wheel;
 
 const TICKS: u64 = 10;
-/// The time between ticks if silence is never to close a connection.
+/// The time between ticks if no echo timeout is set.
 const DEFAULT_TICK: Duration = Duration::secs(1);
 /// How often the round trip is sampled under steady traffic, and under sparse traffic.
 const BUSY_SAMPLING: Duration = Duration::secs(2);
@@ -25,19 +25,21 @@ impl EchoTimeout {
             .map_or(DEFAULT_TICK, |limit| Duration(limit.0 / TICKS))
     }
 
-    /// The most that a tick takes, unless this node is stalled.
+    /// The longest time between two ticks, unless this node is stalled.
     fn longest_tick(self) -> Duration {
         self.tick().plus(timer_wheel::TICK)
     }
 
-    /// It takes up to a tick to see that silence has begun, and another that it has lasted.
+    /// Whether `silence` has reached the timeout. Allows one tick for noticing that the silence has
+    /// begun, and another for noticing that it has lasted.
     fn is_spent(self, silence: Duration) -> bool {
         let slack = self.longest_tick().plus(self.longest_tick());
         self.0.is_some_and(|limit| silence.plus(slack) >= limit)
     }
 }
 
-/// What a tick finds.
+/// What the caller must do after a tick: nothing, send an ECHO_REQ, or close because the peer has
+/// been silent this long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum TickResult {
     Nothing,
@@ -47,22 +49,23 @@ pub(super) enum TickResult {
 
 #[derive(Default)]
 pub(super) struct Liveness {
-    /// When the watch last ticked or began, while it runs.
+    /// The time of the last tick, or of the start of ticking. `None` while there is no work.
     ticked: Option<Instant>,
-    /// It has begun, and the caller has yet to hear so.
+    /// Ticking has started, and the caller has yet to be told to set its timer.
     wakeup: bool,
-    /// Since the last tick a request of ours has been queued, and in the period before.
+    /// Whether a transfer has begun since the last tick, and whether one did in the period before.
     sent: [bool; 2],
-    /// Since the last tick a message has come, or a transfer has made progress.
+    /// Since the last tick a message has arrived, or a transfer has made progress.
     alive: bool,
-    /// Nothing has come since our last request. A frozen node's adapter still acknowledges that.
+    /// No message has arrived since our last request. Its send completion proves nothing, since a
+    /// frozen node's adapter still acknowledges it.
     expecting: bool,
-    /// A message has come since the last echo was asked for.
+    /// A message has arrived since our last ECHO_REQ was queued.
     heard: bool,
     silence: Duration,
 }
 
-/// The latest echo that we have asked for.
+/// The state of our latest ECHO_REQ.
 #[derive(Clone, Copy)]
 pub(super) struct Echo {
     pub(super) asked: Instant,
@@ -70,7 +73,8 @@ pub(super) struct Echo {
 }
 
 impl Liveness {
-    /// A transfer has begun. It `expects` a sign of life even if it ends without one.
+    /// Records that a transfer has begun. If `expects`, ticking goes on until a message arrives
+    /// from the peer, even if the transfer ends first.
     pub(super) fn work(&mut self, expects: bool, now: Instant) {
         self.sent[0] = true;
         self.expecting |= expects;
@@ -100,7 +104,8 @@ impl Liveness {
         self.ticked.map(|ticked| ticked.after(timeout.tick()))
     }
 
-    /// `busy` says that transfers are waiting.
+    /// Runs one tick. `busy` says that transfers are outstanding, and `listening` whether this node
+    /// would have seen a message from the peer.
     pub(super) fn tick(
         &mut self,
         timeout: EchoTimeout,
@@ -129,8 +134,10 @@ impl Liveness {
         if timeout.is_spent(self.silence) {
             return TickResult::Silent(self.silence);
         }
-        // An echo holds a buffer until it is answered. A peer that is behind with this connection
-        // sends a NOOP for each instead, so it is asked again as seldom as will do.
+        // An ECHO_REQ occupies one of the peer's receive buffers until it is answered. A peer that
+        // is behind with this connection sends a NOOP instead of the answer. So repeat an
+        // unanswered request only if the peer has been heard since, and about half of the timeout
+        // has passed in silence.
         let is_late = timeout.is_spent(self.silence.plus(self.silence));
         self.ask_if(!unanswered || (self.heard && is_late))
     }

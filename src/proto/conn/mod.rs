@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The life of one connection, from the first step of its handshake until its messages are over.
+//! The state machine of one connection, from the start of its handshake until its last message has
+//! ended.
 //!
 //! | Phase | Ends with | Or after |
 //! |---|---|---|
@@ -11,8 +12,9 @@
 //! | established | [`Action::Close`], or an error of its [`Session`] | any operation's deadline |
 //! | closing | [`Conn::disconnect_action`], [`Conn::detach_session`], then the peer's answer | [`Conn::timewait`] |
 //!
-//! The last two phases are entered only through its [`super::peer::Peer`], so that the two always
-//! agree. `S` is the channel's slots, and `Q` a queue of the caller's messages.
+//! The last two phases are entered only through the connection's [`super::peer::Peer`], so that the
+//! two state machines always agree. `S` is the channel's slots, and `Q` a queue of the caller's
+//! messages.
 
 mod cm;
 mod detached;
@@ -34,14 +36,15 @@ pub use detached::DetachedSession;
 pub use liveness::EchoTimeout;
 pub use session::{Local, Session, Tx, TOO_LATE};
 
-/// The connection manager times resolution itself, but delivers its verdicts one at a time, behind
-/// those of every other dialler. This only ends an attempt that it has forgotten.
+/// The RDMA CM has its own timeout for resolution, but delivers the results of all connections one
+/// at a time, so ours can be late. This extra time only serves to end an attempt that gets no
+/// result at all.
 const RESOLVE_GRACE: Duration = Duration::secs(120);
-/// Long enough for a lost request to disconnect to be sent twice more, even every 18.4 s, as on a
-/// connection that NVIDIA's stack has dialled.
+/// Long enough for a lost disconnect request (DREQ) to be resent twice, even at the 18.4 s interval
+/// of a connection that NVIDIA's stack has initiated.
 const TIMEWAIT: Duration = Duration::secs(40);
 
-/// What the handshake starts from.
+/// Which side began the connection, with our offer or with the request that we accepted.
 #[derive(Clone, Copy, Debug)]
 pub enum Origin {
     Dialled(Offer),
@@ -61,16 +64,16 @@ impl Origin {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Closed {
     pub reason: Reason,
-    /// The phase that it was in, and for how long.
+    /// The phase that the connection was in, and for how long.
     pub stage: Phase,
     pub after: Duration,
-    /// For an attempt that we dialled.
+    /// What to do next, if this was an outgoing attempt that was never established.
     pub(super) reaction: Option<Reaction>,
     pub(super) last_alive: Instant,
 }
 
 impl Closed {
-    /// Whether nothing is wrong, or another attempt is expected to put it right.
+    /// Whether the close is not an error, or another attempt is expected to succeed.
     pub fn is_routine(&self) -> bool {
         !self.reason.is_trouble()
             || self
@@ -78,19 +81,20 @@ impl Closed {
                 .is_some_and(|reaction| reaction != Reaction::GiveUp)
     }
 
-    /// Whether the peer only wants to be asked for less.
+    /// Whether the peer rejected the attempt only to ask for a lower queue depth, fragment count or
+    /// version.
     pub fn is_negotiation(&self) -> bool {
         matches!(self.reaction, Some(Reaction::Lower(_)))
     }
 }
 
-/// What the peer of a closed connection must be told.
+/// How to tell the peer that a connection has closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DisconnectAction {
-    /// Destroying the identifier says enough.
+    /// No call is needed: destroying the `cm_id` is enough.
     Nothing,
     Disconnect,
-    /// Have the connection manager complete the handshake, then disconnect.
+    /// Have the RDMA CM complete the handshake, with `rdma_notify`, and then disconnect.
     ConfirmAndDisconnect,
 }
 
@@ -99,11 +103,11 @@ pub struct Conn<S, Q> {
     phase: Phase,
     /// When the phase began.
     since: Instant,
-    /// The connection manager has completed the handshake, whatever we made of it.
+    /// The RDMA CM has reported ESTABLISHED, whether or not we went on to use the connection.
     connected: bool,
-    /// It has also finished with the connection.
+    /// The RDMA CM has reported DISCONNECTED or DEVICE_REMOVAL.
     disconnected: bool,
-    /// A message has overtaken the end of the handshake.
+    /// A message has arrived before the ESTABLISHED event.
     has_early_message: bool,
     /// Why it is closing, and the phase that it was in.
     closed: Option<(Reason, Phase)>,
@@ -151,13 +155,14 @@ impl<S, Q> Conn<S, Q> {
         self.connected
     }
 
-    /// The dialler has sent a message, and so has been told of its success. From now on the handshake
-    /// is left to the connection manager, however far behind that is.
+    /// Records that a message has arrived before the ESTABLISHED event, which shows that the
+    /// connecting side has our CONNACK. The handshake then no longer times out, however late the
+    /// RDMA CM's event is.
     pub fn handle_early_message(&mut self) {
         self.has_early_message = true;
     }
 
-    /// The terms on which it was accepted, if it has no session.
+    /// The agreed parameters of an accepted connection that has no session yet.
     pub fn unprepared_acceptance(&self) -> Option<Agreement> {
         match self.origin {
             Origin::Accepted(agreement) if self.session.is_none() => Some(agreement),
@@ -165,14 +170,15 @@ impl<S, Q> Conn<S, Q> {
         }
     }
 
-    /// The way to send and receive, which only an established connection has.
+    /// The session, for sending and receiving, if the connection is established.
     pub fn open(&mut self) -> Option<&mut Session<S, Q>> {
         self.session
             .as_mut()
             .filter(|_| self.phase == Phase::Established)
     }
 
-    /// Its traffic, from when it is established until its remains are taken.
+    /// The session of a connection that is or was established, until [`Conn::detach_session`] takes
+    /// it.
     pub fn session(&self) -> Option<&Session<S, Q>> {
         let stage = self.closed.map_or(self.phase, |(_, stage)| stage);
         self.session
@@ -180,29 +186,31 @@ impl<S, Q> Conn<S, Q> {
             .filter(|_| stage == Phase::Established)
     }
 
-    /// `on_infiniband` says that it has a queue pair, and that this is not iWARP's.
+    /// How to tell the peer of the close. `on_infiniband` says that the connection has a queue
+    /// pair, on InfiniBand or RoCE and not iWARP.
     pub fn disconnect_action(&self, on_infiniband: bool) -> DisconnectAction {
         match self.closed {
-            // A peer that has our answer must see a disconnect: a reject crashes older C drivers.
+            // A peer that has our CONNACK must see a disconnect: a reject crashes older C drivers.
             Some((_, Phase::Accepting)) if on_infiniband => DisconnectAction::ConfirmAndDisconnect,
             _ if self.connected => DisconnectAction::Disconnect,
             _ => DisconnectAction::Nothing,
         }
     }
 
-    /// The messages that a closed connection still has.
+    /// Takes the session out of a closed connection, so that its messages can be ended.
     pub fn detach_session(&mut self) -> Option<DetachedSession<S, Q>> {
         let reason = self.reason()?;
         Some(DetachedSession::new(self.session.take()?, reason))
     }
 
-    /// Takes back remains that cannot be ended yet.
+    /// Puts back a detached session whose messages cannot be ended yet.
     pub fn restore_session(&mut self, detached: DetachedSession<S, Q>) {
         self.session = Some(detached.into_session());
     }
 
-    /// Until when the identifier of a closed connection should live, if the peer has yet to confirm
-    /// a [`DisconnectAction`]. Destroying it ends the retries, and could leave the peer a dead half.
+    /// Until when to keep the `cm_id` of a closed connection whose peer has yet to confirm the
+    /// disconnect. Destroying the `cm_id` stops the DREQ from being resent, which could leave the
+    /// peer with a half-open connection.
     pub fn timewait(&self, now: Instant) -> Option<Instant> {
         let (reason, _) = self.closed?;
         let pointless = matches!(
@@ -213,7 +221,8 @@ impl<S, Q> Conn<S, Q> {
             .filter(|until| self.connected && !self.disconnected && !pointless && *until > now)
     }
 
-    /// How a message of ours ends that was readied for this connection, which has closed meanwhile.
+    /// The failure for an outgoing message that was prepared for this connection, which has closed
+    /// meanwhile.
     pub fn too_late(&self, request: Request) -> Failure {
         let loss = self.reason().map_or(Loss::Other, Reason::loss);
         loss.failure(request.into(), Wait::SendQueue)
@@ -225,15 +234,16 @@ impl<S, Q> Conn<S, Q> {
 }
 
 impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
-    /// The first half of [`Action::Establish`]. `slots` is as [`Channel::new`] wants it.
+    /// Creates the session, as the first half of [`Action::Establish`]. `slots` is as for
+    /// [`Channel::new`].
     pub fn prepare(&mut self, agreement: Agreement, local: Local, slots: S, now: Instant) {
         self.session = Some(Session::new(agreement, local, slots, now));
     }
 
-    /// Says when to call again, or else what is overdue. A [`Session::post_queued`] should follow, for
-    /// any keepalive.
+    /// Checks the deadlines. Returns when to call again, or the reason to close if one has passed.
+    /// The caller should then call [`Session::post_queued`], to send any keepalive.
     ///
-    /// Call it also when a phase begins. Nothing else can bring the time forward.
+    /// Call this also when a phase begins. No other event can make the next deadline earlier.
     pub fn handle_timeout(
         &mut self,
         clock: Clock,
@@ -257,7 +267,8 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
             .ok_or(Reason::HandshakeTimeout(self.phase))
     }
 
-    /// The terms of a connection that is prepared, and neither established nor closing.
+    /// The agreed parameters, if the connection has a session and is neither established nor
+    /// closing.
     pub(super) fn prepared(&self) -> Option<Agreement> {
         let waiting = matches!(self.phase, Phase::Connecting | Phase::Accepting);
         let channel = self
@@ -272,7 +283,8 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
         self.enter(Phase::Established, now);
     }
 
-    /// The first reason stands: a later one gives `None`.
+    /// Enters the closing phase. Returns `None`, and keeps the first reason, if it is closing
+    /// already.
     pub(super) fn close(&mut self, reason: Reason, now: Instant) -> Option<Closed> {
         let stage = self.phase;
         if stage == Phase::Closing {

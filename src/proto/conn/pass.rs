@@ -21,22 +21,24 @@ pub enum Polled {
     Job,
 }
 
-/// An established connection, as a pass works on it.
+/// The steps of a pass, which the driver implements for an established connection.
 pub trait Steps {
-    /// Gives the session one completion. Those of sends come before the peer's messages.
+    /// Gives the session one completion. Send completions come before receive completions.
     fn poll_one(&mut self) -> Result<Polled, Reason>;
 
     /// Makes a job of one transfer that has ended, and says whether there was one.
     fn finish_one(&mut self) -> bool;
 
-    /// Posts all that can leave.
+    /// Posts everything that credits and the send queue allow.
     fn post_queued(&mut self) -> Result<(), Reason>;
 }
 
-/// Runs one pass, and says whether the connection needs another without further news.
+/// Runs one pass. Returns `true` if the budget ran out, so that another pass is needed even without
+/// a new completion.
 ///
-/// A transfer keeps its slot until it has become a job, although the peer has its answer and may have
-/// sent the next request. So no arrival is taken while a transfer has ended: it might find no slot.
+/// A finished transfer keeps its slot until it has become a job, although the peer has its answer
+/// and may have sent the next request. So finished transfers are collected before each completion
+/// is taken: otherwise that request might find no free slot.
 pub fn run(steps: &mut impl Steps) -> Result<bool, Reason> {
     let mut room = BUDGET;
     while room > 0 {

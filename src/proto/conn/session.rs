@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An established connection: when its channel may speak, what waits for it, and how that ends.
+//! The session of an established connection: its channel, the backlog of messages that have no slot
+//! yet, and the check for a silent peer.
 
 use super::liveness::{Echo, EchoTimeout, Liveness, TickResult};
 use crate::base::errno::Errno;
@@ -17,21 +18,21 @@ use crate::proto::reason::Reason;
 use crate::proto::wire::{Cookie, Features, Message, Trailer};
 use core::ops::DerefMut;
 
-/// How the answer to a peer's message ends if its connection has closed meanwhile.
+/// The failure for our answer to a peer's request, if the connection has closed meanwhile.
 pub const TOO_LATE: Failure = Failure::blameless(Errno::ECONNABORTED);
 
 /// A message to send.
 pub trait Tx {
-    /// How it travels, and its length, once a connection is chosen.
+    /// The message's kind of request and its length. Valid once a connection has been chosen.
     fn request(&self) -> (Request, u32);
 
-    /// When it began to wait for a connection, or for a place on one.
+    /// When the message began to wait for a connection, or for a slot on one.
     fn queued(&self) -> Instant;
 
     fn set_queued(&mut self, now: Instant);
 }
 
-/// What this side brings to a connection.
+/// This side's settings for a connection.
 #[derive(Clone, Copy, Debug)]
 pub struct Local {
     pub limits: Limits,
@@ -42,14 +43,15 @@ pub struct Local {
 /// An error from any of its methods is a reason to close the connection.
 pub struct Session<S, Q> {
     pub(super) channel: Channel<S>,
-    /// Messages beyond the channel's share of requests. LNet's own limit makes them rare.
+    /// Messages that exceed the channel's limit on requests. LNet's own credits make them rare.
     pub(super) backlog: Q,
     iwarp: bool,
-    /// The peer has disconnected; what it sent before is still to be handled.
+    /// The peer has disconnected, but the messages that it sent before have yet to be processed.
     draining: bool,
     /// Nothing may be sent until the peer's first message has come.
     awaits_first_message: bool,
-    /// A message that came too late for the connection has broken the protocol.
+    /// A message that was processed after the close has violated the protocol, so later ones are
+    /// dropped.
     pub(super) violated: bool,
     last_alive: Instant,
     liveness: Liveness,
@@ -64,12 +66,12 @@ impl<S, Q> Session<S, Q> {
         &self.backlog
     }
 
-    /// When it last had a completion.
+    /// When the connection last had a completion.
     pub fn last_alive(&self) -> Instant {
         self.last_alive
     }
 
-    /// The completion queue has given something.
+    /// Records that the connection has had a completion.
     pub fn handle_activity(&mut self, now: Instant) {
         (self.last_alive, self.awaits_first_message) = (now, false);
     }
@@ -79,7 +81,8 @@ impl<S, Q> Session<S, Q> {
         self.draining
     }
 
-    /// The completion queue is empty, and all that it gave has been handled.
+    /// Called when the CQ is empty and all completions have been processed. Fails if the peer has
+    /// disconnected.
     pub fn handle_empty(&self) -> Result<(), Reason> {
         if self.draining {
             return Err(Reason::PeerClosed);
@@ -97,7 +100,8 @@ impl<S, Q> Session<S, Q> {
         self.liveness.silence()
     }
 
-    /// Whether work has begun that needs [`Session::handle_tick`] within [`EchoTimeout::tick`].
+    /// Whether work has begun since the last call, so that [`Session::handle_tick`] must be called
+    /// within [`EchoTimeout::tick`].
     pub fn take_wakeup(&mut self) -> bool {
         self.liveness.take_wakeup()
     }
@@ -114,8 +118,9 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
             backlog: Q::default(),
             iwarp: local.iwarp,
             draining: false,
-            // On iWARP the dialler must speak first: data on the heels of the acceptance ends the
-            // attempt. Only a dialler that greets can be waited for.
+            // On iWARP the connecting side must send first: data that closely follows the accept
+            // makes its attempt fail. We can wait only for a peer that is known to send a first
+            // NOOP, with its trailer.
             awaits_first_message: local.iwarp && channel.awaits_trailer(),
             violated: false,
             last_alive: now,
@@ -124,17 +129,19 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         }
     }
 
-    /// Whether the peer's adapter has acknowledged every echo, so that only its kernel can be silent.
+    /// Whether the peer's adapter has acknowledged every echo, so that only its kernel can be
+    /// silent.
     pub fn is_acknowledged(&self) -> bool {
         !self.channel.has_noop_in_flight()
     }
 
-    /// Makes a NOOP due, unless something else leaves first.
+    /// Queues a NOOP, which is dropped if another message is posted first.
     pub fn probe(&mut self) {
         self.channel.probe();
     }
 
-    /// An acceptor's terms may be yet to come, so it watches from the start.
+    /// Starts the check for a silent peer if echoes were negotiated, or may yet be because the
+    /// peer's trailer has not arrived.
     fn watch(&mut self, expects: bool, now: Instant) {
         if self.channel.negotiated().has(Features::ECHO) || self.channel.awaits_trailer() {
             self.liveness.work(expects, now);
@@ -148,7 +155,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         self.backlog.push(tx);
     }
 
-    /// Posts all that can leave. Every other event should be followed by this.
+    /// Posts everything that credits and the send queue allow. Call this after every other event.
     pub fn post_queued(
         &mut self,
         wire: &mut impl Transmit<Q::Node>,
@@ -180,7 +187,8 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         self.channel.completed(tag, clock)
     }
 
-    /// Never gives [`Received::Goodbye`], which is a reason to close.
+    /// Processes one received message. A GOODBYE is returned as a reason to close, never as
+    /// [`Received::Goodbye`].
     pub fn handle_message(
         &mut self,
         message: &Message<'_>,
@@ -193,7 +201,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         }
     }
 
-    /// Tells the peer why the connection is about to close, if it can, and says whether it has.
+    /// Posts a GOODBYE with the reason for closing, if possible. Returns whether it was posted.
     pub fn send_goodbye(
         &mut self,
         wire: &mut impl Transmit<Q::Node>,
@@ -204,7 +212,8 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         reason.is_deliberate() && !self.draining && self.channel.send_goodbye(wire, cause, clock)
     }
 
-    /// Makes an echo due, or finds the peer silent. Says when to call again, if there is work.
+    /// Checks for a silent peer: queues an ECHO_REQ, or fails if the silence has lasted too long.
+    /// Returns when to call again, if work is outstanding.
     ///
     /// `listening` says whether all that the peer has sent would have been seen by now.
     pub fn handle_tick(
@@ -220,7 +229,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
                 unanswered: self.channel.awaits_echo(),
             };
             match self.liveness.tick(timeout, busy, echo, listening, now) {
-                // It turned out to have no echoes.
+                // The peer turned out not to support echoes, so stop checking.
                 _ if !self.channel.negotiated().has(Features::ECHO) => {
                     self.liveness = Liveness::default()
                 }
@@ -237,7 +246,8 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         Ok(self.liveness.next_tick(timeout))
     }
 
-    /// Gives back a message that the token has no use for, and how to fail it.
+    /// See [`Channel::answer`]. If the token has no slot for an accepted message, returns that
+    /// message and the failure to end it with.
     pub fn answer(
         &mut self,
         token: RxToken,
@@ -272,7 +282,8 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
             began: tx.queued(),
             deadline: tx.queued().after(clock.timeout),
         });
-        // No keepalive can leave to find a dialler that vanishes before it has greeted.
+        // While we wait for the peer's first message we cannot send a keepalive, so that wait needs
+        // its own deadline in case the peer vanishes.
         let first_message = self.awaits_first_message.then(|| Pending {
             role: None,
             wait: Wait::Answer,
@@ -282,7 +293,8 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         let urgent = [self.channel.most_urgent(), queued, first_message]
             .into_iter()
             .flatten();
-        // Nothing that begins later can be due sooner, so no send need touch the timer.
+        // Anything that starts later has a deadline after this time, so a send never has to reset
+        // the timer.
         let mut next = clock.now.after(clock.timeout);
         if let Some(Pending {
             role,

@@ -11,7 +11,7 @@ mod v2;
 use super::invariant::Invariant;
 use super::wire::Version;
 
-/// Receive buffers beyond twice the depth, and so the most NOOPs in flight.
+/// The receive buffers posted beyond twice the queue depth. This is also the most NOOPs in flight.
 pub const SPARE_BUFFERS: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,21 +22,21 @@ pub struct Credits {
     held: u16,
     reserved: u16,
     owed: u16,
-    /// The most that the peer can hold, counting credits still on their way to it.
+    /// The most credits that the peer can hold, counting those still on their way to it.
     granted: u16,
 }
 
-/// The peer broke the accounting.
+/// How the peer violated flow control.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CreditViolation {
-    /// It spent a credit that it did not have.
+    /// The peer spent a credit that it did not have.
     Overspent,
-    /// It returned more than we had spent.
+    /// The peer returned more credits than we had spent.
     Overpaid { held: u16, returned: u8, depth: u16 },
 }
 
 impl Credits {
-    /// `mark` is how many owed credits make a NOOP due.
+    /// `mark` is the number of owed credits at which a NOOP is sent to return them.
     pub fn new(version: Version, depth: u16, mark: u16) -> Self {
         let mark = match version {
             Version::V1 => v1::mark(depth),
@@ -66,7 +66,7 @@ impl Credits {
         self.owed
     }
 
-    /// Whether a request may leave now.
+    /// Whether a credit is available for a request.
     pub fn may_spend(&self) -> bool {
         match self.version {
             Version::V1 => v1::may_spend(self),
@@ -74,12 +74,14 @@ impl Credits {
         }
     }
 
-    /// Whether so much is owed that it should not wait for traffic.
+    /// Whether so many credits are owed that a NOOP should return them, without waiting for other
+    /// traffic.
     pub fn is_return_due(&self) -> bool {
         self.owed >= self.mark
     }
 
-    /// Whether a NOOP should leave, given that nothing else can and `noops` are uncompleted.
+    /// Whether to send a NOOP when no other message can be sent. `prompted` asks for one even if
+    /// few credits are owed, and `noops` are posted and not yet completed.
     pub fn noop_due(&self, prompted: bool, noops: u8) -> bool {
         (prompted || self.is_return_due())
             && match self.version {
@@ -93,12 +95,13 @@ impl Credits {
         self.version == Version::V1
     }
 
-    /// What the next message hands back.
+    /// The number of credits that the next message returns.
     pub fn to_return(self) -> u8 {
         self.owed.try_into().unwrap_or(u8::MAX)
     }
 
-    /// A message has left carrying [`Self::to_return`].
+    /// Accounts for a posted message, which returned [`Self::to_return`] credits and spent one if
+    /// `credited`.
     pub fn sent(&mut self, credited: bool) -> Result<(), Invariant> {
         let returned = self.to_return().into();
         self.owed = self.owed.saturating_sub(returned);
@@ -109,7 +112,8 @@ impl Credits {
         Ok(())
     }
 
-    /// A message has arrived carrying `returned`.
+    /// Accounts for a received message, which returned `returned` credits and cost the peer one if
+    /// `credited`.
     pub fn received(&mut self, returned: u8, credited: bool) -> Result<(), CreditViolation> {
         let held = self.held.saturating_add(returned.into());
         if held > self.depth {
@@ -127,7 +131,8 @@ impl Credits {
         Ok(())
     }
 
-    /// A credited message's buffer is posted again.
+    /// Records that the buffer of a message that cost a credit has been reposted, so the peer is
+    /// owed that credit.
     pub fn owe(&mut self) -> Result<(), Invariant> {
         if self.owed.saturating_add(self.granted) >= self.depth {
             return Err(Invariant::CreditsOwed);
@@ -136,14 +141,15 @@ impl Credits {
         Ok(())
     }
 
-    /// Sets a buffer aside for a request's answer, if one is free.
+    /// Takes a reserved credit, which stands for the receive buffer of a request's answer. Returns
+    /// `false` if none is left.
     pub fn reserve(&mut self) -> bool {
         let free = self.reserved > 0;
         self.reserved = self.reserved.saturating_sub(1);
         free
     }
 
-    /// An answer's buffer is posted again.
+    /// Gives back a reserved credit, once the answer's buffer has been reposted.
     pub fn unreserve(&mut self) -> Result<(), Invariant> {
         if self.reserved >= self.depth {
             return Err(Invariant::CreditsReserved);

@@ -12,7 +12,8 @@ pub(super) fn may_spend(credits: &Credits) -> bool {
     credits.held > 1
 }
 
-/// The last credit goes only to a NOOP that returns some; otherwise both sides could run dry.
+/// The last credit may be spent only on a NOOP that returns credits. Otherwise both sides could run
+/// out.
 pub(super) fn may_noop(credits: &Credits, noops: u8) -> bool {
     noops == 0 && (credits.held > 1 || (credits.held == 1 && credits.owed > 0))
 }

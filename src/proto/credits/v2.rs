@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Version 2: NOOPs travel free, into two spare buffers.
+//! Version 2: a NOOP costs no credit, and lands in one of two spare receive buffers.
 
 use super::Credits;
 

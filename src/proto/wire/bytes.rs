@@ -115,7 +115,7 @@ pub enum Signedness {
     Signed,
 }
 
-/// Sums a whole message, reading the checksum field as zero. Never gives zero.
+/// The checksum of a whole message, with its checksum field read as zero. The result is never zero.
 pub fn checksum(bytes: impl IntoIterator<Item = u8>, signedness: Signedness) -> u32 {
     let field = CHECKSUM_AT..CHECKSUM_AT + 4;
     let bytes = bytes.into_iter().enumerate();

@@ -9,7 +9,7 @@ use core::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Malformed {
-    /// This many bytes end before the message does.
+    /// The message is truncated after this many bytes.
     Short(usize),
     Magic(u32),
     Version(u16),
@@ -61,7 +61,8 @@ impl<'a> Message<'a> {
         Self::decode_chain(received, core::iter::empty())
     }
 
-    /// Decodes what arrived in one buffer and then in `more`, which only a payload may reach into.
+    /// Decodes a message that begins in `received` and continues in `more`. Only the payload of an
+    /// IMMEDIATE may extend into `more`.
     pub fn decode_chain<'b>(
         received: &'a [u8],
         more: impl Iterator<Item = &'b [u8]> + Clone,
@@ -128,7 +129,8 @@ impl<'a> Message<'a> {
 }
 
 impl Body<'_> {
-    /// LNet trusts us on this: with the wrong pairing it would move data the wrong way.
+    /// Whether the LNet header's type and length suit this type of message. LNet relies on this
+    /// check: with a mismatch it would move data in the wrong direction.
     fn carries_its_header(&self, spill: u32) -> bool {
         let brings_data = |header: &LnetHeader<'_>| {
             matches!(header.kind(), Some(LnetType::Put | LnetType::Reply))
@@ -166,12 +168,12 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Cookies are opaque, so never swapped.
+    /// Reads a cookie. Cookies are opaque, so they are never byte-swapped.
     fn cookie(&mut self) -> Option<Cookie> {
         self.array().map(|bytes| Cookie(u64::from_le_bytes(*bytes)))
     }
 
-    /// Finds a descriptor's fragments without looking at them.
+    /// Reads a descriptor, without validating the ranges of its fragments.
     pub(super) fn unchecked_descriptor(
         &mut self,
         short: Malformed,

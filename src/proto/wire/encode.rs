@@ -13,7 +13,7 @@ impl Message<'_> {
         self.encode_chain(out, core::iter::empty())
     }
 
-    /// Likewise, for a payload whose [`Message::spill`] is in `more`.
+    /// As [`Message::encode`], for a payload whose last [`Message::spill`] bytes are in `more`.
     pub fn encode_chain<'b>(
         &self,
         out: &mut [u8],

@@ -19,7 +19,7 @@ pub use reject::{Reject, Why};
 pub use trailer::{Features, Trailer};
 
 const MAGIC: u32 = 0x0be9_1b91;
-/// Starts every protocol's messages when their sender knows no better one.
+/// LNet's generic magic, which a sender uses when it does not know which protocol its peer speaks.
 const LNET_MAGIC: u32 = 0x4572_6963;
 /// In the version field: version 2, with the message's number added to the receiver's incarnation.
 const NUMBERED: u16 = 0x5312;
@@ -31,12 +31,12 @@ const FRAG_SIZE: usize = 12;
 
 /// The largest message that every peer can receive.
 pub const MAX_MESSAGE: usize = 4096;
-/// The largest that we ever agree to: 32 KiB of data, and room for an RPC's header.
+/// The largest message size that we ever negotiate: 32 KiB of data, and room for an RPC's header.
 pub const MAX_EAGER: usize = 9 * MAX_MESSAGE;
 pub const LNET_HEADER_SIZE: usize = 72;
 /// Where an IMMEDIATE's payload begins.
 pub const PAYLOAD_AT: usize = HEADER_SIZE + LNET_HEADER_SIZE;
-/// The most that one transfer moves.
+/// The most bytes that one transfer moves.
 pub const MAX_PAYLOAD: u32 = 1 << 20;
 pub const MAX_FRAGS: u16 = 257;
 /// The longest message we send, less any payload: a GET_REQ or PULL_REQ of one fragment.
@@ -107,7 +107,7 @@ impl Type {
         }
     }
 
-    /// What must be agreed before it is sent.
+    /// The features that must have been negotiated before this type is sent.
     pub fn needs(self) -> Features {
         match self {
             Self::PullReq | Self::PullDone => Features::PULL,
@@ -130,24 +130,24 @@ pub enum Ending {
 /// The messages that are about the connection itself. For flow control they are NOOPs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
-    /// The stamp means something only to its sender.
+    /// The stamp is opaque to the receiver, which only returns it.
     EchoReq { stamp: u64 },
-    /// With how long the sender's LNet has lately been holding the receiver's messages, and how many
-    /// of its own sends have lately been late.
+    /// Returns the request's stamp. Also reports how long the sender's LNet has recently held the
+    /// receiver's messages, and how many of the sender's recent SENDs were late.
     EchoRep {
         stamp: u64,
         held_micros: u32,
         late: u16,
     },
-    /// With the sender's cause, as a place in [`super::reason::CAUSES`].
+    /// Carries the sender's cause for closing, as an index into [`super::reason::CAUSES`].
     Goodbye(u32),
 }
 
-/// Names a transfer to the side that chose it. The other side only echoes it.
+/// Identifies a transfer to the side that chose the value. The other side only sends it back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cookie(pub u64);
 
-/// What a connection is asked to be, or agreed to be.
+/// The connection parameters in a CONNREQ, a CONNACK or a reject.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Params {
     pub depth: u16,
@@ -173,7 +173,7 @@ impl LnetHeader<'_> {
         reader.u32().unwrap_or_default()
     }
 
-    /// The bytes of a GET that asks `portal` for nothing, and names no node.
+    /// The header of a GET of zero bytes from `portal`, with no source or destination.
     pub const fn empty_get(portal: u32) -> [u8; LNET_HEADER_SIZE] {
         let mut bytes = [0; LNET_HEADER_SIZE];
         bytes[24] = 2;
@@ -219,7 +219,7 @@ impl LnetHeader<'_> {
     }
 }
 
-/// Where a sink wants its data, or where a source has it.
+/// An RDMA descriptor: the rkey and address ranges of a sink or a source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Descriptor<'a> {
     pub key: RemoteKey,
@@ -244,7 +244,7 @@ impl<'a> Descriptor<'a> {
         core::iter::once(self.first).chain(core::iter::from_fn(move || reader.frag()))
     }
 
-    /// The bytes it has room for.
+    /// The total length of the fragments.
     pub fn total(&self) -> u32 {
         self.frags()
             .fold(0, |sum, frag| sum.saturating_add(frag.len))
@@ -336,11 +336,12 @@ impl<'a> Body<'a> {
 pub struct Message<'a> {
     pub order: Order,
     pub version: Version,
-    /// Credits handed back. In a CONNREQ, a flag.
+    /// The credits that the message returns. In a CONNREQ, a flag that asks for a trailer.
     pub credits: u8,
     /// Whether it carries a checksum.
     pub summed: bool,
-    /// Whether its number is added to the incarnation in `dst`. Only version 2 can be.
+    /// Whether the message's sequence number is added to the incarnation in `dst`. Only for version
+    /// 2.
     pub numbered: bool,
     pub src: Endpoint,
     pub dst: Endpoint,
@@ -349,7 +350,7 @@ pub struct Message<'a> {
     pub spill: u32,
 }
 
-/// Whether these bytes, if they are a message at all, ask for an echo.
+/// Whether the type field of these undecoded bytes says ECHO_REQ.
 pub fn is_echo_request(bytes: &[u8]) -> bool {
     bytes.get(TYPE_AT) == Some(&(Type::EchoReq as u8))
 }

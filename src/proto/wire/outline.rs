@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Finding the parts of a decoded message again, in a buffer that has changed hands meanwhile.
+//! Finding the fields of a decoded message again, after its buffer has been to LNet and back.
 
 use super::*;
 
@@ -8,8 +8,8 @@ const COOKIE_SIZE: usize = 8;
 const REQUEST_MEMORY_AT: usize = PAYLOAD_AT + COOKIE_SIZE;
 const PUT_SINK_AT: usize = HEADER_SIZE + 2 * COOKIE_SIZE;
 
-/// What decoding found out about a message that needs an answer. It borrows nothing, and reading
-/// through it neither sums nor checks the message again.
+/// What decoding found out about a message that needs an answer. It does not borrow the buffer, and
+/// using it repeats neither the checksum nor the validation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outline {
     /// Its payload of `len` bytes begins at [`PAYLOAD_AT`].
@@ -23,7 +23,7 @@ pub enum Outline {
 }
 
 impl Outline {
-    /// The peer's memory that the message describes, within the `bytes` that it was decoded from.
+    /// The RDMA descriptor in the message. `bytes` is the buffer that the message was decoded from.
     pub fn descriptor(self, bytes: &[u8]) -> Option<Descriptor<'_>> {
         let (at, order) = match self {
             Self::GetReq(order) | Self::PullReq(order) => (REQUEST_MEMORY_AT, order),

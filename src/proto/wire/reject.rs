@@ -24,12 +24,13 @@ impl Why {
     pub const INVALID_SRV_ID: Self = Self(8);
     pub const EARLY: Self = Self(9);
 
-    /// Whether it only tells the dialler to ask for less.
+    /// Whether the reject only tells the connecting side to ask for lower limits.
     pub fn is_negotiation(self) -> bool {
         matches!(self, Self::MSG_QUEUE_SIZE | Self::RDMA_FRAGS)
     }
 
-    /// Whether the dialler is expected to try again and succeed, so that nobody need be told.
+    /// Whether the connecting side is expected to retry and succeed, so that no error need be
+    /// logged.
     pub fn is_routine(self) -> bool {
         matches!(self, Self::CONN_STALE | Self::EARLY) || self.is_negotiation()
     }

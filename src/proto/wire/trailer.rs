@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a node says of itself beyond the C driver's handshake: feature bits, and a list of values.
+//! The trailer that extends the C driver's handshake: a node's feature bits, and a list of values.
 
 use super::bytes::{Reader, Writer};
 use super::Malformed;
 use core::fmt;
 
-/// Marks a trailer as ours; nothing is enabled without it.
+/// Identifies a trailer as this driver's. Without it no feature is enabled.
 const TAG: [u8; 8] = *b"o2ib-rs1";
 const VALUE_SIZE: u8 = 4;
 
@@ -18,11 +18,11 @@ impl Features {
     pub const NONE: Self = Self(0);
     /// A reply shorter than a GET_REQ's sink is written in full.
     pub const SHORT_GET: Self = Self(1);
-    /// A DONE may invalidate the key that it ends the use of.
+    /// A DONE may be a SEND with invalidate, for the key of the transfer that it ends.
     pub const REMOTE_INVALIDATE: Self = Self(2);
     /// A list of values follows the bits.
     pub const VALUES: Self = Self(4);
-    /// An IMMEDIATE may be as large as the values say.
+    /// An IMMEDIATE may be as large as the trailers' `max_send` and `max_receive` allow.
     pub const EAGER: Self = Self(8);
     /// PULL_REQ and PULL_DONE.
     pub const PULL: Self = Self(16);
@@ -33,7 +33,7 @@ impl Features {
     pub const GOODBYE: Self = Self(128);
     pub const ALL: Self = Self(255);
 
-    /// In the order of their bits.
+    /// The names of the features, in the order of their bits.
     const NAMES: [&'static str; 8] = [
         "short_get",
         "remote_invalidate",
@@ -62,7 +62,7 @@ impl Features {
     }
 }
 
-/// The names of the known ones, separated by commas.
+/// The names of the known features that are set, separated by commas.
 impl fmt::Display for Features {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let named = Self::NAMES.into_iter().zip(0..u32::BITS);
@@ -74,14 +74,15 @@ impl fmt::Display for Features {
     }
 }
 
-/// A value of 0 is one that was not stated.
+/// A node's features and values. A value of 0 means that it was not sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Trailer {
     pub features: Features,
-    /// The largest message that it can receive, and that it can send.
+    /// The largest message that the node can receive, and the largest that it can send.
     pub max_receive: u32,
     pub max_send: u32,
-    /// These settle nothing. They let the peer name a setting that disagrees with its own.
+    /// These three are not negotiated. They let the peer report a setting that disagrees with its
+    /// own.
     pub port_mtu: u32,
     pub timeout: u32,
     pub peer_credits: u32,
@@ -108,7 +109,8 @@ impl Trailer {
         ]
     }
 
-    /// Reads the rest of a message.
+    /// Decodes the rest of a message as a trailer. Returns `None` if it does not begin with
+    /// [`TAG`].
     pub(super) fn decode(reader: &mut Reader<'_>) -> Result<Option<Self>, Malformed> {
         let (Some(&TAG), Some(bits)) = (reader.array(), reader.u32()) else {
             return Ok(None);

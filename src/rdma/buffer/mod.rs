@@ -21,7 +21,7 @@ use core::ptr::{addr_of_mut, NonNull};
 /// The most buffers that one message takes.
 pub(crate) const MAX_CHAIN: usize = 9;
 
-/// Which way a buffer's bytes go.
+/// The DMA direction of a buffer, and the extra state that it needs for that direction.
 pub(crate) trait Purpose: Default + Send {
     const FROM_DEVICE: bool;
 }
@@ -35,13 +35,13 @@ struct Record<P> {
     purpose: P,
 }
 
-/// Memory for a message: one buffer, which may lead a chain of others. Each of those is used only
-/// if the one before is full. It may be dropped under a spinlock.
+/// Memory for a message: one buffer, which may be the head of a chain. A later buffer is used only
+/// if the one before it is full. It may be dropped under a spinlock.
 ///
 /// # Invariants
 ///
 /// The pointer is a box that we own, except that `mapped` is shared with `dma` and so is never
-/// borrowed. Only a queue that owns the buffer lets the device at its bytes.
+/// borrowed. The device may access the bytes only while a send or receive queue owns the buffer.
 pub(crate) struct Buffer<P>(NonNull<Record<P>>);
 
 // SAFETY: It owns the record, and the shared part is under a lock.
@@ -90,31 +90,33 @@ impl<P> Buffer<P> {
     }
 
     fn dma(&self) -> &Arc<Dma> {
-        // SAFETY: We own this field.
+        // SAFETY: The buffer owns its record, and only the `mapped` field is shared.
         unsafe { &(*self.0.as_ptr()).dma }
     }
 
     fn block(&self) -> *mut [u8; BUFFER_SIZE] {
-        // SAFETY: We own this field.
+        // SAFETY: The buffer owns its record, and only the `mapped` field is shared.
         unsafe { &(*self.0.as_ptr()).bytes }.as_ptr()
     }
 
     fn next(&self) -> Option<&Self> {
-        // SAFETY: We own this field.
+        // SAFETY: The buffer owns its record, and only the `mapped` field is shared.
         unsafe { (*self.0.as_ptr()).next.as_ref() }
     }
 
     fn next_mut(&mut self) -> &mut Option<Self> {
-        // SAFETY: We own this field.
+        // SAFETY: The buffer owns its record, only the `mapped` field is shared, and `self` is
+        // borrowed exclusively.
         unsafe { &mut (*self.0.as_ptr()).next }
     }
 
     fn purpose_mut(&mut self) -> &mut P {
-        // SAFETY: We own this field.
+        // SAFETY: The buffer owns its record, only the `mapped` field is shared, and `self` is
+        // borrowed exclusively.
         unsafe { &mut (*self.0.as_ptr()).purpose }
     }
 
-    /// The buffers in the chain.
+    /// The number of buffers in the chain.
     pub(crate) fn count(&self) -> usize {
         successors(Some(self), |buffer| buffer.next()).count()
     }
@@ -129,13 +131,13 @@ impl<P> Buffer<P> {
         successors(self.next_used(), |buffer| buffer.next_used())
     }
 
-    /// What follows [`Buffer::bytes`].
+    /// The parts of the message that follow [`Buffer::bytes`], in the later buffers of the chain.
     pub(crate) fn more(&self) -> impl Iterator<Item = &[u8]> + Clone {
         self.used().map(Self::bytes)
     }
 
-    /// Spreads a message of `len` bytes over the chain, and passes `visit` each buffer that it
-    /// takes, with its place in the message. Gives what is left over.
+    /// Divides a message of `len` bytes over the chain, and calls `visit` with each buffer that it
+    /// uses and that buffer's offset in the message. Returns the number of bytes that did not fit.
     fn spread(
         &mut self,
         len: usize,
@@ -154,20 +156,22 @@ impl<P> Buffer<P> {
         Ok(len.saturating_sub(at))
     }
 
-    /// What was last written or received, as far as the first buffer holds it.
+    /// The part of the last message written or received that is in this buffer.
     pub(crate) fn bytes(&self) -> &[u8] {
-        // SAFETY: We own the field, and the bytes. A queue borrows none while a device writes.
+        // SAFETY: The buffer owns `len` and the bytes. The device writes them only while a receive
+        // queue owns the buffer, and that does not call this until the completion.
         let (bytes, len) = unsafe { (&*self.block(), (*self.0.as_ptr()).len) };
         bytes.get(..len).unwrap_or(bytes)
     }
 
     fn set_len(&mut self, len: usize) {
-        // SAFETY: We own this field.
+        // SAFETY: The buffer owns its record, only the `mapped` field is shared, and `self` is
+        // borrowed exclusively.
         unsafe { (*self.0.as_ptr()).len = len };
     }
 
-    /// Hands `len` bytes at `offset` to the device, and describes them. Gives `None` if they do
-    /// not exist or are not mapped in `pd`.
+    /// Syncs `len` bytes at `offset` for the device, and returns their `ib_sge`. Returns `None` if
+    /// they are out of range or not mapped for `pd`.
     pub(super) fn sync_for_device(&self, pd: &Pd, offset: usize, len: usize) -> Option<c::ib_sge> {
         let (addr, direction) = self.range(pd, offset, len)?;
         // SAFETY: `range` has checked that they are mapped for this open adapter.
@@ -179,7 +183,7 @@ impl<P> Buffer<P> {
         })
     }
 
-    /// Takes back bytes that the device has finished with.
+    /// Syncs for the CPU `len` bytes at `offset` that the device has finished with.
     pub(super) fn sync_for_cpu(&self, pd: &Pd, offset: usize, len: usize) {
         if let Some((addr, direction)) = self.range(pd, offset, len) {
             // SAFETY: `range` has checked that they are mapped for this open adapter.
@@ -188,7 +192,7 @@ impl<P> Buffer<P> {
     }
 
     fn range(&self, pd: &Pd, offset: usize, len: usize) -> Option<(u64, c::dma_data_direction)> {
-        // While `pd` lives its `Dma` is not revoked.
+        // A `Dma` is revoked only when its `Pd` is dropped, so a buffer of `pd`'s is still mapped.
         if !Arc::ptr_eq(self.dma(), &pd.dma) || offset.checked_add(len)? > BUFFER_SIZE {
             return None;
         }
@@ -205,14 +209,15 @@ unsafe impl<P: Send> Foreign for Buffer<P> {
     }
 
     unsafe fn from_foreign(pointer: *mut c_void) -> Self {
-        // SAFETY: By the contract it is our own pointer.
+        // SAFETY: The caller got `pointer` from `into_foreign`, which never returns null.
         Self(unsafe { NonNull::new_unchecked(pointer.cast()) })
     }
 }
 
 impl<P> Drop for Buffer<P> {
     fn drop(&mut self) {
-        // SAFETY: `new` gave it to no other list, and no queue that can be stopped owns it.
+        // SAFETY: `new` mapped the buffer with this `Dma` and no other. A posted buffer is dropped
+        // only after its queue pairs have stopped, or the `Dma` has been marked as lost.
         unsafe { self.dma().unmap(self.mapped()) };
         // SAFETY: It is our box, and is now on no list.
         let record = KBox::into_inner(unsafe { KBox::from_raw(self.0.as_ptr()) });

@@ -6,13 +6,14 @@ use super::{Buffer, Purpose};
 use crate::bindings as c;
 use crate::rdma::{Pd, BUFFER_SIZE};
 
-/// A buffer to receive into, with room for the context of whoever holds it.
+/// Marks a receive buffer. Holds a `context` for whoever has the buffer.
 #[derive(Default)]
 pub(crate) struct FromDevice<N> {
     context: N,
-    /// The key that its message invalidated.
+    /// The rkey that the received message invalidated, if it was a SEND with invalidate.
     invalidated: Option<u32>,
-    /// The CPU has had it since the device last did, so it must be synced before it is posted.
+    /// The buffer was last synced for the CPU, so it must be synced for the device before it is
+    /// posted.
     synced_for_cpu: bool,
     /// The next message in [`RecvStack`].
     below: Option<Buffer<Self>>,
@@ -27,11 +28,12 @@ impl<N> Buffer<FromDevice<N>> {
         &mut self.purpose_mut().context
     }
 
-    /// Hands the whole chain to the device, describes it in `list`, and gives its length.
+    /// Syncs the whole chain for the device, and writes its scatter list to `list`. Returns the
+    /// number of entries.
     pub(in crate::rdma) fn scatter(&mut self, pd: &Pd, list: &mut [c::ib_sge]) -> Option<usize> {
         let (mut next, mut count) = (Some(self), 0usize);
         while let Some(buffer) = next {
-            // One that the last message did not reach is the device's still.
+            // A buffer that the last message did not reach is still synced for the device.
             *list.get_mut(count)? = if core::mem::take(&mut buffer.purpose_mut().synced_for_cpu) {
                 buffer.sync_for_device(pd, 0, BUFFER_SIZE)?
             } else {
@@ -47,7 +49,8 @@ impl<N> Buffer<FromDevice<N>> {
         Some(count)
     }
 
-    /// Takes back the buffers that a message of `len` bytes has filled.
+    /// Sets the lengths for a received message of `len` bytes, and syncs for the CPU the buffers
+    /// that it filled.
     pub(in crate::rdma) fn received(&mut self, pd: &Pd, len: usize) {
         let _ = self.spread(len, |buffer, _| {
             buffer.sync_for_cpu(pd, 0, BUFFER_SIZE);
@@ -56,7 +59,7 @@ impl<N> Buffer<FromDevice<N>> {
         });
     }
 
-    /// Takes off the buffers that its message did not reach.
+    /// Detaches and returns the buffers at the end of the chain that the message did not reach.
     pub(in crate::rdma) fn trim(&mut self) -> Option<Self> {
         let mut last = self;
         while last.next_used().is_some() {
@@ -66,7 +69,7 @@ impl<N> Buffer<FromDevice<N>> {
     }
 }
 
-/// Single receive buffers that hold no message, from which chains are put together again.
+/// A list of unused receive buffers, from which new chains are built.
 pub(in crate::rdma) struct Spares<N> {
     first: Option<Buffer<FromDevice<N>>>,
     count: usize,
@@ -89,7 +92,7 @@ impl<N> Spares<N> {
         *end = rest;
     }
 
-    /// A chain of `count`, if there are that many.
+    /// Removes a chain of `count` buffers, if there are that many.
     pub(in crate::rdma) fn pop(&mut self, count: usize) -> Option<Buffer<FromDevice<N>>> {
         self.count = self.count.checked_sub(count)?;
         let mut chain = self.first.take();
@@ -102,7 +105,8 @@ impl<N> Spares<N> {
     }
 }
 
-/// A stack of received messages, each with the key that it invalidated. It needs no memory.
+/// A stack of received messages, each with any rkey that it invalidated. It is linked through the
+/// buffers, so it needs no allocation.
 pub(in crate::rdma) struct RecvStack<N>(Option<Buffer<FromDevice<N>>>);
 
 impl<N> RecvStack<N> {
@@ -140,7 +144,8 @@ impl<N> RecvStack<N> {
 }
 
 impl<N> Drop for RecvStack<N> {
-    /// One at a time, or the kernel's stack would overflow.
+    /// Frees the messages in a loop, since dropping them recursively could overflow the kernel's
+    /// stack.
     fn drop(&mut self) {
         while self.pop().is_some() {}
     }

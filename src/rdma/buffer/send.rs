@@ -10,7 +10,8 @@ use crate::os::Result;
 use crate::rdma::{Pd, Plain, BUFFER_SIZE};
 use core::iter::once;
 
-/// A buffer to send from, with room for the gather list of a head and a chain that begins with it.
+/// Marks a send buffer. Holds the gather list of a SEND: one entry for the message's head, and one
+/// for each buffer of the chain that begins here.
 pub(crate) struct ToDevice([c::ib_sge; MAX_CHAIN + 1]);
 
 impl Default for ToDevice {
@@ -24,7 +25,8 @@ impl Purpose for ToDevice {
 }
 
 impl Buffer<ToDevice> {
-    /// Makes `len` bytes the contents. `read` gets each part to fill, and its place among them.
+    /// Fills the chain with `len` bytes. `read` is called with each part's offset in the payload,
+    /// and the bytes to fill.
     pub(crate) fn fill(
         &mut self,
         len: usize,
@@ -37,10 +39,11 @@ impl Buffer<ToDevice> {
         (left == 0).then_some(()).ok_or(Errno::EMSGSIZE)
     }
 
-    /// Hands the contents to the device. Gives a list of `head` and then those, which stays valid
-    /// until this is called again or the buffer is dropped.
+    /// Syncs the payload for the device, and returns a gather list of `head` followed by the
+    /// payload. The list stays valid until this is called again or the buffer is dropped.
     pub(in crate::rdma) fn gather(&mut self, pd: &Pd, head: c::ib_sge) -> Option<&mut [c::ib_sge]> {
-        // SAFETY: We own this field, and nothing below touches it.
+        // SAFETY: The buffer owns its record, `self` is borrowed exclusively, and nothing below
+        // accesses `purpose`.
         let list = unsafe { &mut (*self.0.as_ptr()).purpose.0 };
         let (mut entries, mut count) = (list.iter_mut(), 1usize);
         *entries.next()? = head;
@@ -51,7 +54,8 @@ impl Buffer<ToDevice> {
         list.get_mut(..count)
     }
 
-    /// Hands the contents to the device, and gives their ranges under the domain's local key.
+    /// Syncs the payload for the device, and yields its DMA ranges, for use with the protection
+    /// domain's lkey.
     pub(in crate::rdma) fn runs<'a>(
         &'a self,
         pd: &'a Pd,
@@ -63,14 +67,16 @@ impl Buffer<ToDevice> {
         })
     }
 
-    /// Takes back what [`Buffer::gather`] handed over.
+    /// Syncs the payload for the CPU again, once the SEND that [`Buffer::gather`] was called for
+    /// has completed.
     pub(in crate::rdma) fn sent(&self, pd: &Pd) {
         once(self)
             .chain(self.used())
             .for_each(|buffer| buffer.sync_for_cpu(pd, 0, buffer.bytes().len()));
     }
 
-    /// Bytes that are not lent. The device may be reading the others.
+    /// `len` bytes at `offset`, which must not be part of a posted request. The device may be
+    /// reading the buffer's other bytes.
     pub(in crate::rdma) fn part_mut(&mut self, offset: usize, len: usize) -> Option<&mut [u8]> {
         (offset.checked_add(len)? <= BUFFER_SIZE).then(|| {
             // SAFETY: The range is within the block, which we own and no device writes.

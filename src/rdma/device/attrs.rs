@@ -7,13 +7,14 @@ use crate::base::queues::AdapterLimits;
 use crate::bindings as c;
 use crate::os::alloc::NumaNode;
 
-/// What never changes about an adapter.
+/// The fixed attributes of an adapter.
 #[derive(Clone, Copy)]
 pub(crate) struct DeviceAttrs {
     pub(crate) limits: AdapterLimits,
     pub(crate) max_srq_wr: u32,
     pub(crate) max_srq_sge: u32,
-    /// RDMA reads under way on a queue pair, in either direction, and the entries of each.
+    /// The most RDMA reads outstanding on a queue pair in either direction, and the most scatter
+    /// entries of each.
     pub(crate) max_reads: u32,
     pub(crate) max_read_sge: u32,
     pub(crate) max_region_pages: u32,
@@ -55,7 +56,8 @@ fn driver(id: c::rdma_driver_id) -> AdapterDriver {
 /// `raw` is a live device.
 pub(super) unsafe fn attrs(raw: *mut c::ib_device) -> DeviceAttrs {
     let size = |value: i32| value.max(0) as u32;
-    // SAFETY: By the contract. These only read the device, and its node is the kernel's number.
+    // SAFETY: The caller guarantees that `raw` is live. These calls only read it, and its node is
+    // the kernel's own number.
     unsafe {
         DeviceAttrs {
             limits: AdapterLimits {

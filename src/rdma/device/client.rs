@@ -36,11 +36,12 @@ pub(crate) struct Client(core::pin::Pin<crate::os::KBox<Registry>>);
 
 // SAFETY: Only the RDMA core touches `client`, under its own locks.
 unsafe impl Send for Client {}
-// SAFETY: Likewise.
+// SAFETY: No `&self` method touches `client`, and the list of devices has a lock.
 unsafe impl Sync for Client {}
 
 impl Client {
-    /// Tells `watcher` whenever an adapter comes, starts to leave or reports an event.
+    /// Registers the client. `watcher` is told whenever an adapter is added, reports an event or is
+    /// being removed.
     pub(crate) fn register(watcher: Arc<dyn DeviceWatcher>) -> Result<Self> {
         let mut client = c::ib_client::zero();
         client.name = c"ko2iblnd".as_ptr().cast();
@@ -79,7 +80,8 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        // SAFETY: By the invariant. It calls `remove` for every adapter before it returns.
+        // SAFETY: `register` registered the client. This calls `remove` for every adapter before it
+        // returns.
         unsafe { c::ib_unregister_client(self.0.client.get()) };
         REGISTRY.store(ptr::null_mut(), Ordering::SeqCst);
     }
@@ -99,7 +101,7 @@ impl Registry {
             users: UserCount::new()?,
             watcher: self.watcher.clone(),
             failed: AtomicBool::new(false),
-            // SAFETY: By the contract.
+            // SAFETY: The caller guarantees that `raw` is registered, and so live.
             attrs: unsafe { attrs(raw.as_ptr()) },
             resources: Resources::default(),
         })?;
@@ -116,7 +118,8 @@ impl Registry {
 ///
 /// Only for the RDMA core to call, as the registered client's `add`.
 unsafe extern "C" fn add(raw: *mut c::ib_device) -> i32 {
-    // SAFETY: By `Client`'s invariant.
+    // SAFETY: `REGISTRY` points to a live registry from before the client is registered until after
+    // it is unregistered, and the core calls this only in between.
     let registry = unsafe { &*REGISTRY.load(Ordering::SeqCst) };
     let added = NonNull::new(raw)
         .ok_or(Errno::ENODEV)
@@ -129,7 +132,8 @@ unsafe extern "C" fn add(raw: *mut c::ib_device) -> i32 {
 ///
 /// Only for the RDMA core to call, as the registered client's `remove`.
 unsafe extern "C" fn remove(raw: *mut c::ib_device, _: *mut c_void) {
-    // SAFETY: By `Client`'s invariant.
+    // SAFETY: `REGISTRY` points to a live registry from before the client is registered until after
+    // it is unregistered, and the core calls this only in between.
     let registry = unsafe { &*REGISTRY.load(Ordering::SeqCst) };
     let is_it = |device: &Arc<Device>| device.raw.as_ptr() == raw;
     let Some(device) = registry
@@ -153,7 +157,8 @@ unsafe extern "C" fn remove(raw: *mut c::ib_device, _: *mut c_void) {
 ///
 /// Only for the RDMA core to call, with the `events` of a listed device.
 unsafe extern "C" fn event(handler: *mut c::ib_event_handler, event: *mut c::ib_event) {
-    // SAFETY: By the contract.
+    // SAFETY: `handler` is the first field of a `Device`, which the registry's list keeps alive
+    // while the handler is registered. The core passes a valid event.
     let (device, code) = unsafe { (&*handler.cast::<Device>(), (*event).event) };
     device.notice(code);
 }

@@ -17,7 +17,7 @@ use crate::os::{check, Arc, Gauge, Opaque, Result, UserCount, UserRef};
 use core::ptr::NonNull;
 use core::sync::atomic::{AtomicBool, Ordering};
 
-/// Live counts of what we hold.
+/// Counts of the objects that we hold on an adapter.
 #[derive(Default)]
 pub(crate) struct Resources {
     pub(crate) protection_domains: Gauge,
@@ -42,15 +42,15 @@ impl Resources {
     }
 }
 
-/// Connection-manager identifiers, which need not be bound to any adapter.
+/// The count of `rdma_cm_id`s. It is global because they need not be bound to any adapter.
 pub(crate) static CM_IDS: Gauge = Gauge::new();
 
-/// Hears that an adapter has come or reported an event, and of its removal.
+/// Is told when an adapter is added, reports an event, or is being removed.
 pub(crate) trait DeviceWatcher: Watcher {
-    /// An adapter [`Device::is_being_removed`]. The caller may hold RTNL, and then waits for every
-    /// [`DeviceRef`], so letting go must not depend on any thread that takes RTNL. The exception is
-    /// [`DeviceRef::port`] on that adapter: a driver that takes RTNL for it cannot hold RTNL here, or
-    /// the core's own queries would deadlock. May sleep.
+    /// Called once an adapter [`Device::is_being_removed`]. The caller may hold RTNL, and next
+    /// waits for every [`DeviceRef`], so releasing those must not depend on any thread that takes
+    /// RTNL. The exception is [`DeviceRef::port`] on that adapter: a driver that takes RTNL for it
+    /// cannot hold RTNL here, or the core's own queries would deadlock. May sleep.
     fn removing(&self);
 }
 
@@ -58,10 +58,10 @@ pub(crate) trait DeviceWatcher: Watcher {
 ///
 /// # Invariants
 ///
-/// `raw` is a registered device while a pass from `users` exists.
+/// `raw` is a registered device while a [`UserRef`] from `users` exists.
 #[repr(C)]
 pub(crate) struct Device {
-    /// First, so that a pointer to it is a pointer to the device.
+    /// The first field, so that a pointer to it is also a pointer to the `Device`.
     events: Opaque<c::ib_event_handler>,
     raw: NonNull<c::ib_device>,
     users: Arc<UserCount>,
@@ -73,14 +73,15 @@ pub(crate) struct Device {
 
 // SAFETY: Verbs may be called from any thread, and only the RDMA core touches `events`.
 unsafe impl Send for Device {}
-// SAFETY: Likewise.
+// SAFETY: Verbs may be called concurrently, only the RDMA core touches `events`, and the other
+// fields are constant or have their own synchronisation.
 unsafe impl Sync for Device {}
 
-/// The use of an adapter. Its removal waits until this is dropped.
+/// A reference to a registered adapter. The adapter's removal waits until this is dropped.
 ///
 /// # Invariants
 ///
-/// The pass is from `device`'s gate.
+/// `_user` is counted in `device.users`.
 pub(crate) struct DeviceRef {
     device: Arc<Device>,
     _user: UserRef,
@@ -95,7 +96,7 @@ impl Device {
         })
     }
 
-    /// Whether it is being removed, and so waiting for us to let go.
+    /// Whether the adapter is being removed, and is waiting for our references to be dropped.
     pub(crate) fn is_being_removed(&self) -> bool {
         self.users.is_closed()
     }
@@ -105,8 +106,8 @@ impl Device {
         self.failed.load(Ordering::SeqCst)
     }
 
-    /// Takes note of an `enum ib_event_type`. Events can be lost or change places, so a port's state
-    /// is never inferred from them.
+    /// Handles an asynchronous `enum ib_event_type`. Events can be lost or reordered, so a port's
+    /// state is never inferred from them.
     pub(crate) fn notice(&self, event: u32) {
         match event {
             c::IB_EVENT_DEVICE_FATAL => self.failed.store(true, Ordering::SeqCst),

@@ -17,14 +17,15 @@ pub(super) struct Counted<T: ?Sized> {
 
 /// # Invariants
 ///
-/// The pointer is that of a `KBox`, which the holders of the count's references own together. We
-/// hold one.
+/// The pointer comes from a `KBox`, which is owned jointly by the holders of the references that
+/// `count` counts. This `Arc` holds one of them.
 #[repr(transparent)]
 pub(crate) struct Arc<T: ?Sized>(NonNull<Counted<T>>, PhantomData<T>);
 
 // SAFETY: The other thread may share the value, or be the one to drop it.
 unsafe impl<T: ?Sized + Send + Sync> Send for Arc<T> {}
-// SAFETY: Likewise, since it can clone the pointer.
+// SAFETY: Another thread can clone a shared `Arc`, and so share the value or drop it. `T` is `Send`
+// and `Sync`.
 unsafe impl<T: ?Sized + Send + Sync> Sync for Arc<T> {}
 
 impl<T: ?Sized + Unsize<U>, U: ?Sized> CoerceUnsized<Arc<U>> for Arc<T> {}
@@ -32,7 +33,7 @@ impl<T: ?Sized + Unsize<U>, U: ?Sized> CoerceUnsized<Arc<U>> for Arc<T> {}
 impl<T> Arc<T> {
     pub(crate) fn into_raw(self) -> *const T {
         let counted = ManuallyDrop::new(self).0.as_ptr();
-        // SAFETY: By the invariant.
+        // SAFETY: The reference that we held was not released, so `counted` is a live allocation.
         unsafe { &raw const (*counted).value }
     }
 
@@ -40,9 +41,10 @@ impl<T> Arc<T> {
     ///
     /// `value` came from `into_raw`, and its reference is taken over.
     pub(crate) unsafe fn from_raw(value: *const T) -> Self {
-        // SAFETY: By the contract it is the field of a `Counted`.
+        // SAFETY: The caller got `value` from `into_raw`, so it points to that field of a
+        // `Counted`.
         let counted = unsafe { value.byte_sub(offset_of!(Counted<T>, value)) };
-        // SAFETY: That is an allocation, so not null.
+        // SAFETY: `counted` is the start of an allocation, so it is not null.
         let counted = unsafe { NonNull::new_unchecked(counted.cast_mut().cast()) };
         Self(counted, PhantomData)
     }
@@ -53,7 +55,8 @@ impl<T: ?Sized> Arc<T> {
         ptr::addr_eq(one.0.as_ptr(), other.0.as_ptr())
     }
 
-    /// It makes no reference, which could outlast our share of the allocation.
+    /// A pointer to the count. This makes no Rust reference, which could dangle once we have
+    /// decremented the count.
     fn count(&self) -> *mut c::refcount_t {
         self.0.as_ptr().cast()
     }
@@ -63,7 +66,8 @@ impl<T: ?Sized> Deref for Arc<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        // SAFETY: By the invariant.
+        // SAFETY: We hold a reference, so the allocation is live, and an `Arc` gives only shared
+        // access to the value.
         unsafe { &self.0.as_ref().value }
     }
 }
@@ -95,14 +99,14 @@ impl<T> UniqueArc<MaybeUninit<T>> {
     pub(super) fn new(room: KBox<MaybeUninit<Counted<T>>>) -> Self {
         let counted = NonNull::from(KBox::leak(room)).cast::<Counted<MaybeUninit<T>>>();
         let this = Arc(counted, PhantomData);
-        // SAFETY: The room is ours, and begins with the count.
+        // SAFETY: We own the new allocation, whose first field is the count.
         unsafe { c::o2ib_refcount_set(this.count(), 1) };
         Self(this)
     }
 
     pub(crate) fn write(self, value: T) -> UniqueArc<T> {
         let slot = self.0.into_raw().cast::<T>();
-        // SAFETY: By the invariant nobody else sees the slot.
+        // SAFETY: A `UniqueArc` holds the only reference, so nothing else can access the slot.
         unsafe { slot.cast_mut().write(value) };
         // SAFETY: It now holds a `T`, which has the layout of a `MaybeUninit<T>`.
         UniqueArc(unsafe { Arc::from_raw(slot) })
@@ -110,7 +114,8 @@ impl<T> UniqueArc<MaybeUninit<T>> {
 
     pub(super) fn pin(self, init: impl PinInit<T>) -> Arc<T> {
         let slot = self.0.into_raw().cast::<T>();
-        // SAFETY: By the invariant nobody else sees the slot, and an `Arc` never moves its value.
+        // SAFETY: A `UniqueArc` holds the only reference, so nothing else can access the slot. An
+        // `Arc` never moves its value.
         let Ok(()) = unsafe { init.__pinned_init(slot.cast_mut()) };
         // SAFETY: It now holds a `T`, which has the layout of a `MaybeUninit<T>`.
         unsafe { Arc::from_raw(slot) }

@@ -24,9 +24,10 @@ unsafe impl<T: ?Sized + Sync> Sync for KBox<T> {}
 impl<T: ?Sized> KBox<T> {
     /// # Safety
     ///
-    /// `raw` satisfies the invariant, as what `into_raw` gives does.
+    /// `raw` owns a valid `T` at the start of a block from `kmalloc`, as the result of `into_raw`
+    /// does.
     pub(crate) unsafe fn from_raw(raw: *mut T) -> Self {
-        // SAFETY: By the contract it is not null.
+        // SAFETY: The caller guarantees that `raw` points to a `T`, so it is not null.
         Self(unsafe { NonNull::new_unchecked(raw) }, PhantomData)
     }
 
@@ -35,7 +36,7 @@ impl<T: ?Sized> KBox<T> {
     }
 
     pub(crate) fn leak<'a>(this: Self) -> &'a mut T {
-        // SAFETY: By the invariant, and nothing else will use or free it.
+        // SAFETY: The box owned a valid `T`, and after `into_raw` nothing else will use or free it.
         unsafe { &mut *Self::into_raw(this) }
     }
 }
@@ -71,23 +72,24 @@ impl<T: ?Sized> Deref for KBox<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        // SAFETY: By the invariant.
+        // SAFETY: The box owns a valid `T`, and the result borrows the box.
         unsafe { self.0.as_ref() }
     }
 }
 
 impl<T: ?Sized> DerefMut for KBox<T> {
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: By the invariant.
+        // SAFETY: The box owns a valid `T`, and the result borrows the box exclusively.
         unsafe { self.0.as_mut() }
     }
 }
 
 impl<T: ?Sized> Drop for KBox<T> {
     fn drop(&mut self) {
-        // SAFETY: By the invariant.
+        // SAFETY: The box owns a valid `T`, which is not used again.
         unsafe { self.0.as_ptr().drop_in_place() };
-        // SAFETY: By the invariant, and it is not used again.
+        // SAFETY: The pointer is the start of a block from `kmalloc` that the box owns, and is not
+        // used again.
         unsafe { c::kfree(self.0.as_ptr().cast()) };
     }
 }

@@ -10,7 +10,8 @@ use core::panic::PanicInfo;
 /// Holds the [`Module`] while it is loaded.
 pub(crate) struct Entry<M>(UnsafeCell<Option<M>>);
 
-// SAFETY: `M` is `Send`, and the contracts below keep its uses apart.
+// SAFETY: `M` is `Send`, and callers of `init` and `exit` guarantee that they never run
+// concurrently.
 unsafe impl<M: Module> Sync for Entry<M> {}
 
 impl<M: Module> Entry<M> {
@@ -24,7 +25,8 @@ impl<M: Module> Entry<M> {
     pub(crate) unsafe fn init(&self) -> i32 {
         match M::init() {
             Ok(module) => {
-                // SAFETY: By the contract.
+                // SAFETY: The caller guarantees that no other method is running, so nothing else
+                // accesses the cell.
                 unsafe { *self.0.get() = Some(module) };
                 0
             }
@@ -36,7 +38,8 @@ impl<M: Module> Entry<M> {
     ///
     /// No other method is running.
     pub(crate) unsafe fn exit(&self) {
-        // SAFETY: By the contract.
+        // SAFETY: The caller guarantees that no other method is running, so nothing else accesses
+        // the cell.
         unsafe { *self.0.get() = None };
     }
 }

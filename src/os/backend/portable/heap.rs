@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Allocation that may sleep, and fails in silence.
+//! Allocation that may sleep, and prints no warning when it fails.
 
 use super::{Arc, KBox, KVVec, PinInit, UniqueArc};
 use crate::bindings as c;
@@ -17,7 +17,7 @@ fn size<T>(count: usize) -> Option<usize> {
 
 pub(crate) fn box_for<T>() -> Option<KBox<MaybeUninit<T>>> {
     let size = size::<T>(1)?;
-    // SAFETY: It has no preconditions beyond the context.
+    // SAFETY: The allocator only requires a context that may sleep, as this module does.
     let room = NonNull::new(unsafe { c::o2ib_kmalloc(size) })?;
     // SAFETY: It is fresh from `kmalloc`, fits a `T`, and needs no initialising.
     Some(unsafe { KBox::from_raw(room.as_ptr().cast()) })
@@ -37,7 +37,7 @@ pub(crate) fn shared<T>(init: impl PinInit<T>) -> Option<Arc<T>> {
 
 pub(crate) fn vec_for<T>(capacity: usize) -> Option<KVVec<T>> {
     let size = size::<T>(capacity)?;
-    // SAFETY: It has no preconditions beyond the context.
+    // SAFETY: The allocator only requires a context that may sleep, as this module does.
     let room = NonNull::new(unsafe { c::o2ib_kvmalloc(size) })?;
     // SAFETY: It is fresh from `kvmalloc`, and fits that many.
     Some(unsafe { KVVec::in_room(room.cast(), capacity) })

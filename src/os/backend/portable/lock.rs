@@ -101,21 +101,24 @@ impl<T, R: RawLock> Deref for Guard<'_, T, R> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        // SAFETY: By the invariant.
+        // SAFETY: This thread holds the lock while the guard lives, and the result borrows the
+        // guard.
         unsafe { &*self.0.data.get() }
     }
 }
 
 impl<T, R: RawLock> DerefMut for Guard<'_, T, R> {
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: By the invariant.
+        // SAFETY: This thread holds the lock while the guard lives, and the result borrows the
+        // guard exclusively.
         unsafe { &mut *self.0.data.get() }
     }
 }
 
 impl<T, R: RawLock> Drop for Guard<'_, T, R> {
     fn drop(&mut self) {
-        // SAFETY: By the invariant.
+        // SAFETY: This thread took the lock when it made the guard, which cannot be sent to
+        // another.
         unsafe { R::UNLOCK(self.0.raw.get()) };
     }
 }

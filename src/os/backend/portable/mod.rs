@@ -21,7 +21,7 @@ pub(crate) use vec::KVVec;
 
 pub(crate) const PAGE_SIZE: usize = crate::bindings::O2IB_PAGE_SIZE;
 
-/// What our bindings build on.
+/// The C types that our generated bindings refer to.
 pub(crate) mod raw {
     /// C's types, mapped as in the `kernel` crate.
     #[allow(non_camel_case_types, unused_imports)]
@@ -34,7 +34,7 @@ pub(crate) mod raw {
     }
 }
 
-/// What the macros expand to.
+/// The items that the expansions of the macros refer to.
 pub(crate) mod support {
     pub(crate) use super::entry::Entry;
     pub(crate) use super::lock::{class, Class};

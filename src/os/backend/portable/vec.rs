@@ -69,14 +69,16 @@ impl<T> Deref for KVVec<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: By the invariant.
+        // SAFETY: The first `len` items are valid, and `start` is aligned and not null even if
+        // there are none.
         unsafe { slice::from_raw_parts(self.start(), self.len) }
     }
 }
 
 impl<T> DerefMut for KVVec<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: By the invariant.
+        // SAFETY: The first `len` items are valid, `start` is aligned and not null even if there
+        // are none, and `self` is borrowed exclusively.
         unsafe { slice::from_raw_parts_mut(self.start(), self.len) }
     }
 }
@@ -84,9 +86,9 @@ impl<T> DerefMut for KVVec<T> {
 impl<T> Drop for KVVec<T> {
     fn drop(&mut self) {
         let Some(room) = self.room else { return };
-        // SAFETY: By the invariant.
+        // SAFETY: The vector owns its first `len` items, which are valid and are not used again.
         unsafe { ptr::slice_from_raw_parts_mut(room.as_ptr(), self.len).drop_in_place() };
-        // SAFETY: By the invariant, and it is not used again.
+        // SAFETY: `room` is a block from `kvmalloc` that the vector owns, and is not used again.
         unsafe { c::kvfree(room.as_ptr().cast()) };
     }
 }
