@@ -43,7 +43,7 @@ pub(crate) fn arc_for<T>() -> Result<UniqueArc<MaybeUninit<T>>> {
     attempt(heap::arc_for)
 }
 
-/// A heap-allocated slice of fixed length. Dropping it may sleep.
+/// A heap-allocated slice whose capacity is fixed. Dropping it may sleep.
 pub(crate) struct BoxedSlice<T>(KVVec<T>);
 
 impl<T> BoxedSlice<T> {
@@ -51,13 +51,23 @@ impl<T> BoxedSlice<T> {
         Self(KVVec::new())
     }
 
+    /// An empty slice, with room for `capacity` elements that [`Self::push`] adds.
+    pub(crate) fn with_capacity(capacity: usize) -> Result<Self> {
+        attempt(|| heap::vec_for(capacity)).map(Self)
+    }
+
+    /// Appends an element, for which there must be room.
+    pub(crate) fn push(&mut self, item: T) -> Result {
+        heap::push(&mut self.0, item).ok_or(Errno::ENOMEM)
+    }
+
     /// Makes `len` elements, or fails with the first that cannot be made.
     pub(crate) fn try_new(len: usize, mut make: impl FnMut() -> Result<T>) -> Result<Self> {
-        let mut items = attempt(|| heap::vec_for(len))?;
+        let mut items = Self::with_capacity(len)?;
         for _ in 0..len {
-            heap::push(&mut items, make()?).ok_or(Errno::ENOMEM)?;
+            items.push(make()?)?;
         }
-        Ok(Self(items))
+        Ok(items)
     }
 
     pub(crate) fn new(len: usize) -> Result<Self>

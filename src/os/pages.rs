@@ -4,7 +4,7 @@
 
 use super::{Result, PAGE_SIZE};
 use crate::base::errno::Errno;
-use crate::base::frags::{self, Frag};
+use crate::base::frags::{self, Frag, Part};
 use crate::bindings as c;
 use core::mem::MaybeUninit;
 
@@ -61,13 +61,17 @@ impl<'a> Pages<'a> {
     }
 
     /// Each page, with the offset and length of our bytes in it.
-    pub(crate) fn parts(&self) -> impl Iterator<Item = (*mut c::page, u32, u32)> + Clone + 'a {
-        let vec = self.vec;
-        frags::clip(vec.iter().map(|v| v.bv_len), self.offset, self.len).filter_map(move |part| {
-            let v = vec.get(part.index)?;
-            let len = part.len.min(v.bv_len.checked_sub(part.skip)?);
-            Some((v.bv_page, v.bv_offset.checked_add(part.skip)?, len))
+    pub(crate) fn parts(&self) -> impl Iterator<Item = (*mut c::page, u32, u32)> + 'a {
+        let segments = self.vec.iter().map(|v| (v, v.bv_len));
+        frags::clip(segments, self.offset, self.len).map(|Part { segment, skip, len }| {
+            // The sum is an offset within the fragment's memory, so it does not wrap.
+            (segment.bv_page, segment.bv_offset.wrapping_add(skip), len)
         })
+    }
+
+    /// The most items that [`Self::parts`] can yield.
+    pub(crate) fn most_parts(&self) -> usize {
+        self.vec.len().min(self.len as usize)
     }
 
     /// Whether the pages have gaps between them, so that an adapter without gap support cannot

@@ -13,7 +13,7 @@ use super::{Direction, Pd, Region, Remote};
 use crate::base::errno::Errno;
 use crate::base::frags::{self, Frag};
 use crate::bindings as c;
-use crate::os::alloc::{self, BoxedSlice};
+use crate::os::alloc;
 use crate::os::{Arc, KBox, PageOwner, Result};
 
 /// The work requests that registered pages need: a local invalidation, a registration and one write
@@ -66,30 +66,23 @@ impl<O: PageOwner> Plan<O> {
         // SAFETY: The caller guarantees that `owner` outlives the plan, and so the mapping. A send
         // queue owns the initiator while the device uses it.
         let mut mapping = unsafe { Mapping::of_pages(pd, pages, direction == Direction::Read) }?;
-        let count = frags::join(mapping.segments()).count();
+        let few_runs = REGISTERED_REQUESTS.saturating_mul(remote.width as usize);
         // A registration costs a software adapter more than it saves.
-        let scattered = count > REGISTERED_REQUESTS.saturating_mul(remote.width as usize)
-            && !pd.device().attrs.is_software()
+        let scattered = !pd.device().attrs.is_software()
+            && frags::join(mapping.segments()).nth(few_runs).is_some()
             && !pages.has_gaps();
         let mut region = scattered.then(spare).flatten();
         let registration = region
             .as_mut()
             .and_then(|region| region.map(&mut mapping, Access::Local).ok());
-        let (runs, lkey) = match &registration {
+        let requests = match &registration {
             Some(registration) => {
-                let whole = Frag {
-                    addr: registration.address,
-                    len,
-                };
-                (BoxedSlice::try_new(1, || Ok(whole))?, registration.key())
+                let addr = registration.address;
+                let whole = core::iter::once(Frag { addr, len });
+                Requests::new(direction, whole, registration.key(), remote, len)
             }
-            None => {
-                let mut joined = frags::join(mapping.segments());
-                let runs = BoxedSlice::try_new(count, move || joined.next().ok_or(Errno::EINVAL))?;
-                (runs, pd.local_key())
-            }
-        };
-        let requests = Requests::new(direction, &runs, lkey, remote, len)?;
+            None => Requests::new(direction, mapping.segments(), pd.local_key(), remote, len),
+        }?;
         Ok(Self {
             requests,
             registration,

@@ -29,16 +29,6 @@ pub(super) struct Mapping<O: PageOwner> {
 // SAFETY: Any thread may unmap, and the pages' owner is `Send`.
 unsafe impl<O: PageOwner> Send for Mapping<O> {}
 
-fn table(entries: usize) -> Result<BoxedSlice<c::scatterlist>> {
-    if entries == 0 || i32::try_from(entries).is_err() {
-        return Err(Errno::EINVAL);
-    }
-    let mut list = BoxedSlice::try_new(entries, || Ok(c::scatterlist::zero()))?;
-    // SAFETY: The list has that many entries, and at least one.
-    unsafe { c::sg_init_table(list.as_mut_ptr(), entries as u32) };
-    Ok(list)
-}
-
 impl<O: PageOwner> Mapping<O> {
     /// Maps pages for the device to write if they are a sink, and otherwise to read.
     ///
@@ -49,10 +39,16 @@ impl<O: PageOwner> Mapping<O> {
         if sink && !pages.is_writable() {
             return Err(Errno::EACCES);
         }
-        let mut list = table(pages.parts().count())?;
-        for (entry, (page, offset, len)) in list.iter_mut().zip(pages.parts()) {
-            // SAFETY: The entry is initialised, and the range is within the owner's page.
-            unsafe { c::o2ib_sg_set_page(entry, page, len, offset) };
+        let mut list = BoxedSlice::with_capacity(pages.most_parts())?;
+        for (page, offset, length) in pages.parts() {
+            // The link of an entry that is neither a chain nor the last is just its page. Setting
+            // it here spares a call into C for every page.
+            list.push(c::scatterlist {
+                page_link: page as _,
+                offset,
+                length,
+                ..Plain::zero()
+            })?;
         }
         // SAFETY: `list` holds the owner's pages, which the caller guarantees to outlive the
         // mapping.
@@ -66,7 +62,7 @@ impl<O: PageOwner> Mapping<O> {
     ///
     /// The blocks outlive the mapping, unborrowed, and it outlives the device's use of it.
     pub(super) unsafe fn of_blocks(pd: &Arc<Pd>, blocks: &[Block<PAGE_SIZE>]) -> Result<Self> {
-        let mut list = table(blocks.len())?;
+        let mut list = BoxedSlice::try_new(blocks.len(), || Ok(c::scatterlist::zero()))?;
         for (entry, block) in list.iter_mut().zip(blocks) {
             // SAFETY: The entry is initialised, and the range is within a block from `kmalloc`.
             unsafe { c::o2ib_sg_set_buf(entry, block.as_ptr().cast(), PAGE_SIZE as u32) };
@@ -83,6 +79,8 @@ impl<O: PageOwner> Mapping<O> {
         }
     }
 
+    /// Marks the end of `list`, and maps it.
+    ///
     /// # Safety
     ///
     /// `list` is filled with memory that outlives the mapping.
@@ -93,6 +91,10 @@ impl<O: PageOwner> Mapping<O> {
         maybe_gpu: bool,
         len: usize,
     ) -> Result<Self> {
+        let count = i32::try_from(list.len()).map_err(|_| Errno::EINVAL)?;
+        let last = list.last_mut().ok_or(Errno::EINVAL)?;
+        // SAFETY: The entry is initialised, and only its flags are changed.
+        unsafe { c::o2ib_sg_mark_end(last) };
         fault::point()?;
         let direction = if sink {
             c::DMA_FROM_DEVICE
@@ -108,12 +110,7 @@ impl<O: PageOwner> Mapping<O> {
         if !gpu {
             // SAFETY: The adapter is open, and the list is filled.
             let status = unsafe {
-                c::o2ib_ib_dma_map_sg(
-                    pd.open.raw(),
-                    list.as_mut_ptr(),
-                    list.len() as i32,
-                    direction,
-                )
+                c::o2ib_ib_dma_map_sg(pd.open.raw(), list.as_mut_ptr(), count, direction)
             };
             mapped = u32::try_from(status)
                 .ok()
@@ -144,13 +141,12 @@ impl<O: PageOwner> Mapping<O> {
         self.list.get_mut(..self.mapped).unwrap_or_default()
     }
 
-    pub(super) fn segments(&self) -> impl Iterator<Item = Frag> + Clone + '_ {
-        // SAFETY: These entries are mapped.
-        self.list.iter().take(self.mapped).map(|entry| unsafe {
-            Frag {
-                addr: c::o2ib_sg_dma_address(entry),
-                len: c::o2ib_sg_dma_len(entry),
-            }
+    pub(super) fn segments(&self) -> impl ExactSizeIterator<Item = Frag> + '_ {
+        // Both x86-64 and arm64 have `CONFIG_NEED_SG_DMA_LENGTH`, and so `dma_length`.
+        let entries = self.list.get(..self.mapped).unwrap_or_default();
+        entries.iter().map(|entry| Frag {
+            addr: entry.dma_address,
+            len: entry.dma_length,
         })
     }
 }

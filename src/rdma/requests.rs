@@ -4,7 +4,7 @@
 
 use super::Plain;
 use crate::base::errno::Errno;
-use crate::base::frags::{self, Frag, RemoteKey};
+use crate::base::frags::{self, Frag, Piece, RemoteKey};
 use crate::bindings as c;
 use crate::os::alloc::BoxedSlice;
 use crate::os::Result;
@@ -26,7 +26,7 @@ pub(crate) struct Remote<F> {
 /// # Invariants
 ///
 /// Each request in `list` uses `num_sge` entries of `gather`. Until it is posted, its `wr_id` is
-/// the index of the first. The entries lie within the `runs` that were passed to `new`.
+/// the index of the first. The entries lie within the `ranges` that were passed to `new`.
 pub(super) struct Requests {
     list: BoxedSlice<c::ib_rdma_wr>,
     gather: BoxedSlice<c::ib_sge>,
@@ -43,11 +43,11 @@ impl Requests {
         direction: Direction::Read,
     };
 
-    /// Builds the work requests between the local ranges `runs`, whose key is `lkey`, and the
-    /// peer's memory. Fails unless they move exactly `len` bytes.
+    /// Builds the work requests between the local `ranges`, whose key is `lkey`, and the peer's
+    /// memory. Ranges that are contiguous share an entry. Fails unless exactly `len` bytes move.
     pub(super) fn new(
         direction: Direction,
-        runs: &[Frag],
+        ranges: impl ExactSizeIterator<Item = Frag>,
         lkey: u32,
         remote: Remote<impl Iterator<Item = Frag> + Clone>,
         len: u32,
@@ -57,41 +57,29 @@ impl Requests {
             Direction::Write => c::IB_WR_RDMA_WRITE,
             Direction::Read => c::IB_WR_RDMA_READ,
         };
-        let pieces = || {
-            frags::split(
-                runs.iter().map(|run| run.len),
-                frags.clone(),
-                width as usize,
-            )
-        };
-        let starts = pieces().filter(|piece| piece.starts.is_some()).count();
-        let mut list = BoxedSlice::try_new(starts, || Ok(c::ib_rdma_wr::zero()))?;
-        let mut gather = BoxedSlice::try_new(pieces().count(), || Ok(c::ib_sge::zero()))?;
+        let width = width as usize;
+        let (entries, requests) = frags::split_limits(ranges.len(), frags.clone().count(), width);
+        let mut list = BoxedSlice::<c::ib_rdma_wr>::with_capacity(requests)?;
+        let mut gather = BoxedSlice::with_capacity(entries)?;
 
-        let (mut unused, mut current) = (list.iter_mut(), None);
         let mut total = 0u32;
-        for (index, (entry, piece)) in gather.iter_mut().zip(pieces()).enumerate() {
-            let part = piece.source;
-            let run = runs
-                .get(part.index)
-                .filter(|run| part.skip.saturating_add(part.len) <= run.len)
-                .ok_or(Errno::EINVAL)?;
-            *entry = c::ib_sge {
-                addr: run.addr.wrapping_add(part.skip.into()),
-                length: part.len,
-                lkey,
-            };
-            if let Some(address) = piece.starts {
-                let request = unused.next().ok_or(Errno::EINVAL)?;
+        for Piece { source, starts } in frags::split(frags::join(ranges), frags, width) {
+            if let Some(address) = starts {
+                let mut request = c::ib_rdma_wr::zero();
                 request.wr.opcode = opcode;
-                request.wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(index as u64);
+                request.wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(gather.len() as u64);
                 request.remote_addr = address;
                 request.rkey = key.0;
-                current = Some(request);
+                list.push(request)?;
             }
-            let request = &mut current.as_mut().ok_or(Errno::EINVAL)?.wr;
-            request.num_sge = request.num_sge.saturating_add(1);
-            total = total.saturating_add(part.len);
+            gather.push(c::ib_sge {
+                addr: source.addr,
+                length: source.len,
+                lkey,
+            })?;
+            let request = &mut list.last_mut().ok_or(Errno::EINVAL)?.wr;
+            request.num_sge = request.num_sge.wrapping_add(1);
+            total = total.saturating_add(source.len);
         }
         if total != len {
             return Err(Errno::EMSGSIZE);

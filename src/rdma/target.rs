@@ -147,8 +147,11 @@ impl<O: PageOwner> Target<O> {
         if self.key != Key::Unposted {
             return Err(Errno::EINVAL);
         }
-        let (whole, lkey) = ([self.describe().1], self.registration.local_key);
-        self.reads = Requests::new(Direction::Read, &whole, lkey, remote, self.len)?;
+        let (whole, lkey) = (
+            core::iter::once(self.describe().1),
+            self.registration.local_key,
+        );
+        self.reads = Requests::new(Direction::Read, whole, lkey, remote, self.len)?;
         Ok(())
     }
 
@@ -167,7 +170,13 @@ impl<O: PageOwner> Target<O> {
         };
         let frags = core::iter::once(whole);
         let remote = Remote { key, frags, width };
-        let writes = Requests::new(Direction::Write, &runs, pd.local_key(), remote, self.len)?;
+        let writes = Requests::new(
+            Direction::Write,
+            runs.iter().copied(),
+            pd.local_key(),
+            remote,
+            self.len,
+        )?;
         self.loopback = Some((writes, payload));
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 //! Fragment arithmetic, with pages of 4 KiB and of 64 KiB.
 
-use ko2iblnd::base::frags::{clip, has_gaps, join, pages_spanned, split, Frag, Part};
+use ko2iblnd::base::frags::{clip, has_gaps, join, pages_spanned, split, split_limits, Frag, Part};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use std::iter::{once, repeat};
@@ -11,8 +11,8 @@ const MIB: u32 = 1 << 20;
 /// A page size, and the pages that an unaligned MiB touches.
 const PAGES: [(u32, usize); 2] = [(4 << 10, 257), (64 << 10, 17)];
 
-fn unaligned_mib(page: u32) -> Vec<Part> {
-    clip(repeat(page), 3 * page + 1, MIB).collect()
+fn unaligned_mib(page: u32) -> Vec<Part<usize>> {
+    clip(repeat(page).enumerate(), 3 * page + 1, MIB).collect()
 }
 
 #[test]
@@ -23,7 +23,7 @@ fn an_unaligned_mib_touches_one_more_page() {
         assert_eq!(
             parts[0],
             Part {
-                index: 3,
+                segment: 3,
                 skip: 1,
                 len: page - 1
             }
@@ -31,7 +31,7 @@ fn an_unaligned_mib_touches_one_more_page() {
         assert_eq!(
             parts[count - 1],
             Part {
-                index: count + 2,
+                segment: count + 2,
                 skip: 0,
                 len: 1
             }
@@ -75,7 +75,14 @@ fn a_mib_takes_one_write_per_16_pages_or_per_sink_fragment() {
     for ((page, _), writes) in PAGES.into_iter().zip([17, 2]) {
         let source = unaligned_mib(page);
         let count = |sink: &[Frag]| {
-            let pieces = split(source.iter().map(|it| it.len), sink.iter().copied(), 16);
+            let pieces = split(
+                source.iter().map(|it| Frag {
+                    addr: 0,
+                    len: it.len,
+                }),
+                sink.iter().copied(),
+                16,
+            );
             pieces.filter(|piece| piece.starts.is_some()).count()
         };
         assert_eq!(count(&[Frag { addr: 5, len: MIB }]), writes);
@@ -92,8 +99,8 @@ fn bytes_of(lengths: &[u32]) -> impl Iterator<Item = (usize, u32)> + '_ {
     segments.flat_map(|(index, len)| (0..*len).map(move |at| (index, at)))
 }
 
-fn bytes_in(part: Part) -> impl Iterator<Item = (usize, u32)> {
-    (part.skip..part.skip + part.len).map(move |at| (part.index, at))
+fn bytes_in(part: Part<usize>) -> impl Iterator<Item = (usize, u32)> {
+    (part.skip..part.skip + part.len).map(move |at| (part.segment, at))
 }
 
 #[test]
@@ -123,7 +130,7 @@ proptest! {
         offset in 0..60u32,
         len in prop_oneof![0..60u32, Just(u32::MAX)],
     ) {
-        let parts: Vec<_> = clip(lengths.iter().copied(), offset, len).collect();
+        let parts: Vec<_> = clip(lengths.iter().copied().enumerate(), offset, len).collect();
         prop_assert!(parts.iter().all(|part| part.len > 0));
         let expected = bytes_of(&lengths).skip(offset as usize).take(len as usize);
         prop_assert!(parts.into_iter().flat_map(bytes_in).eq(expected));
@@ -137,7 +144,13 @@ proptest! {
     ) {
         let frags = sink.iter().map(|&(addr, len)| Frag { addr, len });
         let (mut moved, mut addr, mut entries) = (Vec::new(), None, width);
-        for piece in split(lengths.iter().copied(), frags, width) {
+        let source = (0..).step_by(100).zip(&lengths).map(|(addr, &len)| Frag { addr, len });
+        let addresses = |range: Frag| range.addr..range.addr + u64::from(range.len);
+        let pieces: Vec<_> = split(source.clone(), frags, width).collect();
+        let (most_entries, most_writes) = split_limits(lengths.len(), sink.len(), width);
+        prop_assert!(pieces.len() <= most_entries);
+        prop_assert!(pieces.iter().filter(|it| it.starts.is_some()).count() <= most_writes);
+        for piece in pieces {
             if piece.starts.is_some() {
                 let mut edges = sink.iter().scan(0, |sum, frag| {
                     *sum += frag.1 as usize;
@@ -148,10 +161,10 @@ proptest! {
             }
             entries += 1;
             prop_assert!(entries <= width && piece.source.len > 0);
-            moved.extend(bytes_in(piece.source).zip(addr.unwrap()..));
+            moved.extend(addresses(piece.source).zip(addr.unwrap()..));
             addr = addr.map(|addr| addr + u64::from(piece.source.len));
         }
         let places = sink.iter().flat_map(|&(addr, len)| addr..addr + u64::from(len));
-        prop_assert_eq!(moved, bytes_of(&lengths).zip(places).collect::<Vec<_>>());
+        prop_assert_eq!(moved, source.flat_map(addresses).zip(places).collect::<Vec<_>>());
     }
 }
