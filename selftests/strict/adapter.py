@@ -53,6 +53,8 @@ class State:
     invalidations: int
     fenced_sends: int
     """SENDs posted right behind a signalled invalidation, at which hfi1 holds the queue."""
+    stalls: int
+    """Times that `stall_after` has taken effect."""
     writes: int
     unsignalled_writes: int
     peak_write_bytes: int

@@ -20,6 +20,7 @@ static const char *const count_names[COUNT_COUNT] = {
 	[COUNT_GAP_MAPS] = "gap_maps",
 	[COUNT_INVALIDATIONS] = "invalidations",
 	[COUNT_FENCED_SENDS] = "fenced_sends",
+	[COUNT_STALLS] = "stalls",
 	[COUNT_WRITES] = "writes",
 	[COUNT_UNSIGNALLED_WRITES] = "unsignalled_writes",
 	[COUNT_PEAK_WRITE_BYTES] = "peak_write_bytes",

@@ -194,8 +194,10 @@ int strict_xmit_packet(struct rxe_qp *qp, struct rxe_pkt_info *packet, struct sk
 		kfree_skb(skb);
 		return 0;
 	}
-	if (strict->object.consumer && ends_send && !atomic_dec_if_positive(&adapter->sends_left))
+	if (strict->object.consumer && ends_send && !atomic_dec_if_positive(&adapter->sends_left)) {
 		WRITE_ONCE(adapter->stalled, true);
+		strict_count(qp->ibqp.device, COUNT_STALLS);
+	}
 	return rxe_xmit_packet(qp, packet, skb);
 }
 

@@ -104,11 +104,10 @@ def mock_stack(kernel: kernels.Kernel) -> Path:
             assert count, pattern
             put(header, text)
         put(top / "include/linux/compat-2.6.h", COMPAT)
-        symbols = (kernel.build / "Module.symvers").read_text().splitlines(keepends=True)
-        core = [each for each in symbols if re.search(r"\trdma_resolve_addr\t|/core/", each)]
-        put(top / "Module.symvers", "".join(core))
+        # The build looks for this word. The symbols themselves stay the kernel's.
+        put(top / "Module.symvers", "0x00000000\trdma_resolve_addr.mock\tmock\tEXPORT_SYMBOL\t\n")
 
-    return builds.product("ofed", (kernel, COMPAT, HEADER_EDITS), lay_out)
+    return builds.product("ofed", (kernel, Path(__file__).read_text()), lay_out)
 
 
 @test(topology=NO_GUESTS, cases={"native": "plain", "portable": "stock"}, timeout=1200)
