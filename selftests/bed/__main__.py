@@ -7,15 +7,15 @@ import math
 import sys
 import time
 
-from . import builds, hosttests, kernels, registry
-from .ktap import Report
-from .runner import Runner
+from . import builds, hosttests, kernels, registry, runner
+from .ktap import Report, note
 from .util import BedError, number
 
 
 def test(patterns: list[str]) -> int:
     start = time.monotonic()
     deadline = start + 60 * (number("MINUTES", 0, least=0) or math.inf)
+    jobs = number("JOBS", 1)
     on_host = [pattern for pattern in patterns if hosttests.wanted(pattern)]
     in_guests = [pattern for pattern in patterns if pattern not in on_host]
     tests = registry.find(in_guests) if in_guests or not patterns else []
@@ -25,8 +25,8 @@ def test(patterns: list[str]) -> int:
     report = Report(len(outcomes) + len(tests))
     for outcome in outcomes:
         report.add(outcome)
-    Runner(report, deadline).run(tests)
-    report.note(f"{time.monotonic() - start:.0f} s in all")
+    runner.run(tests, report.add, deadline, jobs)
+    note(f"{time.monotonic() - start:.0f} s in all")
     return report.finish()
 
 

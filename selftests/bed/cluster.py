@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from . import adapters, qemu
+from . import adapters, ktap, qemu
 from .guest import Guest, Hardware, Port
 from .kernels import System
 from .util import CACHE, parallel
@@ -98,8 +98,7 @@ class Bed:
 
     def note(self, text: str) -> None:
         """Print a diagnostic, such as a measurement."""
-        for line in text.splitlines():
-            print(f"# {line}", flush=True)
+        ktap.note(text)
 
     def start(self, fabric: str = "rxe") -> None:
         """Boot the guests that are not running, and bring up the network."""

@@ -14,6 +14,12 @@ class Outcome:
     seconds: float | None = None
 
 
+def note(text: str) -> None:
+    """Print a diagnostic."""
+    for line in text.splitlines():
+        print(f"# {line}", flush=True)
+
+
 class Report:
     """Prints results as they come, and counts them."""
 
@@ -23,15 +29,11 @@ class Report:
         self.failed: list[str] = []
         print(f"KTAP version 1\n1..{planned}", flush=True)
 
-    def note(self, text: str) -> None:
-        for line in text.splitlines():
-            print(f"# {line}", flush=True)
-
     def add(self, outcome: Outcome) -> None:
         comment = "" if outcome.seconds is None else f" # {outcome.seconds:.1f} s"
         if outcome.problem:
             self.failed.append(outcome.name)
-            self.note(outcome.problem)
+            note(outcome.problem)
         elif outcome.skipped:
             self.skipped += 1
             comment = f" # SKIP {outcome.skipped}"
@@ -45,6 +47,6 @@ class Report:
     def finish(self) -> int:
         """Print the totals and return an exit status."""
         for name in self.failed:
-            self.note(f"failed: {name}")
+            note(f"failed: {name}")
         print(f"{self.passed} passed, {len(self.failed)} failed, {self.skipped} skipped")
         return 1 if self.failed else 0

@@ -4,20 +4,24 @@
 import signal
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import batched
 from pathlib import Path
 
-from . import adapters, builds, qemu
+from . import adapters, builds, jobs, qemu
 from .cluster import Bed, log_directory
 from .guest import FABRIC_MODULES, Guest, Hardware
 from .kernels import System
-from .ktap import Outcome, Report
+from .ktap import Outcome, note
 from .registry import Test
 from .reports import KERNEL_REPORT, lustres_locking
 from .util import BedError, Skip, Timeout, parallel, say, setting
 
 CONSOLE_LINES = 40
+BATCH = 40
+"""The most tests that share a boot, when several jobs are to share the work."""
 
 
 @contextmanager
@@ -127,35 +131,49 @@ def _order(test: Test) -> tuple[object, ...]:
     return test.spoils, test.fabric, test.adapter or "", test.topology.links
 
 
-class Runner:
-    """Runs tests in the guests of the test before, when it can."""
+type Group = list[tuple[Test, list[System]]]
 
-    def __init__(self, report: Report, deadline: float) -> None:
-        """No test begins after `deadline`, on the monotonic clock."""
-        self._report = report
+
+def run(tests: Sequence[Test], record: jobs.Record, deadline: float, at_once: int) -> None:
+    """Run the tests. None begins after `deadline`, on the monotonic clock."""
+    groups: dict[object, Group] = {}
+    for test in tests:
+        try:
+            systems = test.systems()
+        except Skip as reason:
+            record(Outcome(test.name, skipped=str(reason) or "no reason given"))
+            continue
+        key = (tuple(system.kernel for system in systems), test.topology.wiring, test.hardware)
+        groups.setdefault(key, []).append((test, systems))
+    logs = log_directory("test")
+    batches: list[tuple[tuple[Test, list[System]], ...]] = []
+    for group in groups.values():
+        # Changing the network takes time, and a spoiled bed needs a boot.
+        group.sort(key=lambda each: _order(each[0]))
+        batches += batched(group, BATCH if at_once > 1 else len(group), strict=False)
+
+    def run_batch(index: int, record: jobs.Record) -> None:
+        Runner(record, deadline, logs / str(index + 1)).run(batches[index])
+
+    jobs.run([partial(run_batch, index) for index in range(len(batches))], record, at_once)
+
+
+class Runner:
+    """Runs tests that have the same hardware, each in the guests of the one before if it can."""
+
+    def __init__(self, record: jobs.Record, deadline: float, logs: Path) -> None:
+        self._record = record
         self._deadline = deadline
-        self._logs = log_directory("test")
+        self._logs = logs
         self._bed: Bed | None = None
         self._boots = 0
 
-    def run(self, tests: Sequence[Test]) -> None:
-        groups: dict[object, list[tuple[Test, list[System]]]] = {}
-        for test in tests:
-            try:
-                systems = test.systems()
-            except Skip as reason:
-                self._report.add(Outcome(test.name, skipped=str(reason) or "no reason given"))
-                continue
-            key = (tuple(system.kernel for system in systems), test.topology.wiring, test.hardware)
-            groups.setdefault(key, []).append((test, systems))
-        for group in groups.values():
-            # Changing the network takes time, and a spoiled bed needs a boot.
-            group.sort(key=lambda each: _order(each[0]))
-            try:
-                for test, systems in group:
-                    self._one(test, systems)
-            finally:
-                self._discard()
+    def run(self, group: Iterable[tuple[Test, list[System]]]) -> None:
+        try:
+            for test, systems in group:
+                self._one(test, systems)
+        finally:
+            self._discard()
 
     def _discard(self) -> None:
         if self._bed:
@@ -186,13 +204,13 @@ class Runner:
         if booting and systems:
             names = ", ".join(system.kernel.name for system in systems)
             how = qemu.accelerator(systems[0].kernel)
-            self._report.note(f"booted {names} ({how}) in {time.monotonic() - start:.0f} s")
+            note(f"booted {names} ({how}) in {time.monotonic() - start:.0f} s")
         bed.each(lambda guest: guest.write("/dev/kmsg", f"test {test.name}\n"))
         return bed
 
     def _one(self, test: Test, systems: list[System]) -> None:
         if time.monotonic() > self._deadline:
-            self._report.add(Outcome(test.name, "not run: MINUTES= has run out"))
+            self._record(Outcome(test.name, "not run: MINUTES= has run out"))
             return
         try:
             outcome = _attempt(test, self._prepare(test, systems))
@@ -200,8 +218,8 @@ class Runner:
             outcome = Outcome(test.name, _verdict(self._bed, error) if self._bed else str(error))
         unchecked = [guest.name for guest in self._bed or () if lustres_locking(guest.dmesg())]
         for name in unchecked:
-            self._report.note(f"lockdep reported Lustre's own locking in {name}, and was then off")
-        self._report.add(outcome)
+            note(f"lockdep reported Lustre's own locking in {name}, and was then off")
+        self._record(outcome)
         if outcome.problem or test.spoils or unchecked:
             self._discard()
         for guest in self._bed or ():
