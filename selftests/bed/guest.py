@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from . import adapters, blocks, builds, qemu, reports
+from . import adapters, blocks, builds, qemu, reports, uefi
 from .builds import Driver
 from .channel import TIMEOUT, Channel, Job, Result
 from .kernels import System
@@ -45,7 +45,7 @@ class Hardware:
     profiled: bool = False
     """Whether it is emulated such that `block_counts` is kept. It needs one CPU."""
     secure_boot: Path | None = None
-    """A DER certificate: boot through UEFI and shim, with that as the machine owner's key."""
+    """A DER certificate: boot under Secure Boot, with that as the machine owner's key."""
 
 
 class Guest:
@@ -335,7 +335,7 @@ class Guest:
         if hardware.profiled:
             boot += blocks.arguments(self.block_counts)
         if hardware.secure_boot:
-            boot += qemu.secure_boot(hardware.secure_boot, self.console.with_suffix(".variables"))
+            boot = uefi.secure_boot(boot, hardware.secure_boot, self.console.with_suffix(".uefi"))
         ours, theirs = socket.socketpair()
         with theirs:
             fd = theirs.fileno()

@@ -3,11 +3,9 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import threading
-import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -15,15 +13,13 @@ from pathlib import Path
 
 from . import builds
 from .kernels import Kernel
-from .util import CACHE, BedError, Skip, host, locked, setting
+from .util import CACHE, BedError, host, locked, setting
 
 QEMU = ("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot")
 KVM = ("-accel", "kvm", "-cpu", "host")
 TCG = ("-accel", "tcg,tb-size=256", "-cpu", "qemu64,+rdrand")
 KVM_PROBE_SECONDS = 10
 COUNTED_TSC_KHZ = 1_000_000
-OVMF = Path("/usr/share/OVMF")
-SHIM = Path("/usr/lib/shim/shimx64.efi.signed")
 
 # The parent-death signal follows the thread that forked, so one lasting thread starts them all.
 _launcher = ThreadPoolExecutor(1)
@@ -148,20 +144,4 @@ def boot_arguments(
         *(("-icount", "shift=auto") if counted else ()),
         *("-smp", str(cpus), "-m", str(memory), "-kernel", str(kernel.image)),
         *("-initrd", str(builds.initramfs(kernel)), "-append", line),
-    ]
-
-
-def secure_boot(certificate: Path, variables: Path) -> list[str]:
-    """Return the arguments for firmware that boots only signed kernels, and trusts `certificate`.
-
-    The firmware's store is written to `variables`.
-    """
-    if not (OVMF.exists() and SHIM.exists() and shutil.which("virt-fw-vars")):
-        raise Skip("needs `scripts/buildroot install ovmf shim-signed python3-virt-firmware`")
-    enrol = ("--add-mok", str(uuid.uuid4()), certificate)
-    host("virt-fw-vars", "--input", OVMF / "OVMF_VARS_4M.ms.fd", "--output", variables, *enrol)
-    return [
-        *("-machine", "q35,smm=on", "-global", "driver=cfi.pflash01,property=secure,value=on"),
-        *("-drive", f"if=pflash,format=raw,readonly=on,file={OVMF}/OVMF_CODE_4M.secboot.fd"),
-        *("-drive", f"if=pflash,format=raw,file={variables}", "-shim", str(SHIM)),
     ]

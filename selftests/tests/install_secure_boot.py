@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Secure Boot, from the firmware through shim and Debian's signed kernel to both drivers."""
+"""Secure Boot, from the firmware through shim, GRUB and Debian's signed kernel to both drivers."""
 
 import re
 from dataclasses import replace
