@@ -6,9 +6,14 @@ from dataclasses import replace
 
 from bed import TOP, host, test
 from install import scratch
-from lustre import start
+from lustre import Counters, start
 
 from ._site import MODULES, SLOW, lustre_site, serves
+
+STATISTICS = (
+    *("msgs_alloc", "msgs_max", "errors"),
+    *(f"{way}_{unit}" for unit in ("count", "length") for way in ("send", "recv", "route", "drop")),
+)
 
 
 @test(**SLOW | {"kernel": "stock"})
@@ -25,6 +30,8 @@ def signed_module_loads_and_unsigned_gives_way(bed):
     guest.reboot()
     assert "Secure boot enabled" in guest.sh("dmesg")
     node = lustre_site(guest)
+    # Under lockdown, LNet's own file of counters in debugfs cannot be opened.
+    node.counters = lambda: Counters(*map(node.statistics().get, STATISTICS))
     (peer,) = start([bed[1]], ["c"])
     guest.sh(
         "for name in libcfs lnet lnet_selftest ko2iblnd; do\n"
