@@ -9,6 +9,7 @@ The updates are debs that dpkg installs in the guest. DKMS runs there too, and i
 Lustre and the stack, but then takes a module that the host has compiled.
 """
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -113,8 +114,9 @@ class Site:
         serves(node, driver, self.peer)
         lines = [each for each in self.guest.dmesg(mark).splitlines() if "ko2iblnd-rust:" in each]
         assert [why in line for line in lines] == [True] * bool(why), lines
-        stack = "the vendor's" if "O" in self.guest.read("/sys/module/rdma_cm/taint") else "its own"
-        assert (stack != "its own") == bool(system.kernel.stack)
+        is_vendors = re.search(r"^rdma_cm .*\(O", self.guest.read("/proc/modules"), re.M)
+        assert bool(is_vendors) == bool(system.kernel.stack)
+        stack = "the vendor's" if is_vendors else "its own"
         release = self.guest.sh("uname -r")
         self.bed.note(f"Linux {release}, {stack} stack, Lustre {system.lustre_version}: {driver}")
 
