@@ -69,7 +69,7 @@ def host(*command: str | Path, cwd: Path | None = None) -> str:
 
 
 # What the `make` that started us would otherwise pass on to a module build.
-_MAKE_VARIABLES = {"MAKEFLAGS", "MFLAGS", "MAKELEVEL", "LUSTRE", "FAULTS", "KDIR"}
+_MAKE_VARIABLES = {"MAKEFLAGS", "MFLAGS", "MAKELEVEL", "LUSTRE", "OFED", "FAULTS", "KDIR"}
 
 
 @contextmanager
