@@ -122,7 +122,7 @@ class Site:
 
 
 # Without these, depmod is quick.
-UNUSED = ("build", "source", "arch", "fs", "sound", "netfilter", "wireless", "bluetooth")
+UNUSED = ("build", "source", "sound", "netfilter", "wireless", "bluetooth")
 
 
 def life(bed):
