@@ -607,8 +607,6 @@ void o2ib_shim_unregister(void)
 
 #if !defined(O2IB_VENDOR_OFED)
 MODULE_VERSION(LUSTRE_VERSION_STRING " (in-kernel)");
-#elif defined(EXTERNAL_OFED_VERSION)
-MODULE_VERSION(LUSTRE_VERSION_STRING " (ext ofed: " EXTERNAL_OFED_VERSION ")");
 #else
 MODULE_VERSION(LUSTRE_VERSION_STRING " (ext ofed: unknown)");
 #endif

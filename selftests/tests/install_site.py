@@ -120,8 +120,8 @@ def from_rpm_before_lustre_is_named(bed):
     """Without a tree the package installs and says why it built nothing. Nothing is compiled."""
     with migration(bed) as (guest, runs_ours):
         rpm = package("rpm", guest.share)
-        said = guest.sh(f"rpm --nodeps --install /share/{rpm.name}", timeout=600)
-        assert "set LUSTRE in /etc/default/ko2iblnd-rust" in said
+        said = guest.sh(f"rpm --nodeps --install /share/{rpm.name} 2>&1", timeout=600)
+        assert "not built for Linux" in said and "/etc/default/ko2iblnd-rust" in said
         assert not guest.sh("modinfo -F implementation ko2iblnd")
         dkms_settings(guest, guest.module("rust"))
         guest.sh("ko2iblnd-rebuild", timeout=600)

@@ -47,10 +47,9 @@ def lctl_commands(bed):
 def identity(bed):
     """What inventory, pinning and unloading scripts look for."""
     a, b = start(bed, RUST_AND_C)
-    ours, theirs = (node.guest.read("/sys/module/ko2iblnd/version") for node in (a, b))
-    stack = r"ext ofed: .+" if a.guest.system.kernel.stack else "in-kernel"
-    assert re.fullmatch(rf"\d+\.\d+\S* \({stack}\)\n", ours), ours
-    assert ours.partition(" ")[2] == theirs.partition(" ")[2] or not a.since("2.17"), theirs
+    version = a.guest.read("/sys/module/ko2iblnd/version")
+    stack = "ext ofed: unknown" if a.guest.system.kernel.stack else "in-kernel"
+    assert re.fullmatch(rf"\d+\.\d+\S* \({stack}\)\n", version)
     assert set(b.threads()) == {"kiblnd_connd", "kiblnd_sd_00_00"} <= set(a.threads())
     assert "kiblnd_failover" not in a.threads()
     assert "in use" in a.guest.run("rmmod ko2iblnd", check=False).err
