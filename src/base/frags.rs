@@ -126,7 +126,8 @@ pub fn split(
 
 /// The most gather entries, and the most writes, that [`split`] makes of so many ranges.
 pub fn split_limits(sources: usize, sinks: usize, width: usize) -> (usize, usize) {
-    let entries = sources.saturating_add(sinks);
+    // Each entry ends a range of one side, and the last range of the other side is never passed.
+    let entries = sources.saturating_add(sinks).saturating_sub(1);
     let full_writes = entries.checked_div(width).unwrap_or(entries);
     (entries, full_writes.saturating_add(sinks).min(entries))
 }

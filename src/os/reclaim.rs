@@ -57,9 +57,9 @@ fn reclaim() -> bool {
     if is_reclaiming {
         return false;
     }
-    // A task with PF_MEMALLOC never enters direct reclaim, so clear the flag meanwhile if
-    // `with_reserves` has set it.
-    // SAFETY: It clears at most PF_MEMALLOC of the current task, which is not in reclaim.
+    // A task with PF_MEMALLOC never enters direct reclaim, so clear the flag meanwhile. This task
+    // has no `reclaim_state`, so it is neither kswapd nor in direct reclaim, which would recurse.
+    // SAFETY: It clears at most PF_MEMALLOC of the current task, and only until the call below.
     unsafe { c::o2ib_toggle_task_flags(reserves) };
     let deadline = now().after(RECLAIM_TIME);
     let mut found = has_page(true);

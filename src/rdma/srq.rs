@@ -30,6 +30,9 @@ struct SrqContext {
     new_error: AtomicBool,
     /// The limit event is armed, and has not come since.
     armed: AtomicBool,
+    /// The limit event has come since the last refill that found it disarmed.
+    limit_reached: AtomicBool,
+    /// The limit event, or the count of completions, has shown that few receives are left.
     ran_low: AtomicBool,
     /// Wakes the thread that calls [`Srq::refill`].
     refiller: Arc<Wakeup>,
@@ -47,6 +50,7 @@ unsafe extern "C" fn event(event: *mut c::ib_event, context: *mut c_void) {
             srq_context.new_error.store(true, SeqCst);
         }
         c::IB_EVENT_SRQ_LIMIT_REACHED => {
+            srq_context.limit_reached.store(true, SeqCst);
             srq_context.ran_low.store(true, SeqCst);
             srq_context.armed.store(false, SeqCst);
         }
@@ -146,6 +150,7 @@ impl<N: Default + Send> Srq<N> {
             failed: AtomicBool::new(false),
             new_error: AtomicBool::new(false),
             armed: AtomicBool::new(false),
+            limit_reached: AtomicBool::new(false),
             ran_low: AtomicBool::new(false),
             refiller: refiller.clone(),
         })?;
@@ -289,7 +294,9 @@ impl<N: Default + Send> Srq<N> {
         if may_be_empty || under_pressure {
             poll();
         }
-        let ran_low = srq_context.ran_low.load(SeqCst);
+        // An event that comes during this refill is left for the next, although `ran_low` is cleared.
+        let limit_reached = disarmed && srq_context.limit_reached.swap(false, SeqCst);
+        let ran_low = limit_reached || srq_context.ran_low.load(SeqCst);
         let has_memory = (ran_low || may_be_empty) && reclaim::wait_for_memory().is_ok();
 
         let mut state = self.state.lock();
