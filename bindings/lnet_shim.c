@@ -12,13 +12,14 @@
 #include <linux/uio.h>
 #include <net/netlink.h>
 
-#if __has_include(<linux/libcfs/libcfs.h>)
+/* In angle brackets, GCC before 10 would expand "linux" here, which it defines as 1. */
+#if __has_include("linux/libcfs/libcfs.h")
 #include <linux/libcfs/libcfs.h>
 #else
 #include <libcfs/libcfs.h>
 #endif
 
-#if __has_include(<linux/lnet/lib-lnet.h>)
+#if __has_include("linux/lnet/lib-lnet.h")
 #include <linux/lnet/lib-lnet.h>
 #include <linux/lnet/lnet_rdma.h>
 #else

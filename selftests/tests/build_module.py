@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import lustre
 import standin
-from bed import Skip, host, test, wait_for
+from bed import NO_GUESTS, TOP, Skip, host, test, wait_for
 from install import put, scratch
 
 from ._standin import TRACING
@@ -144,3 +144,10 @@ def refuses_another_lnet(bed, field):
     wrong = "9" * len(right)
     load_edited(guest, "lnet", f"{field}={right}".encode(), f"{field}={wrong}".encode())
     assert_refused(guest, f"built for .*lnet.*{right}.*, but this kernel runs .*lnet.*{wrong}")
+
+
+@test(topology=NO_GUESTS)
+def header_probes_suit_gcc_8(_bed):
+    """RHEL 8's compiler expands macros, such as `linux`, in `__has_include(<...>)`."""
+    sources = "".join(path.read_text() for path in (TOP / "bindings").glob("*.[ch]"))
+    assert set(re.findall(r"__has_include\s*\(\s*(.)", sources)) == {'"'}

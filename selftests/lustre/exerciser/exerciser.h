@@ -15,7 +15,7 @@
 #include <linux/vmalloc.h>
 #include <linux/workqueue.h>
 
-#if __has_include(<linux/lnet/lib-lnet.h>)
+#if __has_include("linux/lnet/lib-lnet.h")
 #include <linux/lnet/lib-lnet.h>
 #else
 #include <lnet/lib-lnet.h>
