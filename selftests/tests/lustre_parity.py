@@ -35,8 +35,9 @@ def assert_all_good(report, count):
 @test(cases=DRIVERS, **STRICT)
 def stalled_receiver(bed, driver):
     """A receiver whose scheduler stays inside LNet for 12 s loses no message."""
-    a, b = pair(bed, driver)
-    a.start(b.node.nid, "mix", (1, 256 * KIB), depth=8)
+    # No second scheduler answers echoes, and some bulk transfer is sure to be waiting.
+    a, b = pair(bed, driver, "nscheds=1")
+    a.start(b.node.nid, "put", (64 * KIB, 256 * KIB), depth=16)
     a.progress(8)
     b.stall(12)
     time.sleep(12)
