@@ -5,6 +5,7 @@ import time
 from errno import EHOSTUNREACH
 
 from bed import RAILS, parallel, test, wait_for
+from lustre.network import Shaper
 from standin import Health, Node, attach, nid, start
 
 from ._standin import (
@@ -231,6 +232,7 @@ def device_events(bed, parameters):
 @fault_test()
 def cm_events(bed, parameters):
     """Only bad news closes an open connection, and no event harms a listener or a handshake."""
+    link = Shaper(bed[1])
     a, b = start(bed, **parameters)
 
     def inject(events):
@@ -254,7 +256,7 @@ def cm_events(bed, parameters):
     reset(a, b)
 
     # With b mute, a stays connecting and b accepting; a third attempt stays resolving.
-    with netem(b, "loss 100%"):
+    with link("loss 100%"):
         for event in CM_PROGRESS + CM_BAD_NEWS:
             jobs = [a.send(to, "put", 10, ack=False) for to in (b.nid, nid("10.0.0.99"))]
             wait_for(lambda: b.resources()["queue_pairs"], "b to be accepting")
