@@ -20,10 +20,7 @@ def _git(*arguments: str | Path) -> str:
     return host("git", "-c", f"safe.directory={TOP}", *arguments, cwd=TOP)
 
 
-def module(kernel: Kernel, lustre: Path | None = None) -> Path:
-    """Return the release's ko2iblnd.ko, for `lustre` or with its own stand-in, or raise Skip."""
-    if not (kernel.build / "rust/libkernel.rmeta").exists():
-        raise Skip(f"{NAME} needs rust/libkernel.rmeta, which the {kernel.name} kernel lacks")
+def _require_commit() -> None:
     try:
         _git("cat-file", "-e", f"{COMMIT}^{{commit}}")
     except BedError:
@@ -32,12 +29,26 @@ def module(kernel: Kernel, lustre: Path | None = None) -> Path:
             "and in a linked worktree name the main checkout in BIND="
         ) from None
 
+
+def unpack(tree: Path) -> None:
+    """Put the release's sources in `tree`, or raise Skip."""
+    _require_commit()
+    with tempfile.NamedTemporaryFile(suffix=".tar") as archive:
+        _git("archive", "--output", archive.name, COMMIT)
+        shutil.unpack_archive(archive.name, tree, filter="data")
+
+
+def module(kernel: Kernel, lustre: Path | None = None) -> Path:
+    """Return the release's ko2iblnd.ko, for `lustre` or with its own stand-in, or raise Skip."""
+    if not (kernel.build / "rust/libkernel.rmeta").exists():
+        raise Skip(f"{NAME} needs rust/libkernel.rmeta, which the {kernel.name} kernel lacks")
+    _require_commit()
+
     def make(out: Path) -> None:
         say(f"building ko2iblnd.ko ({NAME}) for the {kernel.name} kernel")
         with tempfile.TemporaryDirectory() as scratch:
-            archive, tree = Path(scratch, "source.tar"), Path(scratch, "tree")
-            _git("archive", "--output", archive, COMMIT)
-            shutil.unpack_archive(archive, tree, filter="data")
+            tree = Path(scratch)
+            unpack(tree)
             variables = f"KDIR={kernel.build}", f"LUSTRE={lustre or ''}"
             host("make", f"-j{os.process_cpu_count()}", *variables, cwd=tree)
             host("strip", "--strip-debug", "-o", out / "ko2iblnd.ko", tree / "ko2iblnd.ko")

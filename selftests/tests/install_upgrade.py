@@ -5,11 +5,10 @@ import shutil
 import time
 from pathlib import Path
 
-from bed import NO_GUESTS, TOP, Bed, BedError, Skip, host, test
+from bed import NO_GUESTS, TOP, Bed, host, release, test
 from install import fake_module, mocks, scratch
 from install.sandbox import Apt, Dnf, Sandbox, Zypper
 
-RELEASED = "693f883"
 UPGRADE = {"topology": NO_GUESTS, "timeout": 900}
 MANAGERS = {"apt": Apt, "dnf": Dnf, "zypper": Zypper}
 
@@ -17,11 +16,7 @@ MANAGERS = {"apt": Apt, "dnf": Dnf, "zypper": Zypper}
 def released(bed: Bed) -> Path:
     """Return the sources of the release."""
     top = scratch(bed)
-    try:
-        host("git", f"--git-dir={TOP}/.git", "archive", "--output", top / "source.tar", RELEASED)
-    except BedError:
-        raise Skip(f"git finds no commit {RELEASED}") from None
-    shutil.unpack_archive(top / "source.tar", top, filter="data")
+    release.unpack(top)
     return top
 
 
@@ -81,14 +76,14 @@ def binary_package(bed: Bed, manager: type[Sandbox]) -> None:
 def dkms_package(bed: Bed, manager: type[Sandbox]) -> None:
     node, name = manager(bed), "ko2iblnd-rust-dkms"
     # The released rpm builds for the running kernel only.
-    release = host("uname", "-r").strip()
-    node.install(mocks.kernel(node, release))
+    running = host("uname", "-r").strip()
+    node.install(mocks.kernel(node, running))
     node.install(mocks.lustre(node, "2.16.0"))
 
     def in_use() -> str:
         (line,) = node.sh("dkms status -m ko2iblnd-rust").splitlines()
         assert line.endswith(": installed")
-        assert mocks.driver(node, release) == "rust"
+        assert mocks.driver(node, running) == "rust"
         return line.split(",")[0].removeprefix("ko2iblnd-rust/")
 
     build(node, released(bed) / "packaging/build")
