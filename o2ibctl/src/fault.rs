@@ -112,13 +112,20 @@ fn recent_loss(peer: &Peer) -> Option<&str> {
 }
 
 /// A connection takes the dialler's MTU, so it fails only if that is more than a port now has.
+/// If the smaller port has dialled since such a failure, the new connection works, but the next
+/// from the other side will fail again.
 fn mtu(peer: &Peer, interface: &Interface) -> Option<Fault> {
-    let exceeds = |port: u64| port > 0 && peer.mtu.is_some_and(|path| path > port);
+    let (ours, theirs) = (interface.port_mtu, peer.its_port_mtu.unwrap_or(0));
+    let largest = match recent_loss(peer) {
+        Some("mtu_mismatch") => peer.mtu.max(Some(ours.max(theirs))),
+        _ => peer.mtu,
+    };
+    let exceeds = |port: u64| port > 0 && largest.is_some_and(|path| path > port);
     let remedy = "give both ports, and every switch between them, the same MTU";
-    if exceeds(interface.port_mtu) {
+    if exceeds(ours) {
         return fault(Kind::Mtu, Place::Here, remedy);
     }
-    fault(Kind::Mtu, Place::Peer, remedy).filter(|_| peer.its_port_mtu.is_some_and(exceeds))
+    fault(Kind::Mtu, Place::Peer, remedy).filter(|_| exceeds(theirs))
 }
 
 fn lost(peer: &Peer) -> Option<Fault> {

@@ -16,6 +16,7 @@ fn verdict(site: &Site) -> String {
 #[test]
 fn each_fault_is_named_and_placed_and_no_other_peer_is_blamed() {
     let frozen = "loss_cause=peer_frozen loss_remedy=look loss_seconds=3";
+    let too_large = "loss_cause=mtu_mismatch loss_seconds=3";
     for (facts, expected) in [
         (&*format!("{DOWN} last_cause=unreachable"), "dead (peer)"),
         (
@@ -34,6 +35,11 @@ fn each_fault_is_named_and_placed_and_no_other_peer_is_blamed() {
         (&format!("{DOWN} last_cause=local_error"), "local (here)"),
         ("its_port_mtu=1024", "mtu (peer)"),
         ("mtu=8192", "mtu (here)"),
+        (
+            &format!("{too_large} mtu=1024 its_port_mtu=1024"),
+            "mtu (peer)",
+        ),
+        (too_large, "unstable (fabric)"),
         (
             "oldest_waits_for=credits oldest_seconds=3",
             "starved (peer)",
