@@ -5,14 +5,18 @@
 //! Times are this thread's CPU time, the best of several interleaved rounds. The last row runs none
 //! of the driver's code: it shows what the processor's caches alone add at the larger size.
 
+#[path = "../tests/host/list.rs"]
+mod list;
+
 use fastrand::Rng;
+use ko2iblnd::base::table::Table;
 use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::base::timer_wheel::{TimerId, TimerWheel, TICK};
-use ko2iblnd::proto::channel::{Channel, Limits, Slot};
+use ko2iblnd::proto::channel::{Channel, Limits, Slot, Tx, TxState};
 use ko2iblnd::proto::handshake::{Agreement, Trailers};
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
-use ko2iblnd::proto::table::Table;
 use ko2iblnd::proto::wire::{Trailer, Version, MAX_FRAGS};
+use list::List;
 use rustix::time::{clock_gettime, ClockId};
 use std::hint::black_box;
 use std::num::NonZeroUsize;
@@ -23,6 +27,18 @@ const ROUNDS: usize = 9;
 
 /// Stands for a pointer, as the module's items are.
 type Item = NonZeroUsize;
+
+struct Transfer(TxState);
+
+impl Tx for Transfer {
+    fn state(&self) -> &TxState {
+        &self.0
+    }
+
+    fn state_mut(&mut self) -> &mut TxState {
+        &mut self.0
+    }
+}
 
 fn storage<T: Default>(len: usize) -> Vec<T> {
     std::iter::repeat_with(T::default).take(len).collect()
@@ -55,10 +71,10 @@ fn lookups(peers: usize, active: usize, rng: &mut Rng) -> f64 {
         if let Some(len) = table.wants() {
             table.grow(storage(len));
         }
-        table.insert(nid(n), Item::MIN).unwrap();
+        table.insert(nid(n).0, Item::MIN).unwrap();
     }
     chained(peers, active, rng, |n| {
-        *black_box(&table).get(nid(n)).unwrap()
+        *black_box(&table).get(nid(n).0).unwrap()
     })
 }
 
@@ -67,7 +83,7 @@ fn array_reads(peers: usize, rng: &mut Rng) -> f64 {
     chained(peers, peers, rng, |n| black_box(&array)[n].1)
 }
 
-fn idle_channel() -> Channel<Vec<Slot<Item>>> {
+fn idle_channel() -> Channel<Vec<Slot<Box<Transfer>>>, List<Transfer>> {
     let [local, peer] = [0, 1].map(|n| Endpoint {
         nid: nid(n),
         stamp: Incarnation(1),

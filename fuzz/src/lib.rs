@@ -2,6 +2,8 @@
 
 //! What must hold whatever bytes a peer sends.
 
+#[path = "../../tests/host/list.rs"]
+mod list;
 mod session;
 
 use ko2iblnd::proto::handshake::{Host, Offer, Reaction};

@@ -2,13 +2,15 @@
 
 //! A channel whose peer sends anything, between honest steps by LNet and the device.
 
+use crate::list::List;
 use arbitrary::{Result, Unstructured};
 use ko2iblnd::base::errno::Errno;
+use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::queues::PostError;
 use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::proto::channel::{
-    Answer, Channel, Clock, Envelope, Finished, Limits, Loss, Moved, Op, Outgoing, Received,
-    Request, RxToken, Slot, Tag, Transmit,
+    Answer, Channel, Clock, Envelope, Limits, Loss, Moved, Op, Outgoing, Received, Request,
+    RxToken, Slot, Tag, Transmit, Tx, TxState,
 };
 use ko2iblnd::proto::handshake::{Agreement, Trailers};
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
@@ -31,10 +33,31 @@ const OURS: Trailer = Trailer {
 /// What follows the first buffer of every message.
 static MORE: [u8; 12288] = [0; 12288];
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Item {
+    state: TxState,
     key_is_live: bool,
     written_once: bool,
+}
+
+impl Item {
+    fn new(request: Request) -> Box<Self> {
+        Box::new(Self {
+            state: TxState::new(request.into(), LEN),
+            key_is_live: false,
+            written_once: false,
+        })
+    }
+}
+
+impl Tx for Item {
+    fn state(&self) -> &TxState {
+        &self.state
+    }
+
+    fn state_mut(&mut self) -> &mut TxState {
+        &mut self.state
+    }
 }
 
 #[derive(Default)]
@@ -88,7 +111,7 @@ impl Transmit<Item> for SendQueue {
 }
 
 struct Session {
-    channel: Channel<Vec<Slot<Item>>>,
+    channel: Channel<Vec<Slot<Box<Item>>>, List<Item>>,
     queue: SendQueue,
     /// Messages that LNet holds, and whether each can take an item.
     lent: Vec<(RxToken, bool)>,
@@ -105,13 +128,14 @@ pub fn run(input: &[u8]) {
         session.settle();
     }
     assert_eq!(session.channel.check(), Ok(()));
-    let returned = session.channel.abort(Loss::Other).map(check_count).count();
-    assert_eq!(returned, session.items, "an item was lost");
+    let returned = session.channel.abort(Loss::Other);
+    returned.iter().for_each(check_count);
+    assert_eq!(returned.len(), session.items, "an item was lost");
 }
 
 /// LNet asserts that a reply is no longer than its sink.
-fn check_count(finished: Finished<Item>) {
-    assert!(finished.outcome.unwrap_or(0) <= LEN, "{finished:?}");
+fn check_count(finished: &Item) {
+    assert!(finished.state.outcome.unwrap_or(0) <= LEN, "{finished:?}");
 }
 
 impl Session {
@@ -170,15 +194,20 @@ impl Session {
                 if input.ratio(1, 4)? {
                     self.channel.ask_echo();
                 }
-                let taken = self.channel.submit(request, Item::default(), LEN, CLOCK);
-                self.items += usize::from(taken.is_ok());
+                if let Err(item) =
+                    self.channel
+                        .send_at_once(&mut self.queue, Item::new(request), CLOCK)
+                {
+                    self.channel.submit(item, CLOCK);
+                }
+                self.items += 1;
             }
             1 | 2 => self.complete(),
             3 if !self.lent.is_empty() => {
                 let (token, bulk) = self.lent.remove(input.choose_index(self.lent.len())?);
                 let answer = if bulk && input.arbitrary()? {
                     self.items += 1;
-                    Answer::Accept(Item::default(), LEN)
+                    Answer::Accept(Item::new(Request::Immediate), LEN)
                 } else {
                     Answer::Decline(Err(Errno::ENODATA))
                 };
@@ -194,10 +223,11 @@ impl Session {
 
     fn complete(&mut self) {
         if let Some(tag) = self.queue.posted.pop_front() {
-            let item = self.channel.completed(tag, CLOCK);
-            if tag.op == Op::Invalidate {
-                item.expect("a transfer").key_is_live = false;
-            }
+            let mut invalidates = tag.op == Op::Invalidate;
+            self.channel.completed(tag, CLOCK, |item| {
+                item.key_is_live &= !std::mem::take(&mut invalidates);
+            });
+            assert!(!invalidates, "an invalidation has no transfer");
         }
     }
 
@@ -269,11 +299,13 @@ impl Session {
     }
 
     fn settle(&mut self) {
-        let posted = self.channel.post_queued(&mut self.queue, CLOCK);
-        assert!(posted.is_ok(), "a peer has broken an invariant: {posted:?}");
-        while let Some(finished) = self.channel.pop_finished() {
+        if self.channel.has_queued() {
+            let posted = self.channel.post_queued(&mut self.queue, CLOCK);
+            assert!(posted.is_ok(), "a peer has broken an invariant: {posted:?}");
+        }
+        for finished in self.channel.take_finished().iter() {
             assert!(
-                !(finished.role.is_target() && finished.item.key_is_live),
+                !(finished.state.role.is_target() && finished.key_is_live),
                 "{finished:?}"
             );
             self.items -= 1;

@@ -80,12 +80,13 @@ def beyond_the_reserve(bed):
 @test(cases={"ordinary": False, "vmflush": True})
 def marked_by_reclaim(bed, vmflush):
     """Beyond 512 messages, those that LNet says are to free memory are still sent."""
-    client, server = start(bed)
+    # Messages that end in a batch leave only one idle descriptor, so the next have to allocate.
+    client, server = start(bed, ntx=1)
     client.reach(server.nid)
     before = served(server)
     server.policy("hold", count=8)
     options = {"greedy": True, "ack": False, "patience": 120, "vmflush": vmflush}
-    own = client.send(server.nid, "put", 1, count=1100, depth=1000, **options)
+    own = client.send(server.nid, "put", 1, count=1100, depth=1000, workers=True, **options)
     server.wait_parked(1)
     with exhausted(client.guest):
         server.policy("accept")

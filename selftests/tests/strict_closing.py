@@ -98,7 +98,7 @@ def arrivals_outlive_an_unfinished_handshake(bed):
 @on_profiles(("irdma", "qedr"))
 def undrained_queue_pair(bed):
     """A queue pair whose flushes are late is destroyed only with the queue that they will reach."""
-    # The first completion queues are small. The third has room for a connection to each peer.
+    # Every completion queue has a connection to the first peer.
     a, b = start(bed, conns_per_peer=3)
     b.guest.sh("ip address add 10.0.1.1/16 dev eth0")
     other = b.up(address="10.0.1.1").nid
@@ -111,7 +111,7 @@ def undrained_queue_pair(bed):
     wait_for(lambda: a.resources()["connections"] == 3, "the connections to go")
     adapter.calm()
     exchange(a, b)
-    assert (adapter.state().qps, adapter.state().running_qps) == (4, 3)
+    assert (adapter.state().qps, adapter.state().running_qps) == (6, 3)
     a.disconnect()
     wait_closed(a)
 

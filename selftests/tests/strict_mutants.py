@@ -29,7 +29,7 @@ MISTAKES = {
     "sync_for_cpu": ([without("ib_dma_sync_single_for_cpu")], GARBAGE),
     "invalidation": (
         [
-            ("src/rdma/target.rs", r"self\.key = Key::Live;", "self.key = Key::Dead;"),
+            ("src/rdma/bulk.rs", r"self\.key == Key::Live", "false"),
             ("src/rdma/send.rs", r"c::IB_WR_SEND_WITH_INV\b", "c::IB_WR_SEND"),
         ],
         r"strict adapter: pages unmapped while key \w+ is live",

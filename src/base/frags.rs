@@ -22,41 +22,75 @@ pub struct Part<T> {
 }
 
 /// Finds the bytes `offset..offset + len` in consecutive `segments`, each given with its length,
-/// and yields the non-empty part of each.
+/// and passes the non-empty part of each to `emit`. Returns `None` if `emit` does, or if the
+/// segments are too short.
+#[inline(always)]
 pub fn clip<T>(
     mut segments: impl Iterator<Item = (T, u32)>,
-    mut offset: u32,
+    offset: u32,
     len: u32,
-) -> impl Iterator<Item = Part<T>> {
-    let mut left = len;
-    core::iter::from_fn(move || {
-        while left > 0 {
-            let (segment, length) = segments.next()?;
-            if offset < length {
-                let skip = core::mem::take(&mut offset);
-                let len = length.wrapping_sub(skip).min(left);
-                left = left.wrapping_sub(len);
-                return Some(Part { segment, skip, len });
-            }
-            offset = offset.wrapping_sub(length);
+    mut emit: impl FnMut(Part<T>) -> Option<()>,
+) -> Option<()> {
+    let (mut skip, mut left) = (offset, len);
+    if left == 0 {
+        return Some(());
+    }
+    let (segment, length) = loop {
+        let (segment, length) = segments.next()?;
+        match skip.checked_sub(length) {
+            Some(rest) => skip = rest,
+            None => break (segment, length),
         }
-        None
-    })
+    };
+    let len = length.wrapping_sub(skip).min(left);
+    emit(Part { segment, skip, len })?;
+    left = left.wrapping_sub(len);
+    if left == 0 {
+        return Some(());
+    }
+    for (segment, len) in segments {
+        if len >= left {
+            return emit(Part {
+                segment,
+                skip: 0,
+                len: left,
+            });
+        }
+        if len > 0 {
+            emit(Part {
+                segment,
+                skip: 0,
+                len,
+            })?;
+            left = left.wrapping_sub(len);
+        }
+    }
+    None
 }
 
-/// Whether `ranges` have gaps that keep them from being registered as one memory region. They do
-/// unless all their inner edges lie on page boundaries. A range may be given by its address or by
-/// its offset in its page.
-pub fn has_gaps(mut ranges: impl Iterator<Item = Frag>, page_size: u64) -> bool {
-    let end = |range: Frag| range.addr.wrapping_add(range.len.into());
-    let Some(mut previous_end) = ranges.next().map(end) else {
-        return false;
-    };
-    // A page size is a power of two, so one test serves for all the edges.
-    let inner_edges = ranges.fold(0, |edges, range| {
-        edges | range.addr | core::mem::replace(&mut previous_end, end(range))
-    });
-    inner_edges.checked_rem(page_size) != Some(0)
+/// Finds out whether consecutive ranges have gaps that keep them from being registered as one
+/// memory region. They do unless all their inner edges lie on page boundaries.
+#[derive(Default)]
+pub struct Edges {
+    /// The bits that are set in any inner edge. A page size is a power of two, so one test of them
+    /// serves for all the edges.
+    inner: u32,
+    end: u32,
+    /// All ones after the first range, whose start is no inner edge.
+    mask: u32,
+}
+
+impl Edges {
+    /// Adds the next range, which is given by its offset in its page and its length.
+    #[inline(always)]
+    pub fn add(&mut self, offset: u32, len: u32) {
+        self.inner |= (offset & self.mask) | self.end;
+        (self.end, self.mask) = (offset.wrapping_add(len), u32::MAX);
+    }
+
+    pub fn has_gaps(&self, page_size: u32) -> bool {
+        self.inner.checked_rem(page_size) != Some(0)
+    }
 }
 
 /// Merges consecutive ranges that are contiguous in memory. The bytes and their order stay the
@@ -84,44 +118,97 @@ pub fn pages_spanned(len: u32, page_size: u32) -> u32 {
     most.checked_div(page_size).unwrap_or_default()
 }
 
-/// One gather entry of an RDMA write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Piece {
-    pub source: Frag,
-    /// The remote address, if this entry starts a new write.
-    pub starts: Option<u64>,
+/// The part of a source that has yet to be given to an RDMA write. Its ranges are not empty.
+struct Unsent<I> {
+    first: Frag,
+    later: I,
 }
 
-/// Cuts the ranges of `source` into RDMA writes of at most `width` gather entries, which fill `sink`
-/// in order. Stops when either the source or the sink runs out.
-pub fn split(
-    mut source: impl Iterator<Item = Frag>,
-    mut sink: impl Iterator<Item = Frag>,
-    width: usize,
-) -> impl Iterator<Item = Piece> {
-    let mut from = Frag { addr: 0, len: 0 };
-    let mut to = from;
-    let mut room = 0;
-    core::iter::from_fn(move || {
-        while from.len == 0 {
-            from = source.next()?;
-        }
-        while to.len == 0 {
-            to = sink.next()?;
-            room = 0;
-        }
-        let len = from.len.min(to.len);
-        let piece = Piece {
-            source: Frag { len, ..from },
-            starts: (room == 0).then_some(to.addr),
+impl<I: Iterator<Item = Frag> + Clone> Unsent<I> {
+    fn new(mut later: I) -> Self {
+        let first = later.next().unwrap_or(Frag { addr: 0, len: 0 });
+        Self { first, later }
+    }
+
+    /// Takes up to `room` bytes into `entries`, one for each contiguous run. Returns the number of
+    /// entries, and of bytes, unless there are none.
+    #[inline(never)]
+    fn gather<E>(
+        &mut self,
+        room: u32,
+        entries: &mut [E],
+        entry: impl Fn(Frag) -> E,
+    ) -> Option<(usize, u32)> {
+        let (mut next, mut later) = (
+            Some(self.first).filter(|it| it.len > 0)?,
+            self.later.clone(),
+        );
+        let (most, mut places) = (entries.len(), entries.iter_mut());
+        let (mut place, mut addr, mut left) = (places.next()?, next.addr, room);
+        let run = |addr: u64, end: u64| {
+            entry(Frag {
+                addr,
+                len: end.wrapping_sub(addr) as u32,
+            })
         };
-        room = if room == 0 { width } else { room }.saturating_sub(1);
-        for range in [&mut from, &mut to] {
-            range.addr = range.addr.wrapping_add(len.into());
-            range.len = range.len.wrapping_sub(len);
+        loop {
+            if next.len > left {
+                next.addr = next.addr.wrapping_add(left.into());
+                (*place, next.len, left) = (run(addr, next.addr), next.len.wrapping_sub(left), 0);
+                break;
+            }
+            let end = next.addr.wrapping_add(next.len.into());
+            left = left.wrapping_sub(next.len);
+            let Some(range) = later.next() else {
+                (*place, next.len) = (run(addr, end), 0);
+                break;
+            };
+            next = range;
+            if left == 0 {
+                *place = run(addr, end);
+                break;
+            }
+            if next.addr != end || end == 0 {
+                (*place, addr) = (run(addr, end), next.addr);
+                let Some(another) = places.next() else { break };
+                place = another;
+            }
         }
-        Some(piece)
-    })
+        (self.first, self.later) = (next, later);
+        Some((most.wrapping_sub(places.len()), room.wrapping_sub(left)))
+    }
+}
+
+/// Cuts `source`, whose ranges are not empty, into RDMA writes of at most `width` gather entries,
+/// which fill `sink` in order. Ranges that are contiguous share an entry.
+///
+/// The entries are made by `entry`, and fill `entries` from its start. `write` is given each
+/// write's remote address and its number of entries. Stops when the source, the sink or `entries`
+/// runs out, or when `write` returns `None`. Returns the bytes in the writes that it accepted.
+#[inline(always)]
+pub fn split<E>(
+    source: impl Iterator<Item = Frag> + Clone,
+    sink: impl Iterator<Item = Frag>,
+    width: usize,
+    (mut entries, entry): (&mut [E], impl Fn(Frag) -> E + Copy),
+    mut write: impl FnMut(u64, usize) -> Option<()>,
+) -> u64 {
+    let (mut source, mut total) = (Unsent::new(source), 0u64);
+    for mut to in sink {
+        while to.len > 0 {
+            let room = width.min(entries.len());
+            let gathered =
+                source.gather(to.len, entries.get_mut(..room).unwrap_or_default(), entry);
+            let Some((count, len)) = gathered.filter(|(count, _)| write(to.addr, *count).is_some())
+            else {
+                return total;
+            };
+            entries = entries.get_mut(count..).unwrap_or_default();
+            (to.addr, to.len) = (to.addr.wrapping_add(len.into()), to.len.wrapping_sub(len));
+            total = total.wrapping_add(len.into());
+        }
+    }
+    total
 }
 
 /// The most gather entries, and the most writes, that [`split`] makes of so many ranges.

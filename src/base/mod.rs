@@ -19,6 +19,11 @@ pub mod queues;
 pub mod ring;
 pub mod shortage;
 pub mod srq_target;
+pub mod table;
 pub mod text;
 pub mod time;
 pub mod timer_wheel;
+
+/// Tells the compiler that the branch which calls this is seldom taken.
+#[cold]
+pub fn unlikely() {}

@@ -52,6 +52,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Posted<S> {
 
     /// Calls `post` with `buffer` and a new `wr_id`. Keeps the buffer if that succeeds, and
     /// otherwise drops it.
+    #[inline(always)]
     pub fn post(
         &mut self,
         mut buffer: T,
@@ -63,7 +64,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Posted<S> {
         slot.buffer = Some(buffer);
         self.free = core::mem::replace(&mut slot.tag, number);
         self.posts = number;
-        self.occupied = self.occupied.saturating_add(1);
+        self.occupied = self.occupied.wrapping_add(1);
         Ok(())
     }
 
@@ -76,7 +77,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Posted<S> {
             .filter(|slot| slot.tag == number)?;
         let buffer = slot.buffer.take()?;
         slot.tag = core::mem::replace(&mut self.free, index);
-        self.occupied = self.occupied.saturating_sub(1);
+        self.occupied = self.occupied.wrapping_sub(1);
         if number.wrapping_sub(self.completed) as i32 > 0 {
             self.completed = number;
         }

@@ -9,6 +9,8 @@ pub struct AdapterLimits {
     pub max_wr: u32,
     pub max_cqe: u32,
     pub max_sge: u32,
+    /// The adapter is soft-RoCE or soft-iWARP.
+    pub software: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -21,30 +21,37 @@ pub struct Ring<S> {
     done: u64,
     posted: u64,
     staged: u64,
+    capacity: u32,
     room: u32,
 }
 
-/// The index of the item with sequence number `number` in a ring of `len` slots.
-pub fn wrap(number: u64, len: usize) -> usize {
-    (number as usize).checked_rem(len).unwrap_or_default()
+/// The length of the storage for a send queue of `capacity` work requests.
+pub fn slots_for(capacity: u32) -> usize {
+    capacity.checked_next_power_of_two().unwrap_or(0) as usize
 }
 
 impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
-    /// `slots` must be all `None`, and as long as the device's send queue.
-    pub fn new(slots: S) -> Self {
-        let room = slots.len().try_into().unwrap_or(u32::MAX);
+    /// `slots` must be [`slots_for`] `capacity` times `None`.
+    pub fn new(slots: S, capacity: u32) -> Self {
         Self {
             slots,
             retired: 0,
             done: 0,
             posted: 0,
             staged: 0,
-            room,
+            capacity,
+            room: capacity,
         }
     }
 
-    pub fn capacity(&self) -> usize {
-        self.slots.len()
+    /// The number of work requests that the device's send queue holds.
+    pub fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    fn slot(&mut self, id: u64) -> Option<&mut Option<T>> {
+        let index = id as usize & self.slots.len().wrapping_sub(1);
+        self.slots.get_mut(index)
     }
 
     /// The number of further work requests that the device's send queue has room for.
@@ -59,27 +66,23 @@ impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
 
     /// Whether [`Ring::push`] will take an operation of this many requests.
     pub fn admits(&self, requests: u32) -> Result<(), PostError> {
-        if requests == 0 || requests as usize > self.capacity() {
-            return Err(PostError::Invalid);
-        }
-        if requests > self.room {
-            return Err(PostError::Full);
-        }
-        // Every operation has at least one work request, so if the requests fit, the slot is free.
-        match self.slots.get(wrap(self.staged, self.capacity())) {
-            Some(None) => Ok(()),
+        match requests {
+            1.. if requests <= self.room => Ok(()),
+            1.. if requests <= self.capacity => Err(PostError::Full),
             _ => Err(PostError::Invalid),
         }
     }
 
     /// Stages an operation. Returns it as the error if [`Ring::admits`] refuses it.
+    #[inline(always)]
     pub fn push(&mut self, operation: T) -> Result<(), T> {
-        let (requests, index) = (operation.requests(), wrap(self.staged, self.capacity()));
-        let (Ok(()), Some(slot)) = (self.admits(requests), self.slots.get_mut(index)) else {
+        let requests = operation.requests();
+        // Every operation has at least one work request, so if the requests fit, the slot is free.
+        let (Ok(()), Some(slot @ None)) = (self.admits(requests), self.slot(self.staged)) else {
             return Err(operation);
         };
-        *slot = Some(operation);
-        self.room = self.room.saturating_sub(requests);
+        slot.get_or_insert(operation);
+        self.room = self.room.wrapping_sub(requests);
         self.staged = self.staged.wrapping_add(1);
         Ok(())
     }
@@ -116,6 +119,7 @@ impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
     }
 
     /// Removes and returns the oldest operation, if it has completed.
+    #[inline(always)]
     pub fn retire(&mut self) -> Option<T> {
         if self.retired >= self.done {
             return None;
@@ -124,11 +128,11 @@ impl<T: Operation, S: DerefMut<Target = [Option<T>]>> Ring<S> {
     }
 
     /// Removes and returns the oldest operation, whether or not it has completed.
+    #[inline(always)]
     pub fn abandon(&mut self) -> Option<T> {
-        let index = wrap(self.retired, self.capacity());
-        let operation = self.slots.get_mut(index)?.take()?;
+        let operation = self.slot(self.retired)?.take()?;
         self.retired = self.retired.wrapping_add(1);
-        self.room = self.room.saturating_add(operation.requests());
+        self.room = self.room.wrapping_add(operation.requests());
         Some(operation)
     }
 }

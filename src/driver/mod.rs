@@ -3,16 +3,15 @@
 //! The driver proper: interfaces, peers, connections and the threads that serve them.
 //!
 //! Its modules import only those that follow them: `startup`, `threads`, `inspect`, `accept`,
-//! `monitor`, `net`, `transfer`, `dev`, `report`, `settings`.
+//! `monitor`, `net`, `scheduler`, `dev`, `transfer`, `report`, `settings`.
 //!
 //! # Lock order
 //!
 //! 1. `Lnd::threads`, then `Address::binding`, then a `cm_id`'s handler lock, then `NetCpt::cqs`.
 //!    These are mutexes.
-//! 2. `Net::peers`, then `Peer::state`, then `Conn::state`, then a completion queue, a queue pair's
+//! 2. A shard of `Net::peers`, then `Peer::state`, then `Conn::state`, then a completion queue, a queue pair's
 //!    `QpCompletions` and a shared receive queue.
-//! 3. Every other lock is a leaf. Only those of a `RunQueueEntry` and a `RunQueue` are taken in
-//!    interrupts.
+//! 3. Every other lock is a leaf. Only that of a `RunQueue` is taken in interrupts.
 //!
 //! No spinlock is held while a message is given to LNet, and none while the last reference to
 //! anything is dropped.
@@ -25,6 +24,7 @@ mod inspect;
 mod monitor;
 mod net;
 mod report;
+mod scheduler;
 mod settings;
 mod startup;
 mod threads;
@@ -39,7 +39,7 @@ use crate::proto::nid::Nid;
 use crate::proto::tunables::{Key, Tunables};
 use inspect::lctl;
 use monitor::Monitor;
-use net::{Conn, Net, Rx, Shared};
+use net::{Conn, Net, Route, Rx, Shared};
 use threads::Threads;
 
 /// The driver, as LNet knows it.
@@ -90,6 +90,7 @@ impl Drop for Loaded {
 
 impl lnet::Driver for Lnd {
     type Net = Net;
+    type Route = Route;
     type Rx = Rx;
 
     fn startup(
@@ -113,10 +114,17 @@ impl lnet::Driver for Lnd {
         threads.iter_mut().for_each(Threads::stop_unused);
     }
 
-    fn send(net: &Arc<Net>, outbound: Outbound) {
-        Net::send(net, outbound);
+    #[inline(always)]
+    fn route(net: &Arc<Net>, target: Nid) -> Route {
+        Route::new(net, target)
     }
 
+    #[inline(always)]
+    fn send(route: Route, outbound: Outbound<'_>) {
+        route.send(outbound);
+    }
+
+    #[inline(always)]
     fn receive(rx: Rx, msg: Option<Msg>) {
         Conn::receive(rx, msg);
     }

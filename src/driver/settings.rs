@@ -67,6 +67,7 @@ pub(super) fn resolve_timeout() -> Duration {
     dial::resolve_timeout((params::timeout() == 0).then(timeout))
 }
 
+#[inline(always)]
 pub(super) fn clock() -> Clock {
     Clock {
         now: os::now(),
@@ -134,8 +135,9 @@ pub(super) fn direct_get() -> DirectGet {
     DirectGet::from_parameter(params::direct_get())
 }
 
-pub(super) fn busy_poll() -> Duration {
-    Duration::micros(params::busy_poll().min(MAX_BUSY_POLL_MICROS).into())
+pub(super) fn busy_poll() -> Option<Duration> {
+    let micros = params::busy_poll();
+    (micros > 0).then(|| Duration::micros(micros.min(MAX_BUSY_POLL_MICROS).into()))
 }
 
 /// The transport settings for a connection. An SRQ may be empty for a moment, so with one the peer

@@ -9,7 +9,7 @@ use super::threads::Threads;
 use crate::base::errno::Errno;
 use crate::base::interface::{Missing, Name, Search};
 use crate::base::text::Printable;
-use crate::driver::dev::Quota;
+use crate::driver::transfer::Quota;
 use crate::lnet::log::log;
 use crate::lnet::{Ni, NiRequest, Startup};
 use crate::os::{params, Arc, Mutex, Node, Result, PAGE_SIZE};
@@ -124,7 +124,7 @@ pub(super) fn start(
             return Err(StartupError::Exists(plan.nid));
         }
         let quota = Quota {
-            buffers: plan.tunables.ntx.into(),
+            transfers: plan.tunables.ntx.into(),
             regions: plan.tunables.fmr_pool_size.min(u16::MAX.into()) as usize,
         };
         let address = Monitor::address(monitor, &request.namespace, plan.nid.addr(), quota)?;

@@ -135,29 +135,30 @@ pub(crate) unsafe fn shutdown<D: Exported>(data: *mut c_void) {
     driver.clean_up();
 }
 
+#[inline(always)]
 pub(crate) unsafe fn send<D: Exported>(
     data: *mut c_void,
     msg: NonNull<c::o2ib_msg>,
     send: &c::o2ib_send,
 ) -> i32 {
-    let may_reply = !send.routed && LnetHeader(&send.hdr).kind() == Some(LnetType::Get);
-    // SAFETY: We return 0, so the message is ours to finalise, and `buf` describes it.
-    let msg = unsafe { Msg::new(msg, &send.buf, may_reply) };
-    let outbound = Outbound {
-        header: send.hdr,
-        target: Nid(send.target),
-        routed: send.routed,
-        vmflush: send.vmflush,
-        msg,
-    };
-    // Once the message is finalised the interface can be shut down, so take a reference to the net.
-    // SAFETY: The unfinalised message holds a reference to the interface, so its shutdown cannot
-    // begin.
-    let net = unsafe { net::<D>(data) }.clone();
-    reclaim::without_io(|| D::send(&net, outbound));
+    reclaim::without_io(|| {
+        // SAFETY: The message holds a reference to the interface, and is not finalised before this
+        // borrow ends, so the shutdown cannot begin.
+        let route = D::route(unsafe { net::<D>(data) }, Nid(send.target));
+        let may_reply = !send.routed && LnetHeader(&send.hdr).kind() == Some(LnetType::Get);
+        let outbound = Outbound {
+            header: &send.hdr,
+            routed: send.routed,
+            vmflush: send.vmflush,
+            // SAFETY: We return 0, so the message is ours to finalise, and `buf` describes it.
+            msg: unsafe { Msg::new(msg, &send.buf, may_reply) },
+        };
+        D::send(route, outbound);
+    });
     0
 }
 
+#[inline(always)]
 pub(crate) unsafe fn recv<D: Exported>(
     rx: *mut c_void,
     msg: Option<NonNull<c::o2ib_msg>>,

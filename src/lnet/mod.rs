@@ -24,10 +24,8 @@ pub(crate) use msg::Msg;
 pub(crate) use ni::{device_priority, Ni, NiRequest, Startup};
 
 /// A message to send.
-pub(crate) struct Outbound {
-    pub(crate) header: [u8; LNET_HEADER_SIZE],
-    /// The next hop.
-    pub(crate) target: Nid,
+pub(crate) struct Outbound<'a> {
+    pub(crate) header: &'a [u8; LNET_HEADER_SIZE],
     /// Being forwarded, or bound for a router.
     pub(crate) routed: bool,
     /// Sent in order to free memory, by a task that may use the kernel's reserves.
@@ -38,6 +36,8 @@ pub(crate) struct Outbound {
 /// An LNet driver. Its methods may sleep unless they say otherwise.
 pub(crate) trait Driver: Send + Sync + Sized + 'static {
     type Net: Send + Sync;
+    /// The way to a message's next hop.
+    type Route;
     /// A received message while LNet has it.
     type Rx: Foreign;
 
@@ -54,7 +54,11 @@ pub(crate) trait Driver: Send + Sync + Sized + 'static {
     /// Called after a failed start-up or a shutdown, once its [`Ni`] has been dropped.
     fn clean_up(&self);
 
-    fn send(net: &Arc<Self::Net>, outbound: Outbound);
+    /// Finds the way to the next hop. The net can be shut down as soon as the message has been
+    /// finalised, so the route must own whatever [`Driver::send`] will use.
+    fn route(net: &Arc<Self::Net>, target: Nid) -> Self::Route;
+
+    fn send(route: Self::Route, outbound: Outbound<'_>);
 
     /// `msg` is where the payload goes, or for a direct GET where it comes from.
     fn receive(rx: Self::Rx, msg: Option<Msg>);

@@ -28,10 +28,10 @@ const HEALTH: [(Health, c::o2ib_health); 11] = [
 ///
 /// # Invariants
 ///
-/// While `raw` is `Some` we must finalise it, and then any `reply`, and `buf` describes its pages.
+/// We must finalise `raw`, and then any `reply`, and `buf` describes its pages.
 /// If `may_reply`, it is an unrouted GET that has no reply yet.
 pub(crate) struct Msg {
-    raw: Option<NonNull<c::o2ib_msg>>,
+    raw: NonNull<c::o2ib_msg>,
     reply: Option<NonNull<c::o2ib_msg>>,
     buf: c::o2ib_buf,
     may_reply: bool,
@@ -51,7 +51,7 @@ impl Msg {
         may_reply: bool,
     ) -> Self {
         Self {
-            raw: Some(raw),
+            raw,
             reply: None,
             buf: c::o2ib_buf { ..*buf },
             may_reply,
@@ -61,72 +61,83 @@ impl Msg {
     /// Creates LNet's reply message for a direct GET, since no REPLY will arrive for one. It is
     /// finalised along with the GET.
     pub(crate) fn expect_reply(&mut self, ni: &Ni) -> Result {
-        let raw = self
-            .raw
-            .filter(|_| core::mem::take(&mut self.may_reply))
-            .ok_or(Errno::EINVAL)?;
+        if !core::mem::take(&mut self.may_reply) {
+            return Err(Errno::EINVAL);
+        }
         // SAFETY: The interface is live, and the message is an unrouted GET.
-        self.reply = NonNull::new(unsafe { c::o2ib_shim_create_reply(ni.raw(), raw.as_ptr()) });
+        let reply = unsafe { c::o2ib_shim_create_reply(ni.raw(), self.raw.as_ptr()) };
+        self.reply = NonNull::new(reply);
         self.reply.map(drop).ok_or(Errno::EIO)
     }
 
     /// The failure that one of LNet's drop rules wants for this send.
+    #[inline(always)]
     pub(crate) fn injected_failure(&self) -> Option<Failure> {
         let mut code = c::O2IB_HEALTH_OK;
         // SAFETY: The message is live.
-        let fails = unsafe { c::o2ib_shim_inject_error(self.raw?.as_ptr(), &mut code) };
-        let (health, _) = HEALTH
-            .into_iter()
-            .find(|(_, known)| fails && *known == code)?;
-        Some(Failure(Errno::EINVAL, health))
+        let fails = unsafe { c::o2ib_shim_inject_error(self.raw.as_ptr(), &mut code) };
+        let known = || HEALTH.iter().find(|(_, known)| *known == code);
+        Some(Failure(Errno::EINVAL, fails.then(known)??.0))
     }
 
     /// Gives the message and its pages back to LNet. May sleep, and may call the driver.
-    pub(crate) fn finalize(mut self, ni: &Ni, mut outcome: Outcome) {
-        match (self.reply, outcome) {
-            (Some(_), Ok(len)) if len > self.buf.len => {
-                outcome = Err(Failure::blameless(Errno::EPROTO))
-            }
-            // SAFETY: The interface and the reply are live, and the length fits the sink.
-            (Some(reply), Ok(len)) => unsafe {
-                c::o2ib_shim_set_reply_len(ni.raw(), reply.as_ptr(), len)
-            },
-            _ => {}
-        }
-        self.finish(outcome.err());
-    }
-
-    fn finish(&mut self, failure: Option<Failure>) {
-        let (status, health) = failure.map_or((0, Health::Ok), |Failure(errno, health)| {
-            (errno.status(), health)
-        });
-        let code = HEALTH.into_iter().find(|(known, _)| *known == health);
-        let code = code.map_or(c::O2IB_HEALTH_LOCAL_ERROR, |(_, code)| code);
-        // Only the GET carries health, not its reply.
-        for (msg, code) in [
-            (self.raw.take(), code),
-            (self.reply.take(), c::O2IB_HEALTH_OK),
-        ] {
-            if let Some(msg) = msg {
-                // SAFETY: The message is ours to finalise, and `take` has cleared our pointer, so
-                // this happens once.
-                unsafe { c::o2ib_shim_finalize(msg.as_ptr(), status, code) };
+    #[inline(always)]
+    pub(crate) fn finalize(self, ni: &Ni, outcome: Outcome) {
+        let (raw, reply, sink) = (self.raw, self.reply, self.buf.len);
+        core::mem::forget(self);
+        // SAFETY: The message and its reply are ours to finalise, and `self` is gone, so this
+        // happens once. A reply's sink is the GET's buffer.
+        unsafe {
+            match (reply, outcome) {
+                (None, Ok(_)) => c::o2ib_shim_finalize(raw.as_ptr(), 0, c::O2IB_HEALTH_OK),
+                (Some(reply), Ok(len)) if len <= sink => {
+                    c::o2ib_shim_set_reply_len(ni.raw(), reply.as_ptr(), len);
+                    c::o2ib_shim_finalize(raw.as_ptr(), 0, c::O2IB_HEALTH_OK);
+                    c::o2ib_shim_finalize(reply.as_ptr(), 0, c::O2IB_HEALTH_OK);
+                }
+                (_, Ok(_)) => fail(raw, reply, Failure::blameless(Errno::EPROTO)),
+                (_, Err(failure)) => fail(raw, reply, failure),
             }
         }
     }
 }
 
+/// # Safety
+///
+/// `raw` and any `reply` are the caller's to finalise, and are not used again.
+#[cold]
+unsafe fn fail(
+    raw: NonNull<c::o2ib_msg>,
+    reply: Option<NonNull<c::o2ib_msg>>,
+    Failure(errno, health): Failure,
+) {
+    let known = HEALTH.iter().find(|(known, _)| *known == health);
+    let code = known.map_or(c::O2IB_HEALTH_LOCAL_ERROR, |(_, code)| *code);
+    // SAFETY: The caller gives up the message.
+    unsafe { c::o2ib_shim_finalize(raw.as_ptr(), errno.status(), code) };
+    if let Some(reply) = reply {
+        // SAFETY: The caller gives up the reply. Only the GET carries health.
+        unsafe { c::o2ib_shim_finalize(reply.as_ptr(), errno.status(), c::O2IB_HEALTH_OK) };
+    }
+}
+
 impl Drop for Msg {
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.raw.is_some() {
+        #[cold]
+        fn report() {
             log!(Error, "BUG: a message was dropped unfinished");
-            self.finish(Some(Failure::blameless(Errno::EIO)));
         }
+
+        report();
+        // SAFETY: The message and its reply are ours to finalise, and `self` is not used again.
+        unsafe { fail(self.raw, self.reply, Failure::blameless(Errno::EIO)) };
     }
 }
 
 // SAFETY: LNet keeps the pages until the message is finalised, which consumes or drops it.
 unsafe impl PageOwner for Msg {
+    #[inline(always)]
     fn pages(&self) -> Pages<'_> {
         let c::o2ib_buf {
             vec,

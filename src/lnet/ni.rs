@@ -123,6 +123,7 @@ impl Ni {
 
     /// Gives LNet a message. `rx` comes back here on failure, and otherwise through
     /// [`super::Driver::receive`], perhaps before this returns. May sleep.
+    #[inline(always)]
     pub(crate) fn parse<Rx: ExportedRx>(
         &self,
         header: &[u8; LNET_HEADER_SIZE],

@@ -51,23 +51,13 @@ impl<T> BoxedSlice<T> {
         Self(KVVec::new())
     }
 
-    /// An empty slice, with room for `capacity` elements that [`Self::push`] adds.
-    pub(crate) fn with_capacity(capacity: usize) -> Result<Self> {
-        attempt(|| heap::vec_for(capacity)).map(Self)
-    }
-
-    /// Appends an element, for which there must be room.
-    pub(crate) fn push(&mut self, item: T) -> Result {
-        heap::push(&mut self.0, item).ok_or(Errno::ENOMEM)
-    }
-
     /// Makes `len` elements, or fails with the first that cannot be made.
     pub(crate) fn try_new(len: usize, mut make: impl FnMut() -> Result<T>) -> Result<Self> {
-        let mut items = Self::with_capacity(len)?;
+        let mut items = attempt(|| heap::vec_for(len))?;
         for _ in 0..len {
-            items.push(make()?)?;
+            heap::push(&mut items, make()?).ok_or(Errno::ENOMEM)?;
         }
-        Ok(items)
+        Ok(Self(items))
     }
 
     pub(crate) fn new(len: usize) -> Result<Self>
@@ -98,36 +88,55 @@ impl<T> DerefMut for BoxedSlice<T> {
     }
 }
 
-/// Zeroed, physically contiguous bytes. If `N` is a power of two they are aligned to it.
+/// Zeroed, physically contiguous bytes. If their number is a power of two they are aligned to it.
 ///
 /// # Invariants
 ///
-/// The pointer owns `N` initialised bytes from `kmalloc`.
-pub(crate) struct Block<const N: usize>(NonNull<[u8; N]>);
+/// `start` owns `size` initialised bytes from `kmalloc`.
+pub(crate) struct Block {
+    start: NonNull<u8>,
+    size: usize,
+}
 
 // SAFETY: It owns plain bytes.
-unsafe impl<const N: usize> Send for Block<N> {}
+unsafe impl Send for Block {}
 // SAFETY: It owns plain bytes.
-unsafe impl<const N: usize> Sync for Block<N> {}
+unsafe impl Sync for Block {}
 
-impl<const N: usize> Block<N> {
-    pub(crate) fn new(node: NumaNode) -> Result<Self> {
+impl Block {
+    pub(crate) fn new(size: usize, node: NumaNode) -> Result<Self> {
         fault::point()?;
         // SAFETY: A `NumaNode` is a node that the kernel knows, or `NUMA_NO_NODE`.
-        let bytes = unsafe { c::o2ib_kzalloc_node(N, node.0) };
-        NonNull::new(bytes.cast()).map(Self).ok_or(Errno::ENOMEM)
+        let start = unsafe { c::o2ib_kzalloc_node(size, node.0) };
+        let start = NonNull::new(start.cast()).ok_or(Errno::ENOMEM)?;
+        Ok(Self { start, size })
     }
 
-    /// The bytes. No reference to them may exist while a device can write them.
-    pub(crate) fn as_ptr(&self) -> *mut [u8; N] {
-        self.0.as_ptr()
+    pub(crate) fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The first byte. No reference to any may exist while a device can write them.
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// The bytes, of which no device is writing any: only unsafe code can arrange that.
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: The block owns that many initialised bytes, and the result borrows it.
+        unsafe { core::slice::from_raw_parts(self.as_ptr(), self.size) }
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: The block owns that many initialised bytes, and the result borrows it exclusively.
+        unsafe { core::slice::from_raw_parts_mut(self.as_ptr(), self.size) }
     }
 }
 
-impl<const N: usize> Drop for Block<N> {
+impl Drop for Block {
     fn drop(&mut self) {
         // SAFETY: We own the pointer, which is from `kmalloc`, and do not use it again.
-        unsafe { c::kfree(self.0.as_ptr().cast()) };
+        unsafe { c::kfree(self.as_ptr().cast()) };
     }
 }
 

@@ -38,3 +38,29 @@ impl Drop for Counted {
         self.0.sub(1);
     }
 }
+
+/// A gauge that is changed for every message. It is kept in stripes that are a cache line apart, so
+/// that CPU partitions do not contend for it.
+pub(crate) struct StripedGauge([Stripe; 16]);
+
+#[repr(align(128))]
+struct Stripe(Gauge);
+
+impl StripedGauge {
+    pub(crate) const fn new() -> Self {
+        Self([const { Stripe(Gauge::new()) }; 16])
+    }
+
+    /// The stripe for the CPU partition with this number.
+    pub(crate) fn stripe(&self, partition: u32) -> &Gauge {
+        let [first, ..] = &self.0;
+        &self.0.get(partition as usize % 16).unwrap_or(first).0
+    }
+
+    pub(crate) fn get(&self) -> usize {
+        self.0
+            .iter()
+            .map(|stripe| stripe.0.get())
+            .fold(0, usize::wrapping_add)
+    }
+}

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The two locks that the `kernel` crate lacks.
+//! A spinlock for interrupt handlers, which the `kernel` crate lacks.
 //!
-//! Both run a closure instead of handing out a guard, so they cannot be released out of order.
-//! All locks of one of these types share a lockdep class, so never hold two.
+//! It runs a closure instead of handing out a guard, so it cannot be released out of order. All
+//! locks of this type share a lockdep class, so never hold two.
 
 use super::{pin_data, pin_init, Opaque, PinInit};
 use crate::bindings as c;
@@ -32,56 +32,12 @@ impl<T> IrqLock<T> {
     }
 
     pub(crate) fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        let mut flags = 0;
         // SAFETY: The lock is initialised.
-        unsafe { c::o2ib_spin_lock_irqsave(self.lock.get(), &mut flags) };
+        let flags = unsafe { c::o2ib_spin_lock_irqsave(self.lock.get()) };
         // SAFETY: We hold the lock, and the borrow ends with `work`.
         let result = work(unsafe { &mut *self.data.get() });
         // SAFETY: We took the lock with these flags.
         unsafe { c::o2ib_spin_unlock_irqrestore(self.lock.get(), flags) };
-        result
-    }
-}
-
-/// A spinning reader-writer lock, for thread context only.
-#[pin_data]
-pub(crate) struct RwLock<T> {
-    #[pin]
-    lock: Opaque<c::rwlock_t>,
-    data: UnsafeCell<T>,
-}
-
-// SAFETY: The C lock has no affinity while free, and the data is `Send`.
-unsafe impl<T: Send> Send for RwLock<T> {}
-// SAFETY: The lock gives the data to one writer, or shares it among readers.
-unsafe impl<T: Send + Sync> Sync for RwLock<T> {}
-
-impl<T> RwLock<T> {
-    pub(crate) fn new(data: T) -> impl PinInit<Self> {
-        pin_init!(Self {
-            // SAFETY: `slot` is pinned memory for an rwlock.
-            lock <- Opaque::ffi_init(|slot| unsafe { c::o2ib_rwlock_init(slot) }),
-            data: UnsafeCell::new(data),
-        })
-    }
-
-    pub(crate) fn read<R>(&self, work: impl FnOnce(&T) -> R) -> R {
-        // SAFETY: The lock is initialised.
-        unsafe { c::o2ib_read_lock(self.lock.get()) };
-        // SAFETY: No writer holds the lock, and the borrow ends with `work`.
-        let result = work(unsafe { &*self.data.get() });
-        // SAFETY: We took the lock for reading.
-        unsafe { c::o2ib_read_unlock(self.lock.get()) };
-        result
-    }
-
-    pub(crate) fn write<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        // SAFETY: The lock is initialised.
-        unsafe { c::o2ib_write_lock(self.lock.get()) };
-        // SAFETY: Nobody else holds the lock, and the borrow ends with `work`.
-        let result = work(unsafe { &mut *self.data.get() });
-        // SAFETY: We took the lock for writing.
-        unsafe { c::o2ib_write_unlock(self.lock.get()) };
         result
     }
 }

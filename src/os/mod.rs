@@ -12,8 +12,10 @@ mod lock;
 pub(crate) mod netdev;
 mod pages;
 pub(crate) mod params;
+mod percpu;
 mod queue;
 pub(crate) mod reclaim;
+mod run_queue;
 mod text;
 mod thread;
 mod timers;
@@ -28,16 +30,18 @@ use core::ptr::NonNull;
 
 pub(crate) use crate::base::fifo::Fifo;
 pub(crate) use backend::*;
-pub(crate) use gauge::{Counted, Gauge};
+pub(crate) use gauge::{Counted, Gauge, StripedGauge};
 pub(crate) use linkage::check_linkage;
-pub(crate) use lock::{IrqLock, RwLock};
+pub(crate) use lock::IrqLock;
 pub(crate) use pages::{DmaDevice, PageOwner, Pages};
+pub(crate) use percpu::PerCpu;
 pub(crate) use queue::{Node, Queue};
+pub(crate) use run_queue::{RunQueue, RunQueueEntry};
 pub(crate) use text::Text;
 pub(crate) use thread::{cond_resched, need_resched, Running, Thread};
 pub(crate) use timers::Timers;
 pub(crate) use wait::{UserCount, UserRef, WaitQueue};
-pub(crate) use wake::{Broadcast, RunQueue, RunQueueEntry, Wakeup};
+pub(crate) use wake::{Broadcast, Wakeup};
 
 pub(crate) type Result<T = ()> = core::result::Result<T, Errno>;
 

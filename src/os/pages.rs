@@ -4,7 +4,7 @@
 
 use super::{Result, PAGE_SIZE};
 use crate::base::errno::Errno;
-use crate::base::frags::{self, Frag, Part};
+use crate::base::frags::{self, Part};
 use crate::bindings as c;
 use core::mem::MaybeUninit;
 
@@ -60,83 +60,110 @@ impl<'a> Pages<'a> {
         self.gpu
     }
 
-    /// Each page, with the offset and length of our bytes in it.
-    pub(crate) fn parts(&self) -> impl Iterator<Item = (*mut c::page, u32, u32)> + 'a {
-        let segments = self.vec.iter().map(|v| (v, v.bv_len));
-        frags::clip(segments, self.offset, self.len).map(|Part { segment, skip, len }| {
-            // The sum is an offset within the fragment's memory, so it does not wrap.
-            (segment.bv_page, segment.bv_offset.wrapping_add(skip), len)
-        })
+    /// Has `fill` put each of the whole pages that the range begins with in one of `places`. Returns
+    /// their number, and the rest of the range. Lustre's bulk transfers seldom have any rest.
+    #[inline(always)]
+    pub(crate) fn split_whole_pages<T>(
+        self,
+        places: &mut [T],
+        fill: impl Fn(&mut T, *mut c::page),
+    ) -> (usize, Self) {
+        let most = if self.offset == 0 {
+            self.len as usize / PAGE_SIZE
+        } else {
+            0
+        };
+        let mut count = 0usize;
+        for (v, place) in self.vec.iter().zip(places).take(most) {
+            if v.bv_offset != 0 || v.bv_len as usize != PAGE_SIZE {
+                break;
+            }
+            fill(place, v.bv_page);
+            count = count.wrapping_add(1);
+        }
+        let vec = self.vec.get(count..).unwrap_or_default();
+        let len = self.len.wrapping_sub(count.wrapping_mul(PAGE_SIZE) as u32);
+        (count, Self { vec, len, ..self })
     }
 
-    /// The most items that [`Self::parts`] can yield.
+    /// Passes `emit` each page, with the offset and length of our bytes in it. Returns `None` as
+    /// soon as that does.
+    #[inline(always)]
+    pub(crate) fn for_each_part(
+        &self,
+        mut emit: impl FnMut(*mut c::page, u32, u32) -> Option<()>,
+    ) -> Option<()> {
+        let segments = self.vec.iter().map(|v| (v, v.bv_len));
+        frags::clip(
+            segments,
+            self.offset,
+            self.len,
+            #[inline(always)]
+            |Part { segment, skip, len }| {
+                // The sum is an offset within the fragment's memory, so it does not wrap.
+                emit(segment.bv_page, segment.bv_offset.wrapping_add(skip), len)
+            },
+        )
+    }
+
+    /// The most parts that [`Self::for_each_part`] can find.
     pub(crate) fn most_parts(&self) -> usize {
         self.vec.len().min(self.len as usize)
     }
 
-    /// Whether the pages have gaps between them, so that an adapter without gap support cannot
-    /// register them as one range.
-    pub(crate) fn has_gaps(&self) -> bool {
-        let ranges = self.parts().map(|(_, offset, len)| Frag {
-            addr: offset.into(),
-            len,
-        });
-        frags::has_gaps(ranges, PAGE_SIZE as u64)
-    }
-
-    /// An `iov_iter` over `len` bytes of the range, starting `at` bytes in.
-    fn iter(&self, into_pages: bool, at: usize, len: usize) -> Result<MaybeUninit<c::iov_iter>> {
+    /// Initialises `iter` to cover the range.
+    #[inline(always)]
+    fn iter(&self, into_pages: bool, iter: &mut MaybeUninit<c::iov_iter>) -> Result {
         // For GPU memory the pages are only placeholders, so a copy by the CPU would not reach the
         // data.
-        if self.gpu {
+        if self.gpu || (into_pages && !self.writable) {
             return Err(Errno::EACCES);
         }
-        if at
-            .checked_add(len)
-            .map_or(true, |end| end > self.len as usize)
-        {
-            return Err(Errno::EMSGSIZE);
-        }
-        let skip = at.saturating_add(self.offset as usize);
+        let (iter, skip) = (iter.as_mut_ptr(), self.offset as usize);
         // ITER_DEST is 0 and ITER_SOURCE is 1.
-        let direction = u32::from(!into_pages);
-        let mut iter = MaybeUninit::uninit();
-        // SAFETY: `vec` holds `self.len` bytes at `self.offset`, and the range was checked against
-        // that above.
-        unsafe {
-            c::iov_iter_bvec(
-                iter.as_mut_ptr(),
-                direction,
-                self.vec.as_ptr(),
-                self.vec.len(),
-                skip.saturating_add(len),
-            )
-        };
-        // SAFETY: It was just initialised.
-        unsafe { c::iov_iter_advance(iter.as_mut_ptr(), skip) };
-        Ok(iter)
-    }
-
-    /// Fills `out`, starting `at` bytes into the range.
-    pub(crate) fn read(&self, at: usize, out: &mut [u8]) -> Result {
-        let mut iter = self.iter(false, at, out.len())?;
-        // SAFETY: The pages may be read, and `out` has room.
-        let copied = unsafe {
-            c::o2ib_copy_from_iter(out.as_mut_ptr().cast(), out.len(), iter.as_mut_ptr())
-        };
-        (copied == out.len()).then_some(()).ok_or(Errno::EIO)
-    }
-
-    /// Stores `bytes`, starting `at` bytes into the range.
-    pub(crate) fn write(&self, at: usize, bytes: &[u8]) -> Result {
-        if !self.writable {
-            return Err(Errno::EACCES);
+        let (direction, end) = (u32::from(!into_pages), skip.wrapping_add(self.len as usize));
+        // SAFETY: `vec` holds `self.len` bytes at `self.offset`, and so `end` bytes in all.
+        unsafe { c::iov_iter_bvec(iter, direction, self.vec.as_ptr(), self.vec.len(), end) };
+        if skip > 0 {
+            // SAFETY: The iterator was just initialised.
+            unsafe { c::iov_iter_advance(iter, skip) };
         }
-        let mut iter = self.iter(true, at, bytes.len())?;
-        // SAFETY: The pages may be written.
-        let copied =
-            unsafe { c::o2ib_copy_to_iter(bytes.as_ptr().cast(), bytes.len(), iter.as_mut_ptr()) };
-        (copied == bytes.len()).then_some(()).ok_or(Errno::EIO)
+        Ok(())
+    }
+
+    /// Copies the whole range to the start of `parts`, which must have room.
+    #[inline(always)]
+    pub(crate) fn read<'b>(&self, mut parts: impl Iterator<Item = &'b mut [u8]>) -> Result {
+        let (mut iter, mut left) = (MaybeUninit::uninit(), self.len as usize);
+        self.iter(false, &mut iter)?;
+        while left > 0 {
+            let part = parts.next().ok_or(Errno::EMSGSIZE)?;
+            let (to, len) = (part.as_mut_ptr().cast(), part.len().min(left));
+            // SAFETY: The iterator is initialised, its pages may be read, and `part` has room.
+            if unsafe { c::o2ib_copy_from_iter(to, len, iter.as_mut_ptr()) } != len {
+                return Err(Errno::EIO);
+            }
+            left = left.wrapping_sub(len);
+        }
+        Ok(())
+    }
+
+    /// Fills the whole range from the start of `parts`, which must have enough.
+    #[inline(always)]
+    pub(crate) fn write<'b>(&self, mut parts: impl Iterator<Item = &'b [u8]>) -> Result {
+        let (mut iter, mut left) = (MaybeUninit::uninit(), self.len as usize);
+        self.iter(true, &mut iter)?;
+        while left > 0 {
+            let part = parts.next().ok_or(Errno::EPROTO)?;
+            let (from, len) = (part.as_ptr().cast(), part.len().min(left));
+            // SAFETY: The iterator is initialised, its pages may be written, and `part` has that
+            // many bytes.
+            if unsafe { c::o2ib_copy_to_iter(from, len, iter.as_mut_ptr()) } != len {
+                return Err(Errno::EIO);
+            }
+            left = left.wrapping_sub(len);
+        }
+        Ok(())
     }
 }
 

@@ -4,9 +4,10 @@
 //!
 //! `kernel::list` needs reference-counted items, and its macros differ between kernels.
 
-use super::{alloc, Fifo, KBox, Result};
+use super::{alloc, Fifo, Foreign, KBox, Result};
+use crate::bindings::ffi::c_void;
 use core::ops::{Deref, DerefMut};
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 
 struct ListNode<T> {
     next: Option<NonNull<ListNode<T>>>,
@@ -30,9 +31,17 @@ impl<T> Node<T> {
             },
         )))
     }
+}
 
-    pub(crate) fn into_inner(self) -> T {
-        KBox::into_inner(self.0).value
+// SAFETY: The pointer is the node's box, which is its whole value.
+unsafe impl<T: Send> Foreign for Node<T> {
+    fn into_foreign(self) -> *mut c_void {
+        KBox::into_raw(self.0).cast()
+    }
+
+    unsafe fn from_foreign(pointer: *mut c_void) -> Self {
+        // SAFETY: The caller got `pointer` from `into_foreign`, and does not use it again.
+        Self(unsafe { KBox::from_raw(pointer.cast()) })
     }
 }
 
@@ -52,10 +61,10 @@ impl<T> DerefMut for Node<T> {
 
 /// # Invariants
 ///
-/// The queue owns the boxed links from `head` on, and `tail` is the last of them.
+/// The queue owns the boxed links from `head` on. If there are any, `tail` is the last.
 pub(crate) struct Queue<T> {
     head: Option<NonNull<ListNode<T>>>,
-    tail: Option<NonNull<ListNode<T>>>,
+    tail: *mut ListNode<T>,
     len: usize,
 }
 
@@ -66,7 +75,7 @@ impl<T> Default for Queue<T> {
     fn default() -> Self {
         Self {
             head: None,
-            tail: None,
+            tail: ptr::null_mut(),
             len: 0,
         }
     }
@@ -80,21 +89,28 @@ impl<T> Fifo for Queue<T> {
         self.len
     }
 
+    fn is_empty(&self) -> bool {
+        self.head.is_none()
+    }
+
     fn push(&mut self, mut node: Node<T>) {
         node.0.next = None;
-        let link = NonNull::new(KBox::into_raw(node.0));
-        match core::mem::replace(&mut self.tail, link) {
-            // SAFETY: We own the old tail.
-            Some(last) => unsafe { (*last.as_ptr()).next = link },
-            None => self.head = link,
+        let link = KBox::into_raw(node.0);
+        match self.head {
+            // SAFETY: The queue is not empty, so we own its tail.
+            Some(_) => unsafe { (*self.tail).next = NonNull::new(link) },
+            None => self.head = NonNull::new(link),
         }
+        self.tail = link;
         self.len = self.len.wrapping_add(1);
     }
 
     fn push_front(&mut self, mut node: Node<T>) {
         node.0.next = self.head;
-        self.head = NonNull::new(KBox::into_raw(node.0));
-        self.tail = self.tail.or(self.head);
+        let link = KBox::into_raw(node.0);
+        if core::mem::replace(&mut self.head, NonNull::new(link)).is_none() {
+            self.tail = link;
+        }
         self.len = self.len.wrapping_add(1);
     }
 
@@ -102,7 +118,6 @@ impl<T> Fifo for Queue<T> {
         // SAFETY: We own the head, and forget it just below.
         let link = unsafe { KBox::from_raw(self.head?.as_ptr()) };
         self.head = link.next;
-        self.tail = self.head.and(self.tail);
         self.len = self.len.wrapping_sub(1);
         Some(Node(link))
     }
@@ -135,7 +150,7 @@ impl<T> Fifo for Queue<T> {
             None => self.head = link.next,
         }
         if link.next.is_none() {
-            self.tail = previous;
+            self.tail = previous.map_or(ptr::null_mut(), NonNull::as_ptr);
         }
         self.len = self.len.wrapping_sub(1);
         Some(Node(link))
@@ -143,7 +158,19 @@ impl<T> Fifo for Queue<T> {
 }
 
 impl<T> Drop for Queue<T> {
+    #[inline(always)]
     fn drop(&mut self) {
-        self.drain().for_each(drop);
+        if !self.is_empty() {
+            Self::clear(self.head.take());
+        }
+    }
+}
+
+impl<T> Queue<T> {
+    /// Frees the links from `head` on, which a queue has given up.
+    #[cold]
+    fn clear(head: Option<NonNull<ListNode<T>>>) {
+        let (tail, len) = (ptr::null_mut(), 0);
+        Self { head, tail, len }.drain().for_each(drop);
     }
 }

@@ -19,6 +19,7 @@ const RECLAIM_TIME: Duration = Duration::millis(10);
 static SHORTAGE: Shortage = Shortage::new();
 
 /// Runs `work` such that no allocation in it starts I/O: we may be what writeback is waiting for.
+#[inline(always)]
 pub(crate) fn without_io<R>(work: impl FnOnce() -> R) -> R {
     // SAFETY: It only sets a flag of the current task.
     let saved = unsafe { c::o2ib_memalloc_noio_save() };
@@ -107,7 +108,9 @@ pub(crate) fn admit_message() -> Result {
     wait_for_memory()
 }
 
-fn is_short() -> bool {
+/// Whether direct reclaim has failed within the last second.
+#[inline(always)]
+pub(crate) fn is_short() -> bool {
     let now = now();
     if !SHORTAGE.was_just_free(now) {
         is_free();
@@ -126,9 +129,11 @@ pub(crate) fn with_reserves_if_short<R>(work: impl FnOnce() -> R) -> R {
 
 /// As [`with_reserves_if_short`], for `work` that gives LNet a peer's message. Peers decide how
 /// many of those there are, so only a limited number may use the reserves in each shortage. The
-/// rest wait for memory, as with the C driver.
-pub(crate) fn for_arrival<R>(work: impl FnOnce() -> R) -> R {
-    if is_short() && SHORTAGE.admit_arrival() {
+/// rest wait for memory, as with the C driver, and so does one that a router forwards: unless it
+/// `is_for_us`, a message frees none of this node's memory.
+#[inline(always)]
+pub(crate) fn for_arrival<R>(is_for_us: bool, work: impl FnOnce() -> R) -> R {
+    if is_for_us && is_short() && SHORTAGE.admit_arrival() {
         return with_reserves(work);
     }
     work()

@@ -42,6 +42,7 @@ impl WaitQueue {
 
     /// Sleeps once, unless `ready`, which must not sleep. A wake-up after `ready` has begun is
     /// never lost; a spurious one is possible.
+    #[inline(always)]
     pub(crate) fn wait(&self, limit: Option<Duration>, ready: impl FnOnce() -> bool) {
         let jiffies = limit.map_or(isize::MAX, |duration| {
             // SAFETY: It has no preconditions.
@@ -52,9 +53,8 @@ impl WaitQueue {
         });
         let mut entry = MaybeUninit::<c::wait_queue_entry>::uninit();
         let entry = entry.as_mut_ptr();
-        // SAFETY: `entry` is memory for a wait queue entry.
-        unsafe { c::o2ib_init_wait(entry) };
-        // SAFETY: Both are initialised, and the entry stays put until `finish_wait` below.
+        // SAFETY: The queue is initialised. The call initialises the entry, which stays put until
+        // `finish_wait` below.
         unsafe { c::o2ib_prepare_to_idle(self.queue.get(), entry) };
         if !ready() {
             // SAFETY: The timeout is not negative.

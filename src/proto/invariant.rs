@@ -6,6 +6,7 @@
 //! blames the network. So a broken invariant is a reason to close its connection, and the driver
 //! warns of it and counts it.
 
+use crate::base::unlikely;
 use core::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +60,7 @@ pub(super) struct Latch(Option<Invariant>);
 impl Latch {
     pub(super) fn note(&mut self, result: Result<(), Invariant>) {
         if let Err(broken) = result {
+            unlikely();
             self.0.get_or_insert(broken);
         }
     }

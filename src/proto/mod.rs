@@ -23,6 +23,5 @@ pub mod phase;
 pub mod reason;
 pub mod route;
 pub mod sizing;
-pub mod table;
 pub mod tunables;
 pub mod wire;

@@ -8,8 +8,8 @@
 //! [`Peer::poll_timeout`] returns. `C` is a queue of the caller's handles on connections, and `Q` a
 //! queue of its messages.
 
-use super::channel::Slot;
-use super::conn::{Closed, Conn, Tx};
+use super::channel::{Slot, Tx};
+use super::conn::{Closed, Conn};
 use super::dial::{self, Dialler, Need};
 use super::handshake::{Offer, Reaction};
 use super::invariant::Invariant;
@@ -208,22 +208,33 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         !self.retired
     }
 
-    /// Chooses a connection for a message, round robin, or queues it if there is none. Calls `now`
+    /// Chooses one of the established connections, round robin.
+    #[inline(always)]
+    pub fn next_conn(&mut self) -> Option<C::Value> {
+        let conn = self.open.iter().next().cloned()?;
+        if self.open.len() > 1 {
+            self.open
+                .pop()
+                .into_iter()
+                .for_each(|it| self.open.push(it));
+        }
+        Some(conn)
+    }
+
+    /// Chooses a connection for a message, or queues it if there is none. Calls `now`
     /// only if the message has to wait.
     pub fn send(
         &mut self,
         mut tx: Q::Node,
         now: impl FnOnce() -> Instant,
     ) -> Route<C::Value, Q::Node> {
-        if let Some(next) = self.open.pop() {
-            let conn = C::Value::clone(&next);
-            self.open.push(next);
+        if let Some(conn) = self.next_conn() {
             return Route::Via(conn, tx);
         }
         if self.retired {
             return Route::Retired(tx);
         }
-        tx.set_queued(now());
+        tx.state_mut().began = now();
         self.wakeup |= self.waiting.is_empty();
         self.waiting.push(tx);
         Route::Queued
@@ -361,8 +372,8 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
             let tx = self.waiting.pop()?;
             let failure = Failure(Errno::ETIMEDOUT, Health::NetworkTimeout);
             return Some(Action::Expire {
-                failure: config.blame(failure, tx.queued()),
-                waited: now.since(tx.queued()),
+                failure: config.blame(failure, tx.state().began),
+                waited: now.since(tx.state().began),
                 last: self.last_reason,
                 tx,
             });
@@ -405,7 +416,7 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
     }
 
     fn waiting_since(&self) -> Option<Instant> {
-        self.waiting.iter().next().map(Tx::queued)
+        self.waiting.iter().next().map(|tx| tx.state().began)
     }
 
     /// When the oldest message will have waited too long.

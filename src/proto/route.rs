@@ -84,11 +84,22 @@ impl Send<'_> {
         self.header.kind() == Some(LnetType::Get) && !self.routed && (is_lost || !is_small)
     }
 
+    /// The bytes that the message moves if it is sent as `request`. An immediate GET moves none.
+    pub fn len_as(&self, request: Request) -> u32 {
+        let brings_data = matches!(self.header.kind(), Some(LnetType::Put | LnetType::Reply));
+        if brings_data || request != Request::Immediate {
+            self.len
+        } else {
+            0
+        }
+    }
+
     /// Chooses the kind of request. Returns `None` for a message that the protocol cannot carry.
     ///
     /// The C driver loses a reply that is shorter than a GET_REQ's sink. So a peer that has not
     /// announced [`Features::SHORT_GET`] gets an immediate GET, and answers with a PUT_REQ, unless
     /// `direct_get` says that replies will fill their sinks.
+    #[inline(always)]
     pub fn route(&self, negotiated: &Negotiated, direct_get: DirectGet) -> Option<Request> {
         let describable = self.len <= MAX_PAYLOAD;
         match self.header.kind()? {

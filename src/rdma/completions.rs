@@ -5,19 +5,19 @@
 //! Keeping them needs no allocation: a send completion also completes all earlier sends, so only
 //! the latest is kept, and received messages are linked through their own buffers.
 
-use super::buffer::RecvStack;
-use super::recv::{RecvQueue, RECEIVE};
-use super::{send, Owner, Pd, Srq};
+use super::recv::RECEIVE;
+use super::{send, Owner, Pd, RecvBuffer, RecvPage, Srq};
+use crate::base::posted::{Posted, Slot};
 use crate::base::queues::Fault;
 use crate::bindings as c;
-use crate::os::{alloc, new_spinlock, pin_data, pin_init, Arc, Result, SpinLock};
+use crate::os::alloc::{self, BoxedSlice};
+use crate::os::{new_spinlock, pin_data, pin_init, Arc, Fifo, Queue, Result, SpinLock};
 
 pub(super) struct PendingCompletions<N> {
     /// The queue pair's own receive queue, unless it uses a shared one.
-    pub(super) private: Option<RecvQueue<N>>,
-    /// The received messages, newest first, and their number.
-    messages: RecvStack<N>,
-    count: u32,
+    pub(super) private: Option<Posted<BoxedSlice<Slot<RecvBuffer<N>>>>>,
+    /// The received messages, oldest first.
+    pub(super) messages: Queue<RecvPage<N>>,
     /// The latest send operation to have completed successfully, since the owner last polled.
     pub(super) sent: Option<u64>,
     /// The latest send operation to have completed, with any status. Polling does not clear it.
@@ -26,17 +26,6 @@ pub(super) struct PendingCompletions<N> {
     pub(super) failed: bool,
     /// The first error. It is reported after the completions that preceded it.
     pub(super) fault: Option<Fault>,
-}
-
-impl<N> PendingCompletions<N> {
-    pub(super) fn has_messages(&self) -> bool {
-        self.count > 0
-    }
-
-    pub(super) fn take_messages(&mut self) -> RecvStack<N> {
-        self.count = 0;
-        core::mem::replace(&mut self.messages, RecvStack::EMPTY)
-    }
 }
 
 #[pin_data]
@@ -49,29 +38,26 @@ pub(super) struct QpCompletions<H: Owner> {
 }
 
 impl<H: Owner> QpCompletions<H> {
-    /// May sleep.
-    pub(super) fn new(
-        owner: &Arc<H>,
-        private: Option<RecvQueue<H::RxContext>>,
-        limit: u32,
-    ) -> Result<Arc<Self>> {
+    /// `private` is the size of the queue pair's own receive queue, if it has one. May sleep.
+    pub(super) fn new(owner: &Arc<H>, private: Option<u32>, limit: u32) -> Result<Arc<Self>> {
+        let private = private.map(|size| BoxedSlice::new(size as usize).map(Posted::new));
         let pending = PendingCompletions {
-            private,
-            messages: RecvStack::EMPTY,
-            count: 0,
+            private: private.transpose()?,
+            messages: Queue::default(),
             sent: None,
             ended: None,
             failed: false,
             fault: None,
         };
         alloc::shared(pin_init!(Self {
-            pending <- new_spinlock!(pending, "ko2iblnd::mail"),
+            pending <- new_spinlock!(pending, "ko2iblnd::completions"),
             limit,
             owner: owner.clone(),
         }))
     }
 
     /// Records one of the queue pair's completions. Returns `true` if it is an urgent message.
+    #[inline(always)]
     pub(super) fn record(&self, wc: &c::ib_wc, pd: &Pd, srq: Option<&Srq<H::RxContext>>) -> bool {
         let (id, failed) = (id_of(wc), wc.status != c::IB_WC_SUCCESS);
         let mut pending = self.pending.lock();
@@ -80,36 +66,49 @@ impl<H: Owner> QpCompletions<H> {
             Fault::Completion(wc.status).note(&mut pending.fault);
         }
         if id & RECEIVE == 0 {
-            pending.sent = send::operation(id).filter(|_| !failed).or(pending.sent);
-            pending.ended = send::operation(id).or(pending.ended);
+            if let Some(operation) = send::operation(id) {
+                pending.ended = Some(operation);
+                if !failed {
+                    pending.sent = Some(operation);
+                }
+            }
             return false;
         }
         // An RDMA write with immediate data consumes a receive without filling its buffer.
         let is_message = !failed && wc.opcode == c::IB_WC_RECV;
         let len = if is_message { wc.byte_len as usize } else { 0 };
-        let buffer = match (&mut pending.private, srq) {
-            (Some(private), _) => private.take(pd, id, len),
-            (None, srq) => srq.and_then(|srq| srq.take(id, len)),
+        let buffer = match (srq, &mut pending.private) {
+            (Some(srq), _) => srq.take(id, len),
+            (None, private) => private.as_mut().and_then(|posted| {
+                let mut page = posted.take(id & !RECEIVE)?;
+                page.received(pd.live_dma(), len);
+                Some(page)
+            }),
         };
-        let Some(buffer) = buffer else {
+        let Some(mut buffer) = buffer else {
             return false;
         };
-        if pending.count >= self.limit {
+        if pending.messages.len() >= self.limit as usize {
             Fault::Overrun.note(&mut pending.fault);
         }
-        if failed || pending.fault == Some(Fault::Overrun) {
-            if let Some(srq) = srq {
-                srq.recycle(buffer);
-            }
+        if failed || matches!(pending.fault, Some(Fault::Overrun)) {
+            discard(srq, buffer);
             return false;
         }
         let urgent = H::is_urgent(buffer.bytes());
         // SAFETY: The union holds plain data.
         let key = unsafe { *wc.ex.invalidate_rkey };
-        let invalidated = wc.wc_flags as u32 & c::IB_WC_WITH_INVALIDATE != 0;
-        pending.messages.push(buffer, invalidated.then_some(key));
-        pending.count = pending.count.saturating_add(1);
+        buffer.invalidated = (wc.wc_flags as u32 & c::IB_WC_WITH_INVALIDATE != 0).then_some(key);
+        pending.messages.push(buffer);
         urgent
+    }
+}
+
+/// Gives an unwanted message's pages back to their SRQ, or frees them if there is none.
+#[cold]
+pub(super) fn discard<N: Default + Send>(srq: Option<&Srq<N>>, message: RecvBuffer<N>) {
+    if let Some(srq) = srq {
+        srq.recycle(message);
     }
 }
 

@@ -12,6 +12,7 @@ use super::recv::RECEIVE;
 use super::{Owner, Pd, Plain, Srq};
 use crate::base::errno::Errno;
 use crate::base::queues::Fault;
+use crate::base::table::{Bucket, Table};
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::alloc::{self, BoxedSlice};
 use crate::os::{check_ptr, fault, new_spinlock, pin_data, pin_init, Arc, Result, SpinLock};
@@ -102,13 +103,10 @@ impl Drop for Undrained {
     }
 }
 
-/// A queue pair's address, which is only ever compared, and where its completions go.
-type Member<H> = (usize, Arc<QpCompletions<H>>);
-
 struct State<H: Owner> {
     batch: BoxedSlice<c::ib_wc>,
-    /// The CQ's queue pairs, sorted by address, with the empty entries last.
-    members: BoxedSlice<Option<Member<H>>>,
+    /// Where each queue pair's completions go, by its address, which is never followed.
+    members: Table<BoxedSlice<Bucket<Arc<QpCompletions<H>>>>>,
     /// What has yet to be reserved: entries of `members`, and CQ entries (`room`).
     free_members: usize,
     room: u32,
@@ -118,16 +116,6 @@ struct State<H: Owner> {
 
 // SAFETY: The pointers in the batch are never followed, and any thread may destroy a queue pair.
 unsafe impl<H: Owner> Send for State<H> {}
-
-/// The index of the member with this address, or as the error the index at which to insert it.
-fn search<H: Owner>(
-    members: &[Option<Member<H>>],
-    key: usize,
-) -> core::result::Result<usize, usize> {
-    members.binary_search_by_key(&key, |member| {
-        member.as_ref().map_or(usize::MAX, |(key, _)| *key)
-    })
-}
 
 /// A completion queue. Dropping it sleeps.
 #[pin_data]
@@ -156,7 +144,7 @@ impl<H: Owner> Cq<H> {
         let keeps_pairs = pd.device().attrs.driver.leaves_stale_completions();
         let state = State {
             batch: BoxedSlice::try_new(BATCH, || Ok(c::ib_wc::zero()))?,
-            members: BoxedSlice::new(MAX_MEMBERS)?,
+            members: Table::new(BoxedSlice::new(2 * MAX_MEMBERS)?, 0),
             free_members: MAX_MEMBERS,
             room: room.ok_or(Errno::EINVAL)?,
             fault: None,
@@ -207,10 +195,6 @@ impl<H: Owner> Cq<H> {
         self.srq.as_ref()
     }
 
-    pub(crate) fn entries(&self) -> u32 {
-        self.entries
-    }
-
     /// Reserves `entries` of the CQ for one queue pair. Returns `None` if the CQ lacks the room or
     /// has failed.
     pub(crate) fn reserve(this: &Arc<Self>, entries: u32) -> Option<CqReservation<H>> {
@@ -228,8 +212,9 @@ impl<H: Owner> Cq<H> {
     }
 
     /// Polls up to [`BATCH`] completions, records each in its queue pair's [`QpCompletions`], and
-    /// returns their number. `notify` is called, under a spinlock, with each owner that got any and
-    /// whether one is an urgent message.
+    /// returns their number. `notify` is called, under a spinlock, with the owner after each run of
+    /// one queue pair's completions, and with `true` after an urgent message.
+    #[inline(always)]
     pub(crate) fn dispatch(&self, mut notify: impl FnMut(&Arc<H>, bool)) -> usize {
         let mut guard = self.state.lock();
         let state = &mut *guard;
@@ -245,29 +230,28 @@ impl<H: Owner> Cq<H> {
 
         let (pd, srq) = (&*self.raw.pd, self.srq.as_deref());
         let batch = state.batch.get(..count).unwrap_or_default();
-        for run in batch.chunk_by(|one, next| one.qp == next.qp) {
-            let key = run.first().map_or(0, |wc| wc.qp as usize);
-            let found = search(&state.members, key).ok();
-            let Some((_, completions)) = found.and_then(|index| state.members.get(index)?.as_ref())
-            else {
-                run.iter().for_each(|wc| self.discard(wc));
+        let mut rest = batch;
+        while let [wc, later @ ..] = rest {
+            rest = later;
+            let Some(completions) = state.members.get(wc.qp as u64) else {
+                self.discard(wc);
                 continue;
             };
-            let mut urgent = false;
-            for wc in run {
-                urgent |= completions.record(wc, pd, srq);
-                // Test builds can repeat a completion, as a faulty adapter might.
-                if fault::point().is_err() {
-                    completions.record(wc, pd, srq);
-                }
+            let urgent = completions.record(wc, pd, srq);
+            // Test builds can repeat a completion, as a faulty adapter might.
+            if fault::point().is_err() {
+                completions.record(wc, pd, srq);
             }
-            notify(&completions.owner, urgent);
+            if urgent || later.first().map_or(true, |next| next.qp != wc.qp) {
+                notify(&completions.owner, urgent);
+            }
         }
         count
     }
 
     /// Drops a completion whose queue pair has been detached, and returns any receive buffer to the
     /// SRQ.
+    #[cold]
     fn discard(&self, wc: &c::ib_wc) {
         let id = completions::id_of(wc);
         if let Some(srq) = self.srq.as_ref().filter(|_| id & RECEIVE != 0) {
@@ -279,6 +263,7 @@ impl<H: Owner> Cq<H> {
 
     /// Dispatches one batch outside the CQ's usual polling, and notifies the owners. Returns
     /// whether that emptied the CQ.
+    #[inline(never)]
     pub(super) fn catch_up(&self) -> bool {
         self.dispatch(|owner, _| owner.completion()) < BATCH
     }
@@ -294,9 +279,10 @@ impl<H: Owner> Cq<H> {
 
     /// Passes `visit` the owner of each of its queue pairs, with no lock held.
     pub(crate) fn for_each_owner(&self, mut visit: impl FnMut(&H)) {
-        let after = |key: usize| {
+        let after = |key: u64| {
             let state = self.state.lock();
-            let (key, completions) = state.members.iter().flatten().find(|it| it.0 > key)?;
+            let later = state.members.iter().filter(|it| it.0 > key);
+            let (key, completions) = later.min_by_key(|it| it.0)?;
             Some((*key, completions.owner.clone()))
         };
         core::iter::successors(after(0), |(key, _)| after(*key)).for_each(|it| visit(&it.1));
@@ -305,20 +291,30 @@ impl<H: Owner> Cq<H> {
     /// Arms the CQ, so that its next completion calls [`Notify::completion`]. Returns `true` if
     /// completions may have been missed, so that the caller must dispatch again. Returns `false`
     /// for a failed CQ, which may never become empty.
+    #[inline(always)]
     pub(crate) fn arm(&self) -> bool {
         let flags = c::IB_CQ_NEXT_COMP | c::IB_CQ_REPORT_MISSED_EVENTS;
         // SAFETY: We own the queue.
-        let missed = Errno::check(unsafe { c::o2ib_ib_req_notify_cq(self.raw(), flags) });
-        let fault = |errno: &Errno| Fault::Verb("arm a completion queue", *errno);
-        missed
-            .inspect_err(|errno| Self::fail(&mut self.state.lock(), fault(errno)))
-            .is_ok_and(|missed| missed > 0 && !self.has_failed())
+        let status = unsafe { c::o2ib_ib_req_notify_cq(self.raw(), flags) };
+        status != 0 && self.has_missed(status)
+    }
+
+    /// Handles a `status` from arming that is not 0.
+    #[inline(never)]
+    fn has_missed(&self, status: i32) -> bool {
+        if let Err(errno) = Errno::check(status) {
+            Self::fail(
+                &mut self.state.lock(),
+                Fault::Verb("arm a completion queue", errno),
+            );
+        }
+        !self.has_failed()
     }
 
     #[cold]
     fn fail(state: &mut State<H>, fault: Fault) {
         if state.fault.replace(fault).is_none() {
-            for (_, completions) in state.members.iter().flatten() {
+            for (_, completions) in state.members.iter() {
                 fault.note(&mut completions.pending.lock().fault);
                 completions.owner.completion();
             }
@@ -341,16 +337,11 @@ impl<H: Owner> CqReservation<H> {
         // Software adapters leave a destroyed queue pair's completions in the CQ, and the new one
         // may have the same address. Poll those out first.
         self.cq.flush();
-        let (mut state, key) = (self.cq.state.lock(), qp as usize);
+        let (mut state, key) = (self.cq.state.lock(), qp as u64);
         completions.pending.lock().fault = state.fault;
-        let index = search(&state.members, key).unwrap_or_else(|index| {
-            // `members` has an entry for every reservation, so the last is empty.
-            let later = state.members.get_mut(index..).unwrap_or_default();
-            later.rotate_right(later.len().min(1));
-            index
-        });
-        let place = state.members.get_mut(index);
-        let gone = place.and_then(|place| place.replace((key, completions.clone())));
+        let gone = state.members.remove(key);
+        // `members` has room for every reservation.
+        let _ = state.members.insert(key, completions.clone());
         drop(state);
         drop(gone);
     }
@@ -372,19 +363,14 @@ impl<H: Owner> CqReservation<H> {
 
     /// Dispatches the queue pair's remaining completions, and then removes it from the CQ's
     /// members.
-    pub(super) fn detach_qp(&self, completions: &Arc<QpCompletions<H>>) {
+    pub(super) fn detach_qp(&self, qp: *mut c::ib_qp, completions: &Arc<QpCompletions<H>>) {
         self.cq.flush();
         let mut state = self.cq.state.lock();
-        let is_it = |member: &Option<Member<H>>| {
-            member
-                .as_ref()
-                .is_some_and(|(_, other)| Arc::ptr_eq(other, completions))
-        };
-        let index = state.members.iter().position(is_it);
-        if let Some(later) = index.and_then(|index| state.members.get_mut(index..)) {
+        // A new queue pair may have the address by now.
+        let is_it = |member| Arc::ptr_eq(member, completions);
+        if state.members.get(qp as u64).is_some_and(is_it) {
             // The caller has a reference, so this is not the last.
-            later.first_mut().map(Option::take);
-            later.rotate_left(later.len().min(1));
+            state.members.remove(qp as u64);
         }
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The DMA mappings of message buffers, which must not keep an adapter from being removed.
+//! Message memory that stays DMA-mapped for an adapter, without keeping it from being removed.
 //!
 //! LNet can hold a received message indefinitely. So each mapping is on a list, and the protection
 //! domain unmaps those that remain when it is dropped. The bytes stay readable.
@@ -8,57 +8,59 @@
 use super::{Device, DeviceRef};
 use crate::base::errno::Errno;
 use crate::bindings as c;
-use crate::os::{alloc, new_spinlock, pin_data, pin_init, Arc, Result, SpinLock};
+use crate::os::alloc::{self, Block, NumaNode};
+use crate::os::{fault, new_spinlock, pin_data, pin_init, Arc, KBox, Result, SpinLock};
+use core::mem::ManuallyDrop;
 use core::ptr::{self, addr_of_mut};
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-/// The bytes in every [`super::Buffer`].
-pub(crate) const BUFFER_SIZE: usize = 4096;
-
-/// A buffer's DMA mapping, and its links in the list of its [`Dma`], whose lock protects them.
-pub(super) struct Mapped {
-    prev: *mut Mapped,
-    next: *mut Mapped,
-    pub(super) addr: u64,
-    pub(super) direction: c::dma_data_direction,
-}
-
-impl Mapped {
-    /// A mapping that has no address yet, and is on no list.
-    pub(super) fn new(direction: c::dma_data_direction) -> Self {
-        Self {
-            prev: ptr::null_mut(),
-            next: ptr::null_mut(),
-            addr: 0,
-            direction,
-        }
-    }
+/// A block's DMA mapping, and its links in the list of its [`Dma`], whose lock protects it.
+#[derive(Clone, Copy)]
+struct Entry {
+    prev: *mut Entry,
+    next: *mut Entry,
+    addr: u64,
+    size: usize,
+    direction: c::dma_data_direction,
 }
 
 /// # Invariants
 ///
-/// Unless `device` is null it is a registered adapter, and `head` lists the buffers mapped for it.
+/// Unless `device` is null it is a registered adapter, and `head` lists the blocks mapped for it.
 struct List {
     device: *mut c::ib_device,
-    head: *mut Mapped,
+    head: *mut Entry,
 }
 
 // SAFETY: Any thread may map and unmap.
 unsafe impl Send for List {}
 
-/// Maps buffers for an adapter and lists them, until its [`super::Pd`] is dropped.
+/// Lists the blocks that are mapped for an adapter, until its [`super::Pd`] is dropped.
 #[pin_data]
-pub(crate) struct Dma {
+pub(super) struct Dma {
     #[pin]
     list: SpinLock<List>,
     device: Arc<Device>,
     lost: AtomicBool,
 }
 
+/// The means to sync the blocks of one [`Dma`], which has not been revoked.
+///
+/// # Invariants
+///
+/// For `'a`, `dma` is not revoked and `device` is its adapter.
+#[derive(Clone, Copy)]
+pub(super) struct LiveDma<'a> {
+    pub(super) dma: &'a Arc<Dma>,
+    pub(super) device: *mut c::ib_device,
+    /// The lkey that gives local access to all mapped memory.
+    pub(super) lkey: u32,
+}
+
 impl Dma {
     /// # Safety
     ///
-    /// If any buffer is made with it, [`Dma::revoke`] is called before `open` is dropped.
+    /// If any block is made with it, [`Dma::revoke`] is called before `open` is dropped.
     pub(super) unsafe fn new(open: &DeviceRef) -> Result<Arc<Self>> {
         let list = List {
             device: open.raw(),
@@ -71,7 +73,7 @@ impl Dma {
         }))
     }
 
-    /// Records that a queue pair could not be stopped. The adapter may go on using any buffer, so
+    /// Records that a queue pair could not be stopped. The adapter may go on using any block, so
     /// from now on none is unmapped or freed.
     pub(super) fn lose(&self) {
         self.lost.store(true, SeqCst);
@@ -83,8 +85,8 @@ impl Dma {
 
     /// # Safety
     ///
-    /// None of its buffers will be posted again, and none is posted now unless [`Dma::lose`] has
-    /// been called.
+    /// None of its blocks will be posted or synced again, and none is posted now unless
+    /// [`Dma::lose`] has been called.
     pub(super) unsafe fn revoke(&self) {
         loop {
             let mut list = self.list.lock();
@@ -93,71 +95,33 @@ impl Dma {
                 list.device = ptr::null_mut();
                 return;
             }
-            // SAFETY: `first` is on the list, and the caller guarantees that no buffer is posted
+            // SAFETY: `first` is on the list, and the caller guarantees that no block is posted
             // unless the `Dma` is lost.
-            unsafe { self.unlink(&mut list, first) };
+            unsafe { self.unmap(&mut list, first) };
         }
     }
 
-    /// Maps a buffer's bytes, and lists it.
+    /// Takes an entry off the list and unmaps it. Does nothing if it is not on the list.
     ///
     /// # Safety
     ///
-    /// `mapped` is new, and `bytes` is from `kmalloc`. Both stay in place until [`Dma::unmap`].
-    pub(super) unsafe fn map(&self, mapped: *mut Mapped, bytes: *mut [u8; BUFFER_SIZE]) -> Result {
-        let mut list = self.list.lock();
-        if list.device.is_null() {
-            return Err(Errno::ENODEV);
-        }
-        // SAFETY: `list.device` is not null, so the adapter is registered. The caller guarantees
-        // that `mapped` is live, and that `bytes` is from `kmalloc` and stays in place.
-        let addr = unsafe {
-            c::o2ib_ib_dma_map_single(list.device, bytes.cast(), BUFFER_SIZE, (*mapped).direction)
-        };
-        // SAFETY: The adapter is registered.
-        if unsafe { c::o2ib_ib_dma_mapping_error(list.device, addr) } != 0 {
-            return Err(Errno::ENOMEM);
-        }
-        self.device.resources.pinned_bytes.add(BUFFER_SIZE);
-        // SAFETY: It is live, and nothing else can reach it yet.
-        unsafe { ((*mapped).addr, (*mapped).next) = (addr, list.head) };
-        if !list.head.is_null() {
-            // SAFETY: The head is on the list, so live, and we hold the lock.
-            unsafe { (*list.head).prev = mapped };
-        }
-        list.head = mapped;
-        Ok(())
-    }
-
-    /// Does nothing if `mapped` is not mapped.
-    ///
-    /// # Safety
-    ///
-    /// `mapped` is live, is on no other list, and is not posted unless this is lost.
-    pub(super) unsafe fn unmap(&self, mapped: *mut Mapped) {
-        // SAFETY: We pass our own list, and the caller guarantees that `mapped` is live, on no
-        // other list, and not posted unless the `Dma` is lost.
-        unsafe { self.unlink(&mut self.list.lock(), mapped) };
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Dma::unmap`], and `list` is ours.
-    unsafe fn unlink(&self, list: &mut List, mapped: *mut Mapped) {
-        // SAFETY: The caller guarantees that `mapped` is live, and holds the lock that protects its
-        // links.
-        let Mapped {
+    /// `list` is ours. `entry` is live and on no other list, and its block is not posted unless
+    /// this is lost.
+    unsafe fn unmap(&self, list: &mut List, entry: *mut Entry) {
+        // SAFETY: The caller guarantees that `entry` is live, and holds the lock that protects it.
+        let Entry {
             prev,
             next,
             addr,
+            size,
             direction,
-        } = unsafe { mapped.read() };
-        if prev.is_null() && list.head != mapped {
+        } = unsafe { *entry };
+        if prev.is_null() && list.head != entry {
             return;
         }
         // SAFETY: It and its neighbours are on the list, so live, and we hold the lock.
         unsafe {
-            (*mapped).prev = ptr::null_mut();
+            (*entry).prev = ptr::null_mut();
             *(if prev.is_null() {
                 addr_of_mut!(list.head)
             } else {
@@ -170,8 +134,142 @@ impl Dma {
         if !self.is_lost() {
             // SAFETY: The list was not empty, so the adapter is registered, and this is its
             // mapping.
-            unsafe { c::o2ib_ib_dma_unmap_single(list.device, addr, BUFFER_SIZE, direction) };
+            unsafe { c::o2ib_ib_dma_unmap_single(list.device, addr, size, direction) };
         }
-        self.device.resources.pinned_bytes.sub(BUFFER_SIZE);
+        self.device.resources.pinned_bytes.sub(size);
+    }
+}
+
+/// A block of memory that is mapped for one `DIRECTION`. It may be dropped under a spinlock.
+///
+/// # Invariants
+///
+/// We own the box `entry`, which is shared with `dma`. Until that is revoked, `bytes` is mapped at
+/// `addr`. The device accesses the bytes only while a send or receive queue owns the block.
+pub(super) struct DmaBlock<const DIRECTION: c::dma_data_direction> {
+    bytes: ManuallyDrop<Block>,
+    addr: u64,
+    dma: Arc<Dma>,
+    entry: *mut Entry,
+}
+
+// SAFETY: It owns the bytes, and the entry is used only under the list's lock.
+unsafe impl<const DIRECTION: c::dma_data_direction> Send for DmaBlock<DIRECTION> {}
+
+impl<const DIRECTION: c::dma_data_direction> DmaBlock<DIRECTION> {
+    /// May sleep.
+    pub(super) fn new(live: LiveDma<'_>, size: usize, node: NumaNode) -> Result<Self> {
+        let (room, bytes) = (alloc::box_for()?, Block::new(size, node)?);
+        fault::point()?;
+        // SAFETY: The adapter is registered, and the bytes are from `kmalloc`. They are unmapped
+        // before they are freed.
+        let (addr, error) = unsafe {
+            let addr =
+                c::o2ib_ib_dma_map_single(live.device, bytes.as_ptr().cast(), size, DIRECTION);
+            (addr, c::o2ib_ib_dma_mapping_error(live.device, addr))
+        };
+        if error != 0 {
+            return Err(Errno::ENOMEM);
+        }
+        live.dma.device.resources.pinned_bytes.add(size);
+        let mut list = live.dma.list.lock();
+        let (prev, next, direction) = (ptr::null_mut(), list.head, DIRECTION);
+        let entry = KBox::into_raw(KBox::write(
+            room,
+            Entry {
+                prev,
+                next,
+                addr,
+                size,
+                direction,
+            },
+        ));
+        if !next.is_null() {
+            // SAFETY: The old head is on the list, so live, and we hold the lock.
+            unsafe { (*next).prev = entry };
+        }
+        list.head = entry;
+        Ok(Self {
+            bytes: ManuallyDrop::new(bytes),
+            addr,
+            dma: live.dma.clone(),
+            entry,
+        })
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.bytes.size()
+    }
+
+    /// The bytes. The owner must not ask for them while they are posted to a receive queue.
+    pub(super) fn bytes(&self) -> &[u8] {
+        self.bytes.bytes()
+    }
+
+    /// `len` bytes at `offset`, which must not be part of a posted request. The device may be
+    /// reading the block's other bytes.
+    #[inline(always)]
+    pub(super) fn part_mut(&mut self, offset: usize, len: usize) -> Option<&mut [u8]> {
+        let start = self.bytes.as_ptr().wrapping_add(offset);
+        self.holds(offset, len).then(|| {
+            // SAFETY: The range is within the block, which we own, and is borrowed exclusively.
+            unsafe { core::slice::from_raw_parts_mut(start, len) }
+        })
+    }
+
+    fn holds(&self, offset: usize, len: usize) -> bool {
+        offset
+            .checked_add(len)
+            .is_some_and(|end| end <= self.size())
+    }
+
+    pub(super) fn belongs_to(&self, live: LiveDma<'_>) -> bool {
+        Arc::ptr_eq(&self.dma, live.dma)
+    }
+
+    /// The address of `len` bytes at `offset`, if they are in range and mapped by `live`.
+    #[inline(always)]
+    fn address(&self, live: LiveDma<'_>, offset: usize, len: usize) -> Option<u64> {
+        (self.belongs_to(live) && self.holds(offset, len))
+            .then(|| self.addr.wrapping_add(offset as u64))
+    }
+
+    /// Syncs `len` bytes at `offset` for the device, and returns their `ib_sge`. Returns `None` if
+    /// they are out of range or mapped for another protection domain.
+    #[inline(always)]
+    pub(super) fn sync_for_device(
+        &self,
+        live: LiveDma<'_>,
+        offset: usize,
+        len: usize,
+    ) -> Option<c::ib_sge> {
+        let (addr, length, lkey) = (self.address(live, offset, len)?, len as u32, live.lkey);
+        // SAFETY: `address` has checked that the bytes are mapped for this open adapter.
+        unsafe { c::o2ib_ib_dma_sync_single_for_device(live.device, addr, len, DIRECTION) };
+        Some(c::ib_sge { addr, length, lkey })
+    }
+
+    /// Syncs for the CPU `len` bytes at `offset` that the device has finished with.
+    #[inline(always)]
+    pub(super) fn sync_for_cpu(&self, live: LiveDma<'_>, offset: usize, len: usize) {
+        if let Some(addr) = self.address(live, offset, len) {
+            // SAFETY: `address` has checked that the bytes are mapped for this open adapter.
+            unsafe { c::o2ib_ib_dma_sync_single_for_cpu(live.device, addr, len, DIRECTION) };
+        }
+    }
+}
+
+impl<const DIRECTION: c::dma_data_direction> Drop for DmaBlock<DIRECTION> {
+    #[cold]
+    fn drop(&mut self) {
+        // SAFETY: `new` put the entry on this list and no other. A posted block is dropped only
+        // after its queue pairs have stopped, or the `Dma` has been marked as lost.
+        unsafe { self.dma.unmap(&mut self.dma.list.lock(), self.entry) };
+        // SAFETY: It is our box, and is now on no list.
+        drop(unsafe { KBox::from_raw(self.entry) });
+        if !self.dma.is_lost() {
+            // SAFETY: The bytes are unmapped, and are not used again.
+            unsafe { ManuallyDrop::drop(&mut self.bytes) };
+        }
     }
 }

@@ -6,7 +6,7 @@
 //! completion or when the queue pair is destroyed. Objects hold references to those that must
 //! outlive them, and dropping one waits for its callbacks.
 
-mod buffer;
+mod bulk;
 mod cm;
 mod completions;
 mod cq;
@@ -15,7 +15,6 @@ mod device;
 mod dma;
 mod events;
 mod handshake;
-mod initiator;
 mod listener;
 mod mapping;
 mod pd;
@@ -24,25 +23,29 @@ mod recv;
 mod region;
 mod requests;
 mod send;
+mod send_buffer;
 mod srq;
-mod target;
 
-pub(crate) use buffer::{Buffer, FromDevice, ToDevice, MAX_CHAIN};
+pub(crate) use bulk::{Bulk, RemoteInvalidation};
 pub(crate) use cm::{CmId, Handler, Locked};
 pub(crate) use cq::{Cq, CqReservation, Notify, BATCH};
 pub(crate) use device::{Client, Device, DeviceRef, DeviceWatcher, Resources, CM_IDS};
-pub(crate) use dma::{Dma, BUFFER_SIZE};
+use dma::{Dma, DmaBlock};
 pub(crate) use events::Owner;
 pub(crate) use handshake::ConnParams;
-pub(crate) use initiator::Initiator;
 pub(crate) use listener::{Acceptor, ConnRequest, Listener, Location};
 pub(crate) use pd::Pd;
-pub(crate) use qp::{Completion, Qp};
+pub(crate) use qp::Qp;
+pub(crate) use recv::{RecvBuffer, RecvPage, MAX_CHAIN, RECV_PAGE_SIZE};
 pub(crate) use region::{Access, Region};
 pub(crate) use requests::{Direction, Remote};
-pub(crate) use send::{SendOptions, TxData, HEAD_SIZE};
+use send::CELL_SIZE;
+pub(crate) use send::{SendOptions, TxMemory};
+pub(crate) use send_buffer::SendBuffer;
 pub(crate) use srq::Srq;
-pub(crate) use target::{RemoteInvalidation, Target};
+
+use crate::os::alloc::BoxedSlice;
+use crate::os::{reclaim, Result};
 
 /// A C structure for which all zeroes is a value.
 ///
@@ -54,6 +57,21 @@ unsafe trait Plain: Sized {
         // SAFETY: The type holds only integers, raw pointers and optional functions, for which zero
         // is valid.
         unsafe { core::mem::zeroed() }
+    }
+
+    /// Makes `list` at least `len` long. If it must grow, which may sleep, its contents are lost.
+    #[inline(always)]
+    fn reserve(list: &mut BoxedSlice<Self>, len: usize) -> Result {
+        #[cold]
+        fn zeroes<T: Plain>(len: usize) -> Result<BoxedSlice<T>> {
+            let len = len.checked_next_power_of_two().unwrap_or(len);
+            reclaim::with_reserves(|| BoxedSlice::try_new(len, || Ok(T::zero())))
+        }
+
+        if list.len() < len {
+            *list = zeroes(len)?;
+        }
+        Ok(())
     }
 }
 

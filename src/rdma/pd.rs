@@ -3,6 +3,7 @@
 //! A protection domain: the root of everything that we create on an adapter.
 
 use super::deferred::{DeferredDestroy, Object};
+use super::dma::LiveDma;
 use super::{Device, DeviceRef, Dma};
 use crate::base::closable_count::ClosableCount;
 use crate::bindings as c;
@@ -10,7 +11,7 @@ use crate::os::{self, alloc, check_ptr, fault, Arc, KBox, Result};
 use core::pin::Pin;
 use core::ptr::NonNull;
 
-/// A protection domain. Dropping it sleeps, unmaps every [`super::Buffer`] that still exists, and
+/// A protection domain. Dropping it sleeps, unmaps every message buffer that still exists, and
 /// releases the adapter.
 ///
 /// # Invariants
@@ -19,7 +20,10 @@ use core::ptr::NonNull;
 /// reference to this.
 pub(crate) struct Pd {
     raw: NonNull<c::ib_pd>,
-    pub(crate) dma: Arc<Dma>,
+    pub(super) dma: Arc<Dma>,
+    /// Copies of `open`'s adapter and of the domain's `local_dma_lkey`, which every message needs.
+    device: *mut c::ib_device,
+    lkey: u32,
     /// Counts its queue pairs that may be running. A peer can reach a region only through one of
     /// them.
     pub(super) pairs: ClosableCount,
@@ -47,6 +51,9 @@ impl Pd {
             .write(Self {
                 raw,
                 dma,
+                device: open.raw(),
+                // SAFETY: We own the domain.
+                lkey: unsafe { raw.as_ref() }.local_dma_lkey,
                 pairs: ClosableCount::default(),
                 deferred,
                 open,
@@ -93,10 +100,14 @@ impl Pd {
         self.raw.as_ptr()
     }
 
-    /// The `local_dma_lkey`, which gives local access to all mapped memory.
-    pub(super) fn local_key(&self) -> u32 {
-        // SAFETY: We own the domain, and the key never changes.
-        unsafe { (*self.raw()).local_dma_lkey }
+    #[inline(always)]
+    pub(super) fn live_dma(&self) -> LiveDma<'_> {
+        // A `Dma` is revoked only when its domain is dropped.
+        LiveDma {
+            dma: &self.dma,
+            device: self.device,
+            lkey: self.lkey,
+        }
     }
 }
 

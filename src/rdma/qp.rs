@@ -2,22 +2,18 @@
 
 //! A reliable queue pair.
 
-use super::buffer::RecvStack;
-use super::completions::QpCompletions;
+use super::completions::{self, QpCompletions};
 use super::deferred::Object;
 use super::events::{self, QpContext};
-use super::recv::RecvQueue;
 use super::send::{SendQueue, Staged};
-use super::{
-    Buffer, CmId, CqReservation, FromDevice, Locked, Owner, Pd, Plain, RemoteInvalidation,
-    SendOptions, Srq, TxData,
-};
+use super::{recv, Bulk, CmId, CqReservation, Locked, Owner, Pd, Plain, RecvBuffer, RecvPage};
+use super::{RemoteInvalidation, SendOptions, Srq, TxMemory, CELL_SIZE};
 use crate::base::errno::Errno;
 use crate::base::queues::{Fault, Queues};
 use crate::base::time::{Duration, Instant};
 use crate::bindings as c;
 use crate::os::alloc::NumaNode;
-use crate::os::{self, check, fault, Arc, Result};
+use crate::os::{self, check, fault, Arc, Fifo, KBox, Queue, Result};
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::SeqCst;
 
@@ -25,11 +21,7 @@ use core::sync::atomic::Ordering::SeqCst;
 const DRAIN_TIMEOUT: Duration = Duration::millis(100);
 const DRAIN_POLL: Duration = Duration::millis(1);
 
-pub(crate) enum Completion<H: Owner> {
-    Sent(H::Tag, TxData<H::Pages>),
-    Received(Buffer<FromDevice<H::RxContext>>, Option<RemoteInvalidation>),
-    Failed(Fault),
-}
+type BulkSlot<H> = Option<KBox<Bulk<<H as Owner>::Pages>>>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum QpState {
@@ -63,7 +55,7 @@ pub(crate) struct Qp<H: Owner> {
     sends: SendQueue<H::Tag, H::Pages>,
     /// What [`Qp::poll`] has taken from `completions`: the received messages, oldest first, and any
     /// fault that follows them.
-    received: RecvStack<H::RxContext>,
+    received: Queue<RecvPage<H::RxContext>>,
     fault: Option<Fault>,
     completions: Arc<QpCompletions<H>>,
     reservation: CqReservation<H>,
@@ -92,10 +84,10 @@ impl<H: Owner> Qp<H> {
             return Err(Errno::EINVAL);
         }
         let sends = SendQueue::new(pd, &sizes, node)?;
-        let private = srq.is_none().then(|| RecvQueue::new(sizes.recv));
+        let private = srq.is_none().then_some(sizes.recv);
         // The limit is above the promised receives, since a correct peer can send more NOOPs than
         // those allow.
-        let completions = QpCompletions::new(owner, private.transpose()?, sizes.completions())?;
+        let completions = QpCompletions::new(owner, private, sizes.completions())?;
         // SAFETY: `drop` closes the context before `completions` drops its reference to the owner.
         let qp_context = unsafe { QpContext::new(&**owner) }?;
 
@@ -132,7 +124,7 @@ impl<H: Owner> Qp<H> {
             stopped: None,
             qp_context,
             sends,
-            received: RecvStack::EMPTY,
+            received: Queue::default(),
             fault: None,
             completions,
             reservation,
@@ -161,89 +153,122 @@ impl<H: Owner> Qp<H> {
 
     /// Posts a buffer to the private receive queue, or returns it to the SRQ. Only posting to a
     /// private queue can fail, and the buffer is then dropped.
-    pub(crate) fn post_receive(&mut self, buffer: Buffer<FromDevice<H::RxContext>>) -> Result {
-        if let Some(srq) = self.srq() {
-            srq.recycle(buffer);
-            return Ok(());
+    #[inline(always)]
+    pub(crate) fn post_receive(&mut self, buffer: RecvBuffer<H::RxContext>) -> Result {
+        match self.srq() {
+            Some(srq) => srq.recycle(buffer),
+            None => self.post_private(buffer)?,
         }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn post_private(&mut self, buffer: RecvBuffer<H::RxContext>) -> Result {
         let (qp, mut pending) = (self.attached()?, self.completions.pending.lock());
         let private = pending.private.as_mut().ok_or(Errno::EINVAL)?;
-        // SAFETY: The queue pair is live, and `completions` keeps the buffer until it has completed
-        // or the queue pair has stopped. If that is leaked instead, so is the buffer's memory.
-        private.post(self.pd(), buffer, |request, bad| unsafe {
-            c::o2ib_ib_post_recv(qp, request, bad)
+        private.post(buffer, |page, id| {
+            let entry = page
+                .scatter_entry(self.pd().live_dma())
+                .ok_or(Errno::EINVAL)?;
+            // SAFETY: The queue pair is live, and `completions` keeps the page until it has
+            // completed or the queue pair has stopped. If that is leaked instead, so is the page.
+            recv::post(id, &mut [entry], |request, bad| unsafe {
+                c::o2ib_ib_post_recv(qp, request, bad)
+            })
         })
     }
 
-    /// Stages a SEND of the message head that `encode` writes. If `data` is a payload, takes it and
-    /// sends it after the head. If `data` is an unregistered target, takes it and registers it
-    /// first.
-    pub(crate) fn send(
+    /// Drops a message that [`Qp::next_received`] has returned, when nothing is posted any more.
+    pub(crate) fn discard(&self, message: RecvBuffer<H::RxContext>) {
+        completions::discard(self.srq().map(|srq| &**srq), message);
+    }
+
+    /// See [`SendQueue::send_buffer`].
+    #[inline(always)]
+    pub(crate) fn send_buffer(
         &mut self,
         tag: H::Tag,
-        data: &mut TxData<H::Pages>,
-        options: SendOptions,
-        encode: impl FnOnce(&mut [u8], &TxData<H::Pages>) -> Option<usize>,
+        memory: &mut TxMemory<H::Pages>,
+        len: usize,
+        signalled: bool,
     ) -> Staged {
-        self.sends.send(tag, data, options, encode)
+        self.sends.send_buffer(tag, memory, len, signalled)
     }
 
-    /// Takes an initiator, or a target that reads, from `data` and stages as many of its RDMA work
-    /// requests as fit. Returns whether that was all of them.
-    pub(crate) fn rdma(&mut self, tag: H::Tag, data: &mut TxData<H::Pages>) -> Staged<bool> {
-        self.sends.rdma(tag, data)
+    /// See [`SendQueue::send_cell`].
+    #[inline(always)]
+    pub(crate) fn send_cell(
+        &mut self,
+        tag: H::Tag,
+        bulk: &mut BulkSlot<H>,
+        options: SendOptions,
+        encode: impl FnOnce(&mut [u8; CELL_SIZE]) -> Option<usize>,
+    ) -> Staged<usize> {
+        self.sends.send_cell(tag, bulk, options, encode)
     }
 
-    /// Takes a target whose key is live from `data`, and stages a local invalidation of the key.
-    pub(crate) fn invalidate(&mut self, tag: H::Tag, data: &mut TxData<H::Pages>) -> Staged {
-        self.sends.invalidate(tag, data)
+    /// See [`SendQueue::rdma`].
+    pub(crate) fn rdma(&mut self, tag: H::Tag, bulk: &mut BulkSlot<H>) -> Staged<bool> {
+        self.sends.rdma(tag, bulk)
+    }
+
+    /// See [`SendQueue::invalidate`].
+    pub(crate) fn invalidate(&mut self, tag: H::Tag, bulk: &mut BulkSlot<H>) -> Staged {
+        self.sends.invalidate(tag, bulk)
     }
 
     /// Posts all staged work requests with one `ib_post_send`, and returns their number.
+    #[inline(always)]
     pub(crate) fn post_send(&mut self) -> Result<u32> {
         let qp = self.attached()?;
         // SAFETY: It is our queue pair, and `drop` stops it first or else leaks the operations.
         unsafe { self.sends.post(qp) }
     }
 
-    /// Fetches the queue pair's pending completions for [`Qp::next`]. Returns whether there are
-    /// any.
+    /// Fetches the queue pair's pending completions, for [`Qp::next_sent`], [`Qp::next_received`]
+    /// and then [`Qp::take_fault`]. Returns whether there are any.
+    #[inline(always)]
     pub(crate) fn poll(&mut self) -> bool {
-        let new_last_wqe = !self.failed && self.qp_context.has_last_wqe();
-        if new_last_wqe {
-            // Poll the CQ for the error completion that explains the last-WQE event, if there is
-            // one.
-            self.reservation.cq.flush();
+        if self.qp_context.has_last_wqe() && !self.failed {
+            self.explain_last_wqe();
         }
         let mut pending = self.completions.pending.lock();
-        let (sent, failed) = (pending.sent.take(), pending.failed);
-        let fresh = self.received.is_empty().then(|| {
-            self.fault = self.fault.or(pending.fault.take());
-            pending.take_messages()
-        });
-        drop(pending);
-        if let Some(fresh) = fresh {
-            self.received = fresh.reversed();
-            self.fault = self.fault.or(new_last_wqe.then_some(Fault::FLUSHED));
-            self.failed |= new_last_wqe || failed;
+        let sent = pending.sent.take().map(|id| self.sends.completed(id));
+        if self.received.is_empty() {
+            if !pending.messages.is_empty() {
+                core::mem::swap(&mut self.received, &mut pending.messages);
+            }
+            if pending.fault.is_some() || pending.failed {
+                self.fault = self.fault.or(pending.fault.take());
+                self.failed |= pending.failed;
+            }
         }
-        sent.inspect(|id| self.sends.completed(*id));
         sent.is_some() || !self.received.is_empty() || self.fault.is_some()
     }
 
-    /// Polls one batch from the CQ. Returns `true` if [`Qp::next`] has already returned every
-    /// message and fault that the adapter has reported.
+    /// Polls the CQ for the error completion that explains the last-WQE event. If there is none,
+    /// the queue pair counts as flushed.
+    #[cold]
+    fn explain_last_wqe(&self) {
+        self.reservation.cq.flush();
+        let mut pending = self.completions.pending.lock();
+        pending.fault.get_or_insert(Fault::FLUSHED);
+        pending.failed = true;
+    }
+
+    /// Polls one batch from the CQ. Returns `true` if the owner has already taken every message
+    /// and fault that the adapter has reported.
     pub(crate) fn catch_up(&self) -> bool {
         let emptied = self.reservation.cq.catch_up();
         let pending = self.completions.pending.lock();
         let fetched = !self.received.is_empty() || self.fault.is_some();
-        emptied && !(fetched || pending.has_messages() || pending.fault.is_some())
+        emptied && !(fetched || !pending.messages.is_empty() || pending.fault.is_some())
     }
 
     /// Whether a message has come that [`Qp::poll`] has yet to fetch.
     pub(crate) fn has_messages(&self) -> bool {
         self.reservation.cq.flush();
-        self.completions.pending.lock().has_messages()
+        !self.completions.pending.lock().messages.is_empty()
     }
 
     /// Whether the peer could have sent a message, because a receive is posted, and every message
@@ -260,22 +285,33 @@ impl<H: Owner> Qp<H> {
         self.sends.is_done() || self.failed || pending.fault.is_some()
     }
 
-    pub(crate) fn next_sent(&mut self) -> Option<(H::Tag, TxData<H::Pages>)> {
+    /// The oldest send operation that has completed, with the memory that it took. One CQ entry can
+    /// complete several.
+    #[inline(always)]
+    pub(crate) fn next_sent(&mut self) -> Option<(H::Tag, TxMemory<H::Pages>)> {
         self.sends.retire()
     }
 
-    /// The next completion that [`Qp::poll`] fetched: sends first, then receives, then any fault.
-    /// One CQ entry can complete several sends.
-    pub(crate) fn next(&mut self) -> Option<Completion<H>> {
-        if let Some((tag, data)) = self.next_sent() {
-            return Some(Completion::Sent(tag, data));
-        }
-        let Some((buffer, invalidated)) = self.received.pop() else {
-            return self.fault.take().map(Completion::Failed);
-        };
+    #[inline(always)]
+    pub(crate) fn next_received(&mut self) -> Option<RecvBuffer<H::RxContext>> {
+        self.received.pop()
+    }
+
+    /// Proof of the key, if any, that a message from [`Qp::next_received`] has invalidated.
+    pub(crate) fn invalidation(
+        &self,
+        message: &mut RecvPage<H::RxContext>,
+    ) -> Option<RemoteInvalidation> {
+        let key = message.take_invalidated(self.pd().live_dma())?;
         let pd = self.pd().raw() as usize;
-        let invalidation = invalidated.map(|key| RemoteInvalidation { key, pd });
-        Some(Completion::Received(buffer, invalidation))
+        Some(RemoteInvalidation { key, pd })
+    }
+
+    /// The fault that follows the messages that [`Qp::poll`] has fetched.
+    #[inline(always)]
+    pub(crate) fn take_fault(&mut self) -> Option<Fault> {
+        self.fault.as_ref()?;
+        self.fault.take()
     }
 
     /// Moves the queue pair to the error state, in which it accesses no memory. Returns whether
@@ -300,7 +336,7 @@ impl<H: Owner> Qp<H> {
     fn is_drained(&self) -> bool {
         self.reservation.cq.flush();
         let pending = self.completions.pending.lock();
-        let receiving = pending.private.as_ref().map(|queue| queue.posted.waiting());
+        let receiving = pending.private.as_ref().map(|posted| posted.waiting());
         self.sends.ends_with(pending.ended) && receiving.unwrap_or(0) == 0
     }
 
@@ -373,7 +409,7 @@ impl<H: Owner> Qp<H> {
 
     /// Once [`Qp::destroy`] has succeeded, removes and returns the oldest send operation that never
     /// completed.
-    pub(crate) fn abandon(&mut self) -> Option<(H::Tag, TxData<H::Pages>)> {
+    pub(crate) fn abandon(&mut self) -> Option<(H::Tag, TxMemory<H::Pages>)> {
         if self.running {
             return None;
         }
@@ -403,13 +439,14 @@ impl<H: Owner> Drop for Qp<H> {
         self.drain();
         self.destroy();
         self.leak();
-        self.reservation.detach_qp(&self.completions);
+        self.reservation
+            .detach_qp(self.raw.as_ptr(), &self.completions);
         while self.poll() {
-            while let Some(completion) = self.next() {
-                if let (Completion::Received(buffer, _), Some(srq)) = (completion, self.srq()) {
-                    srq.recycle(buffer);
-                }
+            while self.next_sent().is_some() {}
+            while let Some(message) = self.next_received() {
+                self.discard(message);
             }
+            self.take_fault();
         }
         self.qp_context.close();
         let pair = Object::Qp {

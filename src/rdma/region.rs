@@ -8,7 +8,7 @@ use super::{Pd, Plain};
 use crate::base::errno::Errno;
 use crate::base::frags;
 use crate::bindings as c;
-use crate::os::{check_ptr, fault, Arc, PageOwner, Result, PAGE_SIZE};
+use crate::os::{check_ptr, fault, Arc, Node, Result, PAGE_SIZE};
 use core::mem::ManuallyDrop;
 use core::ptr::{self, NonNull};
 
@@ -20,7 +20,7 @@ pub(crate) enum Access {
     RemoteRead,
 }
 
-/// A memory region. No peer can use its key unless it is part of a [`super::Target`]. Dropping it
+/// A memory region. No peer can use its key unless it is part of a [`super::Bulk`]. Dropping it
 /// sleeps.
 ///
 /// # Invariants
@@ -44,7 +44,7 @@ unsafe impl Send for Region {}
 impl Region {
     /// Allocates a region that can cover `len` bytes. With `gaps` it is of type
     /// `IB_MR_TYPE_SG_GAPS`, if the adapter supports that. May sleep.
-    pub(crate) fn new(pd: &Arc<Pd>, len: u32, gaps: bool) -> Result<Self> {
+    pub(crate) fn new(pd: &Arc<Pd>, len: u32, gaps: bool) -> Result<Node<Self>> {
         let attrs = &pd.device().attrs;
         let gaps = gaps && attrs.gaps;
         let kind = if gaps {
@@ -57,28 +57,31 @@ impl Region {
         // SAFETY: The domain is live.
         let raw = check_ptr(unsafe { c::ib_alloc_mr(pd.raw(), kind, pages) })?;
         pd.device().resources.regions.add(1);
-        Ok(Self {
+        let this = Self {
             raw: Some(raw),
             gaps,
             // SAFETY: We own the region.
             last_key: unsafe { raw.as_ref() }.rkey,
             needs_invalidation: false,
             pd: pd.clone(),
-        })
+        };
+        Node::with(|| this)
     }
 
     pub(crate) fn takes_gaps(&self) -> bool {
         self.gaps
     }
 
-    /// Maps `mapping` into the region under a new key, and returns the work requests that register
-    /// it. `EMSGSIZE` means that the mapping has gaps.
-    pub(super) fn map<O: PageOwner>(
+    /// Maps `mapping`, which is for `pd`, into the region under a new key, and makes `registration`
+    /// register that. `EMSGSIZE` means that the mapping has gaps.
+    pub(super) fn map(
         &mut self,
-        mapping: &mut Mapping<O>,
+        pd: &Arc<Pd>,
+        mapping: &mut Mapping,
         access: Access,
-    ) -> Result<Registration> {
-        let raw = self.raw.filter(|_| Arc::ptr_eq(&self.pd, &mapping.pd));
+        registration: &mut Registration,
+    ) -> Result {
+        let raw = self.raw.filter(|_| Arc::ptr_eq(&self.pd, pd));
         let raw = raw.ok_or(Errno::EINVAL)?.as_ptr();
         let entries = mapping.entries();
         let count = entries.len() as i32;
@@ -102,7 +105,7 @@ impl Region {
             c::o2ib_ib_next_fast_reg_key(raw);
             ((*raw).lkey, (*raw).rkey, (*raw).iova)
         };
-        let mut request = c::ib_reg_wr::zero();
+        let request = &mut registration.request;
         request.wr.opcode = c::IB_WR_REG_MR;
         request.mr = raw;
         let (key, rights) = match access {
@@ -114,17 +117,17 @@ impl Region {
             Access::RemoteRead => (remote_key, c::IB_ACCESS_REMOTE_READ),
         };
         (request.key, request.access) = (key, rights as i32);
-        Ok(Registration {
-            request,
-            invalidation: Plain::zero(),
-            // When soft-RoCE retransmits, it repeats every later work request, and a repeated
-            // registration fails the queue pair. It holds back an invalidation, and so the
-            // registration behind it, until all earlier requests have been acknowledged.
-            invalidates_first: self.needs_invalidation || self.pd.device().attrs.is_soft_roce(),
-            access,
-            local_key,
-            address,
-        })
+        // When soft-RoCE retransmits, it repeats every later work request, and a repeated
+        // registration fails the queue pair. It holds back an invalidation, and so the registration
+        // behind it, until all earlier requests have been acknowledged.
+        registration.invalidates_first =
+            self.needs_invalidation || pd.device().attrs.is_soft_roce();
+        (
+            registration.access,
+            registration.local_key,
+            registration.address,
+        ) = (access, local_key, address);
+        Ok(())
     }
 
     /// Deregisters the region. Returns `false` if the adapter refuses, and may then be called
@@ -145,7 +148,7 @@ impl Region {
     }
 
     /// Leaks the region, because a queue pair that cannot be stopped may still use it.
-    pub(super) fn leak(mut self) {
+    pub(super) fn leak(&mut self) {
         let leaked = self.raw.take().is_some();
         self.pd.device().resources.regions.sub(leaked.into());
     }
@@ -167,13 +170,25 @@ pub(super) struct Registration {
     request: c::ib_reg_wr,
     invalidation: c::ib_send_wr,
     invalidates_first: bool,
-    access: Access,
+    pub(super) access: Access,
     pub(super) local_key: u32,
     /// The address at which the mapping begins, for accesses with this key.
     pub(super) address: u64,
 }
 
 impl Registration {
+    /// One that is not to be posted before [`Region::map`] has filled it.
+    pub(super) fn new() -> Self {
+        Self {
+            request: Plain::zero(),
+            invalidation: Plain::zero(),
+            invalidates_first: false,
+            access: Access::Local,
+            local_key: 0,
+            address: 0,
+        }
+    }
+
     pub(super) fn key(&self) -> u32 {
         self.request.key
     }

@@ -1,14 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The RDMA writes or reads that move one transfer's data.
+//! The RDMA writes or reads that move one transfer's data. Their lists are kept for the next.
 
 use super::Plain;
 use crate::base::errno::Errno;
-use crate::base::frags::{self, Frag, Piece, RemoteKey};
+use crate::base::frags::{self, Frag, RemoteKey};
 use crate::bindings as c;
 use crate::os::alloc::BoxedSlice;
 use crate::os::Result;
-use core::mem::ManuallyDrop;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -25,13 +24,14 @@ pub(crate) struct Remote<F> {
 
 /// # Invariants
 ///
-/// Each request in `list` uses `num_sge` entries of `gather`. Until it is posted, its `wr_id` is
-/// the index of the first. The entries lie within the `ranges` that were passed to `new`.
+/// The requests in `list[posted..count]` use the entries of `gather` from `gathered` on, `num_sge`
+/// each. Those lie within the `ranges` that were passed to [`Requests::build`].
 pub(super) struct Requests {
     list: BoxedSlice<c::ib_rdma_wr>,
     gather: BoxedSlice<c::ib_sge>,
-    /// How many of `list` have been given to a send queue.
+    count: usize,
     posted: usize,
+    gathered: usize,
     pub(super) direction: Direction,
 }
 
@@ -39,19 +39,28 @@ impl Requests {
     pub(super) const NONE: Self = Self {
         list: BoxedSlice::empty(),
         gather: BoxedSlice::empty(),
+        count: 0,
         posted: 0,
+        gathered: 0,
         direction: Direction::Read,
     };
 
+    pub(super) fn clear(&mut self) {
+        (self.count, self.posted, self.gathered) = (0, 0, 0);
+    }
+
     /// Builds the work requests between the local `ranges`, whose key is `lkey`, and the peer's
     /// memory. Ranges that are contiguous share an entry. Fails unless exactly `len` bytes move.
-    pub(super) fn new(
+    /// May sleep.
+    pub(super) fn build(
+        &mut self,
         direction: Direction,
-        ranges: impl ExactSizeIterator<Item = Frag>,
+        ranges: impl ExactSizeIterator<Item = Frag> + Clone,
         lkey: u32,
         remote: Remote<impl Iterator<Item = Frag> + Clone>,
         len: u32,
-    ) -> Result<Self> {
+    ) -> Result {
+        self.clear();
         let Remote { key, frags, width } = remote;
         let opcode = match direction {
             Direction::Write => c::IB_WR_RDMA_WRITE,
@@ -59,54 +68,49 @@ impl Requests {
         };
         let width = width as usize;
         let (entries, requests) = frags::split_limits(ranges.len(), frags.clone().count(), width);
-        let mut list = BoxedSlice::<c::ib_rdma_wr>::with_capacity(requests)?;
-        let mut gather = BoxedSlice::with_capacity(entries)?;
+        Plain::reserve(&mut self.list, requests)?;
+        Plain::reserve(&mut self.gather, entries)?;
 
-        let mut total = 0u32;
-        for Piece { source, starts } in frags::split(frags::join(ranges), frags, width) {
-            if let Some(address) = starts {
-                let mut request = c::ib_rdma_wr::zero();
-                request.wr.opcode = opcode;
-                request.wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(gather.len() as u64);
-                request.remote_addr = address;
-                request.rkey = key.0;
-                list.push(request)?;
-            }
-            gather.push(c::ib_sge {
-                addr: source.addr,
-                length: source.len,
-                lkey,
-            })?;
-            let request = &mut list.last_mut().ok_or(Errno::EINVAL)?.wr;
-            request.num_sge = request.num_sge.wrapping_add(1);
-            total = total.saturating_add(source.len);
-        }
-        if total != len {
+        let mut count = 0usize;
+        let entry = move |Frag { addr, len: length }| c::ib_sge { addr, length, lkey };
+        let total = frags::split(
+            ranges,
+            frags,
+            width,
+            (&mut self.gather, entry),
+            |address, entries| {
+                let request = self.list.get_mut(count)?;
+                (request.wr.opcode, request.wr.num_sge) = (opcode, entries as i32);
+                (request.remote_addr, request.rkey) = (address, key.0);
+                count = count.wrapping_add(1);
+                Some(())
+            },
+        );
+        if total != len.into() {
             return Err(Errno::EMSGSIZE);
         }
-        Ok(Self {
-            list,
-            gather,
-            posted: 0,
-            direction,
-        })
+        (self.count, self.direction) = (count, direction);
+        Ok(())
     }
 
     /// The number of work requests that have yet to be given to a send queue.
-    pub(super) fn remaining(&self) -> usize {
-        self.list.len().saturating_sub(self.posted)
+    pub(super) fn remaining(&self) -> u32 {
+        self.count.saturating_sub(self.posted) as u32
     }
 
-    /// Passes the next `count` work requests to `link`. They stay valid while `self` lives.
-    pub(super) fn take(&mut self, count: usize, mut link: impl FnMut(*mut c::ib_send_wr)) {
+    /// Passes the next `count` work requests to `link`. They stay valid until the next
+    /// [`Requests::build`].
+    pub(super) fn take(&mut self, count: u32, mut link: impl FnMut(*mut c::ib_send_wr)) {
         let gather = self.gather.as_mut_ptr();
-        for request in self.list.iter_mut().skip(self.posted).take(count) {
-            request.wr.sg_list =
-                // SAFETY: The request has not been posted, so the union still holds the `wr_id`
-                // that `new` stored, which is an index into `gather`.
-                gather.wrapping_add(unsafe { *request.wr.__bindgen_anon_1.wr_id } as usize);
+        let unposted = self
+            .list
+            .get_mut(self.posted..self.count)
+            .unwrap_or_default();
+        for request in unposted.iter_mut().take(count as usize) {
+            request.wr.sg_list = gather.wrapping_add(self.gathered);
+            self.gathered = self.gathered.wrapping_add(request.wr.num_sge as usize);
+            self.posted = self.posted.wrapping_add(1);
             link(core::ptr::from_mut(request).cast());
         }
-        self.posted = self.posted.saturating_add(count);
     }
 }

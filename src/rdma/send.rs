@@ -9,21 +9,22 @@
 //! operation too.
 
 use super::recv::RECEIVE;
-use super::target::Key;
-use super::{Buffer, Direction, Initiator, Pd, Plain, Target, ToDevice, BUFFER_SIZE};
+use super::{Bulk, Direction, DmaBlock, Pd, Plain, SendBuffer};
 use crate::base::frags::RemoteKey;
 use crate::base::queues::PostError::{self, Full, Invalid};
 use crate::base::queues::Queues;
-use crate::base::ring::{self, wrap, Ring};
+use crate::base::ring::{self, Ring};
 use crate::bindings as c;
 use crate::os::alloc::{BoxedSlice, NumaNode};
 use crate::os::{check, fault, Arc, KBox, PageOwner, Result};
 use core::mem::ManuallyDrop;
 use core::ptr;
 
-/// The most bytes in the head of a SEND: the whole message but for its payload.
-pub(crate) const HEAD_SIZE: usize = 160;
-const CELLS_PER_BUFFER: usize = BUFFER_SIZE / HEAD_SIZE;
+/// The size of a cell: memory of the send queue's own, for a short message that must be sent
+/// without an allocation.
+pub(crate) const CELL_SIZE: usize = 96;
+/// Cells lie in blocks of at most a page.
+const CELLS_PER_BLOCK: usize = 4096 / CELL_SIZE;
 /// Set in the `wr_id` of every send. bnxt_re discards completions with one small `wr_id`, which it
 /// uses itself.
 const SEND: u64 = RECEIVE >> 1;
@@ -39,27 +40,42 @@ pub(super) fn operation(id: u64) -> Option<u64> {
 pub(super) type Staged<T = ()> = core::result::Result<T, PostError>;
 
 /// The memory that an operation takes from its caller, and gives back when it completes.
-#[derive(Default)]
-pub(crate) enum TxData<O: PageOwner> {
-    #[default]
-    None,
-    Payload(Buffer<ToDevice>),
-    Initiator(KBox<Initiator<O>>),
-    Target(KBox<Target<O>>),
+pub(crate) struct TxMemory<O: PageOwner> {
+    pub(crate) buffer: Option<KBox<SendBuffer>>,
+    pub(crate) bulk: Option<KBox<Bulk<O>>>,
+}
+
+impl<O: PageOwner> TxMemory<O> {
+    pub(crate) const NONE: Self = Self {
+        buffer: None,
+        bulk: None,
+    };
+
+    /// Takes back what an operation had.
+    #[inline(always)]
+    pub(crate) fn restore(&mut self, Self { buffer, bulk }: Self) {
+        if buffer.is_some() {
+            self.buffer = buffer;
+        }
+        if bulk.is_some() {
+            self.bulk = bulk;
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct SendOptions {
     /// Signal the SEND even if more is posted behind it.
-    pub(crate) urgent: bool,
+    pub(crate) signalled: bool,
     /// Use a SEND with invalidate for this rkey of the peer's.
     pub(crate) invalidate: Option<RemoteKey>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
-    /// A SEND whose head has this length. When it is retired, its cell is the oldest in use.
-    Send(u16),
+    Buffer,
+    /// A SEND from a cell, which is the oldest in use when it is retired.
+    Cell,
     Rdma,
     Invalidate,
 }
@@ -67,20 +83,20 @@ enum Kind {
 struct Operation<T, O: PageOwner> {
     tag: T,
     kind: Kind,
-    requests: u32,
-    data: TxData<O>,
+    requests: u16,
+    memory: TxMemory<O>,
 }
 
 impl<T, O: PageOwner> ring::Operation for Operation<T, O> {
     fn requests(&self) -> u32 {
-        self.requests
+        self.requests.into()
     }
 }
 
-/// The work request of a SEND. The message's head is in `heads`, at [`head_of`] this cell's index.
+/// The work request that sends from one cell.
 struct Cell {
     request: c::ib_send_wr,
-    head: c::ib_sge,
+    gather: c::ib_sge,
 }
 
 /// Requests linked together and not yet posted.
@@ -88,7 +104,7 @@ struct Cell {
 /// # Invariants
 ///
 /// Both pointers are null, or they are the ends of a list of requests in the queue's cells and in
-/// the data of its operations.
+/// the memory of its operations.
 struct Chain {
     first: *mut c::ib_send_wr,
     last: *mut c::ib_send_wr,
@@ -105,6 +121,7 @@ impl Chain {
     /// # Safety
     ///
     /// `request` is valid, and nothing but the chain accesses it until it is posted.
+    #[inline(always)]
     unsafe fn link(&mut self, request: *mut c::ib_send_wr, id: u64) {
         // SAFETY: The caller guarantees that `request` is valid and ours to write. `last`, unless
         // it is null, was linked under the same guarantee and has not been posted.
@@ -119,7 +136,7 @@ impl Chain {
             }) = request;
         }
         self.last = request;
-        self.requests = self.requests.saturating_add(1);
+        self.requests = self.requests.wrapping_add(1);
     }
 
     /// Signals the last work request. It must be its operation's last or a [`MIDWAY`] one, since a
@@ -127,7 +144,7 @@ impl Chain {
     fn signal_last(&mut self) {
         if !self.last.is_null() {
             // SAFETY: `last` is not null, so it points to an unposted request in a cell or in an
-            // operation's data, which the send queue owns.
+            // operation's memory, which the send queue owns.
             unsafe { (*self.last).send_flags = c::IB_SEND_SIGNALED };
         }
     }
@@ -135,15 +152,16 @@ impl Chain {
 
 /// # Invariants
 ///
-/// `ring` owns every operation until it has completed, or the queue pair is gone. Their SENDs use
-/// cells `cells_retired..cells_staged`, each at its number modulo the length.
+/// `ring` owns every operation until it has completed, or the queue pair is gone. Those of kind
+/// `Cell` use the `cells_used` cells from `oldest_cell` on, wrapping round.
 pub(super) struct SendQueue<T, O: PageOwner> {
     ring: Ring<BoxedSlice<Option<Operation<T, O>>>>,
-    cells: BoxedSlice<Cell>,
-    heads: BoxedSlice<Buffer<ToDevice>>,
     chain: Chain,
-    cells_retired: u64,
-    cells_staged: u64,
+    cells: BoxedSlice<Cell>,
+    /// The cells' memory.
+    blocks: BoxedSlice<DmaBlock<{ c::DMA_TO_DEVICE }>>,
+    oldest_cell: usize,
+    cells_used: usize,
     /// A post has failed, perhaps part-way, so nothing more may follow it.
     broken: bool,
     /// Signal every RDMA write. Soft-iWARP lets TCP keep the pages of an unsignalled write for
@@ -159,33 +177,32 @@ pub(super) struct SendQueue<T, O: PageOwner> {
     pd: Arc<Pd>,
 }
 
-/// The index in `heads` of the buffer that holds a cell's message head, and the offset in that
-/// buffer.
-fn head_of(cell: usize) -> (usize, usize) {
+/// The index in `blocks` of a cell's memory, and its offset there.
+fn place_of(cell: usize) -> (usize, usize) {
     (
-        cell / CELLS_PER_BUFFER,
-        (cell % CELLS_PER_BUFFER).saturating_mul(HEAD_SIZE),
+        cell / CELLS_PER_BLOCK,
+        (cell % CELLS_PER_BLOCK).wrapping_mul(CELL_SIZE),
     )
 }
 
 impl<T, O: PageOwner> SendQueue<T, O> {
     pub(super) fn new(pd: &Arc<Pd>, sizes: &Queues, node: NumaNode) -> Result<Self> {
-        let cells = sizes.messages as usize;
+        let (cells, capacity) = (sizes.messages as usize, sizes.send.min(u16::MAX.into()));
         let cell = || {
             Ok(Cell {
                 request: Plain::zero(),
-                head: Plain::zero(),
+                gather: Plain::zero(),
             })
         };
+        let block_size = cells.min(CELLS_PER_BLOCK).saturating_mul(CELL_SIZE);
+        let block = || DmaBlock::new(pd.live_dma(), block_size.next_power_of_two(), node);
         Ok(Self {
-            ring: Ring::new(BoxedSlice::new(sizes.send as usize)?),
-            cells: BoxedSlice::try_new(cells, cell)?,
-            heads: BoxedSlice::try_new(cells.div_ceil(CELLS_PER_BUFFER), || {
-                Buffer::new(&pd.dma, node)
-            })?,
+            ring: Ring::new(BoxedSlice::new(ring::slots_for(capacity))?, capacity),
             chain: Chain::EMPTY,
-            cells_retired: 0,
-            cells_staged: 0,
+            cells: BoxedSlice::try_new(cells, cell)?,
+            blocks: BoxedSlice::try_new(cells.div_ceil(CELLS_PER_BLOCK), block)?,
+            oldest_cell: 0,
+            cells_used: 0,
             invalidating: false,
             lone_read: false,
             broken: false,
@@ -194,136 +211,192 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         })
     }
 
-    fn admits(&self, requests: u32, pd: Option<&Arc<Pd>>) -> Staged {
-        if !pd.is_some_and(|pd| Arc::ptr_eq(pd, &self.pd)) {
-            return Err(Invalid);
-        }
+    /// Whether an operation of this many work requests can be staged.
+    #[inline(always)]
+    fn admits(&self, requests: u32) -> Staged {
         // After a failed post, report `Full` and not `Invalid`: the connection is already closing
         // for that failure.
-        if self.broken || (self.lone_read && (self.ring.room() as usize) < self.ring.capacity()) {
+        if self.broken || (self.lone_read && self.ring.room() < self.ring.capacity()) {
             return Err(Full);
         }
         self.ring.admits(requests)
     }
 
+    /// The number of work requests that must be posted for `bulk` before anything that uses its key.
+    #[inline(always)]
+    fn preamble(&self, bulk: &Option<KBox<Bulk<O>>>) -> Staged<u32> {
+        match bulk {
+            Some(bulk) if !Arc::ptr_eq(bulk.pd(), &self.pd) => Err(Invalid),
+            Some(bulk) => Ok(bulk.preamble()),
+            None => Ok(0),
+        }
+    }
+
+    /// Takes a bulk transfer for an operation, and links its preamble.
+    #[inline(never)]
+    fn link_preamble(&mut self, bulk: &mut Option<KBox<Bulk<O>>>) -> Option<KBox<Bulk<O>>> {
+        let mut bulk = bulk.take()?;
+        // SAFETY: The requests are in the box or its lists, which the caller puts in the ring.
+        bulk.take_preamble(|request| unsafe { self.chain.link(request, MIDWAY) });
+        Some(bulk)
+    }
+
+    /// Links the last work request of a SEND, and makes it an operation that [`Self::admits`] has
+    /// allowed.
+    ///
+    /// # Safety
+    ///
+    /// `request`, and all that it names, is the operation's until that is retired.
+    #[inline(always)]
+    unsafe fn push_send(
+        &mut self,
+        request: *mut c::ib_send_wr,
+        signalled: bool,
+        operation: Operation<T, O>,
+    ) {
+        // SAFETY: The caller guarantees that `request` is valid, and is ours.
+        unsafe { self.chain.link(request, self.ring.next_id()) };
+        if core::mem::take(&mut self.invalidating) || signalled {
+            self.chain.signal_last();
+        }
+        self.push(operation);
+    }
+
+    #[inline(always)]
     fn push(&mut self, operation: Operation<T, O>) {
         self.lone_read = false;
         // `admits` has ruled out an error. If there were one, the chain would still point into the
-        // operation's data, so leak it.
+        // operation's memory, so leak it.
         self.ring.push(operation).unwrap_or_else(core::mem::forget);
     }
 
-    /// Stages a SEND of the message head that `encode` writes. If `data` is a payload, takes it and
-    /// sends it after the head. If `data` is an unregistered target, takes it and registers it
-    /// first.
-    pub(super) fn send(
+    /// Takes the buffer from `memory`, and stages a SEND of its first `len` bytes. If the bulk
+    /// transfer there has a key to register, takes that too and registers it first.
+    #[inline(always)]
+    pub(super) fn send_buffer(
         &mut self,
         tag: T,
-        data: &mut TxData<O>,
-        options: SendOptions,
-        encode: impl FnOnce(&mut [u8], &TxData<O>) -> Option<usize>,
+        memory: &mut TxMemory<O>,
+        len: usize,
+        signalled: bool,
     ) -> Staged {
-        let (requests, pd) = match data {
-            TxData::Target(target) if target.key == Key::Unposted => {
-                (target.preamble().saturating_add(1), target.pd())
-            }
-            _ => (1, Some(&self.pd)),
+        let preamble = self.preamble(&memory.bulk)?;
+        let requests = preamble.saturating_add(1);
+        self.admits(requests)?;
+        let buffer = memory.buffer.as_mut().ok_or(Invalid)?;
+        let request = buffer.request(self.pd.live_dma(), len).ok_or(Invalid)?;
+        let memory = TxMemory {
+            bulk: (preamble > 0)
+                .then(|| self.link_preamble(&mut memory.bulk))
+                .flatten(),
+            buffer: memory.buffer.take(),
         };
-        self.admits(requests, pd)?;
-        if self.cells_staged.wrapping_sub(self.cells_retired) >= self.cells.len() as u64 {
+        let (kind, requests) = (Kind::Buffer, requests as u16);
+        // SAFETY: The request and its gather list are in the buffer's box, which the operation owns.
+        unsafe {
+            self.push_send(
+                request,
+                signalled,
+                Operation {
+                    tag,
+                    kind,
+                    requests,
+                    memory,
+                },
+            )
+        };
+        Ok(())
+    }
+
+    /// Stages a SEND of the message that `encode` writes to a cell, and returns its length. If
+    /// `bulk` has a key to register, takes it and registers that first.
+    #[inline(always)]
+    pub(super) fn send_cell(
+        &mut self,
+        tag: T,
+        bulk: &mut Option<KBox<Bulk<O>>>,
+        options: SendOptions,
+        encode: impl FnOnce(&mut [u8; CELL_SIZE]) -> Option<usize>,
+    ) -> Staged<usize> {
+        let preamble = self.preamble(bulk)?;
+        let requests = preamble.saturating_add(1);
+        self.admits(requests)?;
+        if self.cells_used >= self.cells.len() {
             return Err(Full);
         }
-        let index = wrap(self.cells_staged, self.cells.len());
-        let (buffer, offset) = head_of(index);
-        let head = self.heads.get_mut(buffer).ok_or(Invalid)?;
-        let len = encode(head.part_mut(offset, HEAD_SIZE).ok_or(Invalid)?, data)
-            .filter(|len| *len <= HEAD_SIZE)
+        let index = self.cell_after(self.cells_used);
+        let (block, offset) = place_of(index);
+        let block = self.blocks.get_mut(block).ok_or(Invalid)?;
+        let bytes = block
+            .part_mut(offset, CELL_SIZE)
+            .and_then(<[u8]>::first_chunk_mut);
+        let len = bytes
+            .and_then(encode)
+            .filter(|len| *len <= CELL_SIZE)
             .ok_or(Invalid)?;
 
         // Go through the base pointer, so that the chain's pointers to other cells stay valid.
         // SAFETY: The index is in range, and the cell is free, so nothing points to it.
-        let cell = unsafe { &mut *self.cells.as_mut_ptr().add(index) };
-        let head = head.sync_for_device(&self.pd, offset, len).ok_or(Invalid)?;
-        let gather = match data {
-            TxData::Payload(payload) => payload.gather(&self.pd, head).ok_or(Invalid)?,
-            _ => {
-                cell.head = head;
-                core::slice::from_mut(&mut cell.head)
-            }
-        };
-        (cell.request.sg_list, cell.request.num_sge) = (gather.as_mut_ptr(), gather.len() as i32);
-        cell.request.opcode = options
+        let Cell { request, gather } = unsafe { &mut *self.cells.as_mut_ptr().add(index) };
+        *gather = block
+            .sync_for_device(self.pd.live_dma(), offset, len)
+            .ok_or(Invalid)?;
+        (request.sg_list, request.num_sge) = (gather, 1);
+        request.opcode = options
             .invalidate
             .map_or(c::IB_WR_SEND, |_| c::IB_WR_SEND_WITH_INV);
-        cell.request.ex.invalidate_rkey =
-            ManuallyDrop::new(options.invalidate.map_or(0, |key| key.0));
-
-        let takes = requests > 1 || matches!(data, TxData::Payload(_));
-        let mut data = if takes {
-            core::mem::take(data)
-        } else {
-            TxData::None
+        request.ex.invalidate_rkey = ManuallyDrop::new(options.invalidate.map_or(0, |key| key.0));
+        self.cells_used = self.cells_used.wrapping_add(1);
+        let memory = TxMemory {
+            bulk: (preamble > 0).then(|| self.link_preamble(bulk)).flatten(),
+            buffer: None,
         };
-        if let TxData::Target(target) = &mut data {
-            // SAFETY: The target is boxed, and the operation owns it from here on.
-            target.take_preamble(|request| unsafe { self.chain.link(request, MIDWAY) });
-        }
-        // SAFETY: The cell is the operation's until it is retired.
-        unsafe { self.chain.link(&mut cell.request, self.ring.next_id()) };
-        if core::mem::take(&mut self.invalidating) || options.urgent {
-            self.chain.signal_last();
-        }
-        self.cells_staged = self.cells_staged.wrapping_add(1);
-        self.push(Operation {
-            tag,
-            kind: Kind::Send(len as u16),
-            requests,
-            data,
-        });
-        Ok(())
+        let (kind, requests) = (Kind::Cell, requests as u16);
+        // SAFETY: The cell is counted as used until the operation is retired.
+        unsafe {
+            self.push_send(
+                request,
+                options.signalled,
+                Operation {
+                    tag,
+                    kind,
+                    requests,
+                    memory,
+                },
+            )
+        };
+        Ok(len)
     }
 
-    /// Takes an initiator, or a target that reads, from `data` and stages as many of its RDMA work
-    /// requests as fit. Returns whether that was all of them.
-    pub(super) fn rdma(&mut self, tag: T, data: &mut TxData<O>) -> Staged<bool> {
-        let (remaining, preamble, pd) = match data {
-            TxData::Initiator(it) => (it.requests().remaining(), it.preamble(), Some(it.pd())),
-            TxData::Target(it) if it.key != Key::Dead => {
-                (it.reads.remaining(), it.preamble(), it.pd())
-            }
-            _ => return Err(Invalid),
-        };
-        let remaining = remaining.try_into().unwrap_or(u32::MAX);
-        let requests = remaining.min(self.ring.room().saturating_sub(preamble));
-        if requests == 0 {
+    /// The index of the cell that is `count` after the oldest, for a count up to their number.
+    fn cell_after(&self, count: usize) -> usize {
+        let index = self.oldest_cell.wrapping_add(count);
+        index.checked_sub(self.cells.len()).unwrap_or(index)
+    }
+
+    /// Takes `bulk`, and stages as many of its RDMA writes or reads as fit, after any registration.
+    /// Returns whether that was all of them.
+    pub(super) fn rdma(&mut self, tag: T, bulk: &mut Option<KBox<Bulk<O>>>) -> Staged<bool> {
+        let preamble = self.preamble(bulk)?;
+        let remaining = bulk.as_ref().map_or(0, |bulk| bulk.remaining());
+        let count = remaining.min(self.ring.room().saturating_sub(preamble));
+        if count == 0 {
             return Err(if remaining == 0 { Invalid } else { Full });
         }
-        let total = requests.saturating_add(preamble);
-        self.admits(total, pd)?;
+        let requests = count.saturating_add(preamble);
+        self.admits(requests)?;
         // If only part of the transfer fits, wait until it can fill at least half of the send
         // queue.
-        if requests < remaining && (total as usize) < self.ring.capacity() / 2 {
+        if count < remaining && requests < self.ring.capacity() / 2 {
             return Err(Full);
         }
         if core::mem::take(&mut self.invalidating) {
             self.chain.signal_last();
         }
-        // SAFETY: The initiator or target is boxed, and the operation owns it from here on.
-        let link = |request| unsafe { self.chain.link(request, MIDWAY) };
-        let list = match data {
-            TxData::Initiator(initiator) => {
-                initiator.take_preamble(link);
-                initiator.requests()
-            }
-            TxData::Target(target) => {
-                target.take_preamble(link);
-                &mut target.reads
-            }
-            _ => return Err(Invalid),
-        };
-        let mut left = requests;
-        list.take(requests as usize, |request| {
-            left = left.saturating_sub(1);
+        let mut bulk = self.link_preamble(bulk).ok_or(Invalid)?;
+        let mut left = count;
+        let direction = bulk.take_requests(count, |request| {
+            left = left.wrapping_sub(1);
             let id = if left == 0 {
                 self.ring.next_id()
             } else {
@@ -337,42 +410,37 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         });
         // Signal if the transfer must wait for this completion: to post its remaining requests, or
         // for the data that it reads.
-        let reads = list.direction == Direction::Read;
-        if requests < remaining || reads {
+        let reads = direction == Direction::Read;
+        if count < remaining || reads {
             self.chain.signal_last();
         }
-        self.push(Operation {
-            tag,
-            kind: Kind::Rdma,
-            requests: total,
-            data: core::mem::take(data),
-        });
+        self.push_bulk(tag, Kind::Rdma, requests, bulk);
         self.lone_read = reads && self.pd.device().attrs.soft_iwarp;
-        Ok(requests == remaining)
+        Ok(count == remaining)
     }
 
-    /// Takes a target whose key is live from `data`, and stages a local invalidation of the key.
-    pub(super) fn invalidate(&mut self, tag: T, data: &mut TxData<O>) -> Staged {
-        match data {
-            TxData::Target(target) if target.is_live() => self.admits(1, target.pd())?,
-            _ => return Err(Invalid),
-        }
-        let mut data = core::mem::take(data);
-        if let TxData::Target(target) = &mut data {
-            // SAFETY: The target is boxed, and the operation owns it from here on.
-            unsafe {
-                self.chain
-                    .link(target.registration.invalidation(), self.ring.next_id())
-            };
-        }
+    /// Takes `bulk`, whose key is live, and stages a local invalidation of the key.
+    pub(super) fn invalidate(&mut self, tag: T, bulk: &mut Option<KBox<Bulk<O>>>) -> Staged {
+        self.preamble(bulk)?;
+        self.admits(1)?;
+        let is_live = bulk.as_ref().is_some_and(|bulk| bulk.is_live());
+        let mut bulk = is_live.then(|| bulk.take()).flatten().ok_or(Invalid)?;
+        // SAFETY: The request is in the box, which the operation owns from here on.
+        unsafe { self.chain.link(bulk.invalidation(), self.ring.next_id()) };
         self.invalidating = true;
+        self.push_bulk(tag, Kind::Invalidate, 1, bulk);
+        Ok(())
+    }
+
+    fn push_bulk(&mut self, tag: T, kind: Kind, requests: u32, bulk: KBox<Bulk<O>>) {
+        let (buffer, bulk, requests) = (None, Some(bulk), requests as u16);
+        let memory = TxMemory { buffer, bulk };
         self.push(Operation {
             tag,
-            kind: Kind::Invalidate,
-            requests: 1,
-            data,
+            kind,
+            requests,
+            memory,
         });
-        Ok(())
     }
 
     /// Posts the staged work requests, and returns their number.
@@ -381,13 +449,14 @@ impl<T, O: PageOwner> SendQueue<T, O> {
     ///
     /// `qp` is the queue pair of this send queue. It is stopped before this is dropped, or else
     /// [`Self::leak`] is called.
+    #[inline(always)]
     pub(super) unsafe fn post(&mut self, qp: *mut c::ib_qp) -> Result<u32> {
+        if self.chain.requests == 0 {
+            return Ok(0);
+        }
         self.chain.signal_last();
         self.invalidating = false;
         let chain = core::mem::replace(&mut self.chain, Chain::EMPTY);
-        if chain.requests == 0 {
-            return Ok(0);
-        }
         // After a failure the adapter has the requests before `bad`. All of them stay in the ring
         // until the queue pair has stopped, so `bad` is not needed.
         let mut bad = ptr::null();
@@ -414,8 +483,9 @@ impl<T, O: PageOwner> SendQueue<T, O> {
 
     /// Whether an operation has a message's own pages, and not just a copy.
     pub(super) fn holds_pages(&self) -> bool {
-        let mut data = self.ring.iter().map(|operation| &operation.data);
-        data.any(|data| matches!(data, TxData::Initiator(_) | TxData::Target(_)))
+        self.ring
+            .iter()
+            .any(|operation| operation.memory.bulk.is_some())
     }
 
     /// Whether every posted operation has completed or been flushed, given that `latest` was the
@@ -430,27 +500,34 @@ impl<T, O: PageOwner> SendQueue<T, O> {
     }
 
     /// Removes and returns the oldest operation, if it has completed.
-    pub(super) fn retire(&mut self) -> Option<(T, TxData<O>)> {
+    #[inline(always)]
+    pub(super) fn retire(&mut self) -> Option<(T, TxMemory<O>)> {
         let Operation {
             tag,
             kind,
-            mut data,
+            mut memory,
             ..
         } = self.ring.retire()?;
-        if let Kind::Send(len) = kind {
-            let (buffer, offset) = head_of(wrap(self.cells_retired, self.cells.len()));
-            self.heads
-                .get(buffer)
-                .inspect(|head| head.sync_for_cpu(&self.pd, offset, len.into()));
-            self.cells_retired = self.cells_retired.wrapping_add(1);
+        if let Some(buffer) = &memory.buffer {
+            buffer.sent(self.pd.live_dma());
+        } else if kind == Kind::Cell {
+            let (block, offset) = place_of(self.oldest_cell);
+            // SAFETY: `oldest_cell` is in range, and its request has been posted.
+            let len = unsafe {
+                (*self.cells.as_mut_ptr().add(self.oldest_cell))
+                    .gather
+                    .length
+            };
+            if let Some(block) = self.blocks.get(block) {
+                block.sync_for_cpu(self.pd.live_dma(), offset, len as usize);
+            }
+            (self.oldest_cell, self.cells_used) =
+                (self.cell_after(1), self.cells_used.wrapping_sub(1));
         }
-        match &mut data {
-            TxData::Payload(payload) => payload.sent(&self.pd),
-            TxData::Target(target) if kind == Kind::Invalidate => target.key = Key::Dead,
-            TxData::Initiator(initiator) => initiator.completed(),
-            _ => {}
+        if let Some(bulk) = &mut memory.bulk {
+            bulk.completed(kind == Kind::Invalidate);
         }
-        Some((tag, data))
+        Some((tag, memory))
     }
 
     /// Removes and returns the oldest operation, completed or not. Nothing can be staged
@@ -459,10 +536,10 @@ impl<T, O: PageOwner> SendQueue<T, O> {
     /// # Safety
     ///
     /// The queue pair has stopped.
-    pub(super) unsafe fn abandon(&mut self) -> Option<(T, TxData<O>)> {
+    pub(super) unsafe fn abandon(&mut self) -> Option<(T, TxMemory<O>)> {
         (self.chain, self.broken) = (Chain::EMPTY, true);
         let operation = self.ring.abandon()?;
-        Some((operation.tag, operation.data))
+        Some((operation.tag, operation.memory))
     }
 
     /// Leaks every operation's pages, which the adapter may still be using. Nothing can be staged
@@ -470,11 +547,11 @@ impl<T, O: PageOwner> SendQueue<T, O> {
     pub(super) fn leak(&mut self) {
         (self.chain, self.broken) = (Chain::EMPTY, true);
         while let Some(operation) = self.ring.abandon() {
-            match operation.data {
-                TxData::Initiator(initiator) => Initiator::leak(initiator),
-                TxData::Target(mut target) => target.leak(),
-                TxData::None | TxData::Payload(_) => {}
-            }
+            operation
+                .memory
+                .bulk
+                .into_iter()
+                .for_each(|mut bulk| bulk.leak());
         }
     }
 }

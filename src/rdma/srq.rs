@@ -2,23 +2,24 @@
 
 //! A shared receive queue (SRQ), in which the number of posted receives follows the load.
 //!
-//! Each receive is a chain of pages that can hold the largest message. A received message keeps
-//! only the pages that it filled, and the rest are reposted at once.
+//! Each receive is a list of pages that can hold the largest message. A received message keeps
+//! only the pages that it filled. The receive is posted again as soon as spare pages replace them.
 //!
 //! Completions do not show how many receives are left: a queue pair takes one at a message's first
 //! packet, and never completes it if the last packet does not come. The SRQ limit event does show
 //! when few are left. After that event we post one more receive for each queue pair, which is the
 //! most that they can be holding.
 
-use super::buffer::{Spares, MAX_CHAIN};
 use super::deferred::Object;
-use super::recv::RecvQueue;
-use super::{Buffer, FromDevice, Pd, Plain};
+use super::recv::{self, Receive, RECEIVE};
+use super::{Pd, Plain, RecvBuffer, RecvPage, MAX_CHAIN};
+use crate::base::errno::Errno;
+use crate::base::posted::{Posted, Slot};
 use crate::base::srq_target::SrqTarget;
 use crate::bindings::{self as c, ffi::c_void};
-use crate::os::alloc::{self, NumaNode};
+use crate::os::alloc::{self, BoxedSlice, NumaNode};
 use crate::os::{check, check_ptr, fault, new_spinlock, pin_data, pin_init, reclaim};
-use crate::os::{Arc, Result, SpinLock, Wakeup};
+use crate::os::{Arc, Fifo, Node, Queue, Result, SpinLock, Wakeup};
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -86,12 +87,12 @@ impl Drop for RawSrq {
 }
 
 struct State<N> {
-    queue: RecvQueue<N>,
-    /// Unused buffers, always fewer than make a whole chain.
-    spares: Spares<N>,
+    posted: Posted<BoxedSlice<Slot<Node<Receive<N>>>>>,
+    /// Receives that wait for pages. Only the first has any, so that every page that no message
+    /// holds can serve to post one.
+    incomplete: Queue<Receive<N>>,
+    spares: Queue<RecvPage<N>>,
     target: SrqTarget,
-    /// The fewest receives to keep posted. 0 until the first [`Srq::refill`].
-    floor: u32,
     /// Every refill since the last limit event has found fewer receives posted than the target.
     under_pressure: bool,
     /// Receives allocated from the kernel's reserves since a refill last found free memory.
@@ -99,12 +100,12 @@ struct State<N> {
 }
 
 impl<N> State<N> {
-    fn wanted(&self) -> u32 {
-        self.target.get(self.floor)
+    fn waiting(&self) -> u32 {
+        self.posted.waiting()
     }
 
-    fn waiting(&self) -> u32 {
-        self.queue.posted.waiting()
+    fn is_full(&self) -> bool {
+        self.waiting() >= self.target.get()
     }
 }
 
@@ -133,13 +134,18 @@ impl<N: Default + Send> Srq<N> {
     ) -> Result<Arc<Self>> {
         let capacity = capacity.min(pd.device().attrs.max_srq_wr);
         let chain = chain.clamp(1, MAX_CHAIN as u32);
+        // With pages to spare, a receive is posted again as soon as it has completed.
+        let mut spares = Queue::default();
+        for _ in 0..chain {
+            spares.push(RecvPage::new(pd, node)?);
+        }
         let state = State {
-            queue: RecvQueue::new(capacity)?,
+            posted: Posted::new(BoxedSlice::new(capacity as usize)?),
+            incomplete: Queue::default(),
             // Keep a quarter of the SRQ free for buffers that destroyed queue pairs took and never
             // completed.
             target: SrqTarget::new(capacity.saturating_sub(capacity / 4)),
-            spares: Spares::EMPTY,
-            floor: 0,
+            spares,
             under_pressure: false,
             from_reserves: 0,
         };
@@ -218,38 +224,60 @@ impl<N: Default + Send> Srq<N> {
     /// CQs, so that unpolled completions are not counted as lost buffers.
     pub(crate) fn needs_replacement(&self, poll: impl FnOnce()) -> bool {
         let (limit, state) = (self.capacity / 4, self.state.lock());
-        let (taken, mark) = (state.queue.posted.taken(), state.queue.posted.mark());
+        let (taken, mark) = (state.posted.taken(), state.posted.mark());
         drop(state);
         let is_leaky = || {
             poll();
-            self.state.lock().queue.posted.never_completed(mark) >= limit as usize
+            self.state.lock().posted.never_completed(mark) >= limit as usize
         };
         self.raw.srq_context.failed.load(SeqCst) || (taken >= limit && is_leaky())
     }
 
-    /// Adds `buffers` to the spares. If those now make a whole chain, posts it, or frees it if the
-    /// SRQ is at its target.
-    fn repost(&self, state: &mut State<N>, buffers: Buffer<FromDevice<N>>) -> Result {
-        state.spares.push(buffers);
-        // There is at most one whole chain: the spares were fewer than one, and `buffers` is no
-        // longer than one.
-        let Some(chain) = state.spares.pop(self.chain as usize) else {
-            return Ok(());
-        };
-        if state.waiting() >= state.wanted() {
-            return Ok(());
-        }
-        // SAFETY: The queue is live, and `state` keeps the chain until its completion, or until the
-        // queue has been destroyed.
-        state.queue.post(self.pd(), chain, |request, bad| unsafe {
-            c::o2ib_ib_post_srq_recv(self.raw(), request, bad)
+    /// Completes `receive` from the spares, of which there must be enough, and posts it.
+    #[inline(always)]
+    fn post(&self, state: &mut State<N>, mut receive: Node<Receive<N>>) -> Result {
+        receive
+            .fill(self.pd().live_dma(), &mut state.spares)
+            .ok_or(Errno::EINVAL)?;
+        state.posted.post(receive, |receive, id| {
+            // SAFETY: The SRQ is live, and `state` keeps the pages until their completion, or until
+            // no queue pair that could fill them is running.
+            recv::post(id, receive.scatter(), |request, bad| unsafe {
+                c::o2ib_ib_post_srq_recv(self.raw(), request, bad)
+            })
         })
     }
 
-    /// Takes back a message's buffers and reposts them. [`Srq::refill`] makes up for any failure.
-    /// Does not sleep.
-    pub(crate) fn recycle(&self, buffers: Buffer<FromDevice<N>>) {
-        let _ = self.repost(&mut self.state.lock(), buffers);
+    /// Posts the incomplete receives that there are spares for, or frees them if the SRQ is at its
+    /// target. Frees the spares beyond one for each receive of the target.
+    #[inline(never)]
+    fn use_spares(&self, state: &mut State<N>) {
+        while let Some(receive) = state.incomplete.pop() {
+            if state.is_full() {
+                drop(receive);
+            } else if receive.missing() <= state.spares.len() {
+                let _ = self.post(state, receive);
+            } else {
+                state.incomplete.push_front(receive);
+                break;
+            }
+        }
+        while state.spares.len() > state.target.get() as usize && state.spares.pop().is_some() {}
+    }
+
+    /// Takes back a message's pages. [`Srq::refill`] makes up for any failure to post them. Does
+    /// not sleep.
+    #[inline(always)]
+    pub(crate) fn recycle(&self, message: RecvBuffer<N>) {
+        let (mut guard, mut rest) = (self.state.lock(), Some(message));
+        let state = &mut *guard;
+        while let Some(mut page) = rest {
+            rest = page.next.take();
+            state.spares.push_front(page);
+        }
+        if !state.incomplete.is_empty() || state.spares.len() > state.target.get() as usize {
+            self.use_spares(state);
+        }
     }
 
     /// Allocates and posts one receive. If the SRQ `may_be_empty`, up to `floor` of them may come
@@ -258,13 +286,23 @@ impl<N: Default + Send> Srq<N> {
     fn add(&self, may_be_empty: bool) -> Result {
         reclaim::wait_for_memory().or_else(|errno| {
             let mut state = self.state.lock();
-            let may_use_reserves = may_be_empty && state.from_reserves < state.floor;
+            let may_use_reserves = may_be_empty && state.from_reserves < state.target.floor();
             state.from_reserves = state.from_reserves.saturating_add(may_use_reserves.into());
             may_use_reserves.then_some(()).ok_or(errno)
         })?;
-        let chain = || Buffer::chain(&self.pd().dma, self.node, self.chain as usize);
-        let chain = reclaim::with_reserves(chain)?;
-        self.repost(&mut self.state.lock(), chain)
+        let mut pages = Queue::default();
+        let receive = reclaim::with_reserves(|| {
+            for _ in 0..self.chain {
+                pages.push(RecvPage::new(self.pd(), self.node)?);
+            }
+            Receive::new(self.chain as usize)
+        })?;
+        let mut state = self.state.lock();
+        if state.is_full() {
+            return Ok(());
+        }
+        pages.drain().for_each(|page| state.spares.push_front(page));
+        self.post(&mut state, receive)
     }
 
     /// Arms the limit event, which comes when fewer than `limit` receives are posted. Sleeps.
@@ -287,7 +325,7 @@ impl<N: Default + Send> Srq<N> {
         let disarmed = !srq_context.armed.load(SeqCst);
         let (was_filled, under_pressure) = {
             let state = self.state.lock();
-            (state.floor > 0, state.under_pressure)
+            (state.target.floor() > 0, state.under_pressure)
         };
         // The SRQ may be empty if the limit event has come, or could not be armed.
         let may_be_empty = disarmed && was_filled;
@@ -300,12 +338,12 @@ impl<N: Default + Send> Srq<N> {
         let has_memory = (ran_low || may_be_empty) && reclaim::wait_for_memory().is_ok();
 
         let mut state = self.state.lock();
-        state.floor = floor;
+        state.target.set_floor(floor);
         if has_memory {
             state.from_reserves = 0;
         }
         if ran_low && has_memory {
-            state.target.raise(floor);
+            state.target.raise();
         }
         if may_be_empty {
             // After the limit event, every receive that we count as waiting may have been taken by
@@ -313,7 +351,7 @@ impl<N: Default + Send> Srq<N> {
             let doubtful = if ran_low { state.waiting() } else { 0 };
             state.target.cover_queue_pairs(users.max(doubtful));
         }
-        let missing = state.waiting()..state.wanted();
+        let missing = state.waiting()..state.target.get();
         state.under_pressure = (may_be_empty || under_pressure) && !missing.is_empty();
         drop(state);
         let filled = missing.into_iter().try_for_each(|_| self.add(may_be_empty));
@@ -326,26 +364,55 @@ impl<N: Default + Send> Srq<N> {
         filled.or_else(|errno| (self.waiting() >= floor).then_some(()).ok_or(errno))
     }
 
-    /// Lowers the target if few receives have been in use since the last call. The excess buffers
-    /// are freed as messages consume them.
+    /// Lowers the target if few receives have been in use since the last call.
     pub(crate) fn shrink(&self) {
         let mut state = self.state.lock();
-        let floor = state.floor;
-        state.target.shrink(floor);
+        state.target.shrink();
+        self.use_spares(&mut state);
     }
 
-    /// Removes and returns the buffers that the completed receive `id` filled with `len` bytes.
-    /// Reposts the rest of its chain.
-    pub(super) fn take(&self, id: u64, len: usize) -> Option<Buffer<FromDevice<N>>> {
-        let mut state = self.state.lock();
-        let mut message = state.queue.take(self.pd(), id, len)?;
-        if let Some(unused) = message.trim() {
-            let _ = self.repost(&mut state, unused);
+    /// The number of posted receives beyond the target. No verb takes one back, so each is freed
+    /// only when a message has consumed it.
+    pub(crate) fn excess(&self) -> u32 {
+        let state = self.state.lock();
+        state.waiting().saturating_sub(state.target.get())
+    }
+
+    /// Removes and returns the pages that the completed receive `id` filled with `len` bytes. Posts
+    /// the receive again if spares can replace them.
+    #[inline(always)]
+    pub(super) fn take(&self, id: u64, len: usize) -> Option<RecvBuffer<N>> {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let mut receive = state.posted.take(id & !RECEIVE)?;
+        let message = receive.take_message(self.pd().live_dma(), len);
+        if state.is_full() {
+            return message;
         }
-        let (floor, waiting, srq_context) = (state.floor, state.waiting(), &self.raw.srq_context);
-        if state.target.observe(floor, waiting) && !srq_context.ran_low.swap(true, SeqCst) {
+        if receive.missing() <= state.spares.len() {
+            let _ = self.post(state, receive);
+        } else {
+            self.set_aside(state, receive);
+        }
+        let (waiting, srq_context) = (state.waiting(), &self.raw.srq_context);
+        if state.target.observe(waiting) && !srq_context.ran_low.swap(true, SeqCst) {
             srq_context.refiller.wake();
         }
-        Some(message)
+        message
+    }
+
+    /// Keeps a receive for which there are too few spares, or completes it with the pages of the
+    /// one that was kept before.
+    #[inline(never)]
+    fn set_aside(&self, state: &mut State<N>, receive: Node<Receive<N>>) {
+        if let Some(mut older) = state.incomplete.pop() {
+            older.strip(&mut state.spares);
+            state.incomplete.push_front(older);
+        }
+        if receive.missing() <= state.spares.len() {
+            let _ = self.post(state, receive);
+        } else {
+            state.incomplete.push_front(receive);
+        }
     }
 }

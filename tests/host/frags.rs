@@ -2,7 +2,8 @@
 
 //! Fragment arithmetic, with pages of 4 KiB and of 64 KiB.
 
-use ko2iblnd::base::frags::{clip, has_gaps, join, pages_spanned, split, split_limits, Frag, Part};
+use crate::support::seeded;
+use ko2iblnd::base::frags::{clip, join, pages_spanned, split, split_limits, Edges, Frag, Part};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use std::iter::{once, repeat};
@@ -11,8 +12,56 @@ const MIB: u32 = 1 << 20;
 /// A page size, and the pages that an unaligned MiB touches.
 const PAGES: [(u32, usize); 2] = [(4 << 10, 257), (64 << 10, 17)];
 
+/// The parts, and whether the segments were long enough.
+fn clipped(lengths: impl Iterator<Item = u32>, offset: u32, len: u32) -> (Vec<Part<usize>>, bool) {
+    let mut parts = Vec::new();
+    let result = clip(lengths.enumerate(), offset, len, |part| {
+        parts.push(part);
+        Some(())
+    });
+    (parts, result.is_some())
+}
+
 fn unaligned_mib(page: u32) -> Vec<Part<usize>> {
-    clip(repeat(page).enumerate(), 3 * page + 1, MIB).collect()
+    clipped(repeat(page), 3 * page + 1, MIB).0
+}
+
+/// Each range is an offset and a length.
+fn has_gaps(ranges: &[(u32, u32)], page: u32) -> bool {
+    let mut edges = Edges::default();
+    ranges
+        .iter()
+        .for_each(|&(offset, len)| edges.add(offset, len));
+    edges.has_gaps(page)
+}
+
+/// One gather entry, and the remote address if it starts a write.
+struct Piece {
+    source: Frag,
+    starts: Option<u64>,
+}
+
+fn pieces(
+    source: impl Iterator<Item = Frag> + Clone,
+    sink: impl Iterator<Item = Frag>,
+    width: usize,
+) -> Vec<Piece> {
+    let (mut entries, mut starts) = ([None; 600], Vec::new());
+    let total = split(source, sink, width, (&mut entries, Some), |addr, count| {
+        starts.extend(once(Some(addr)).chain(repeat(None)).take(count));
+        Some(())
+    });
+    let entries = entries.into_iter().flatten();
+    assert_eq!(entries.clone().count(), starts.len());
+    assert_eq!(total, entries.clone().map(|it| u64::from(it.len)).sum());
+    entries
+        .zip(starts)
+        .map(|(source, starts)| Piece { source, starts })
+        .collect()
+}
+
+fn frags(ranges: &[(u64, u32)]) -> impl Iterator<Item = Frag> + Clone + '_ {
+    ranges.iter().map(|&(addr, len)| Frag { addr, len })
 }
 
 #[test]
@@ -41,6 +90,18 @@ fn an_unaligned_mib_touches_one_more_page() {
 }
 
 #[test]
+fn clipping_stops_at_the_part_that_is_refused() {
+    for refused in 0..3 {
+        let mut last = None;
+        let result = clip(repeat(4).enumerate(), 1, 10, |part| {
+            last = Some(part.segment);
+            (part.segment != refused).then_some(())
+        });
+        assert_eq!((result, last), (None, Some(refused)));
+    }
+}
+
+#[test]
 fn a_region_has_room_for_the_worst_alignment() {
     for (page, _) in PAGES {
         let spans = [1, 2, page, page + 1, page + 2].map(|len| pages_spanned(len, page));
@@ -51,13 +112,7 @@ fn a_region_has_room_for_the_worst_alignment() {
 #[test]
 fn only_outer_edges_may_be_off_a_page_boundary() {
     for (page, _) in PAGES {
-        let is_one_range = |ranges: &[(u32, u32)]| {
-            let frag = |&(addr, len): &(u32, u32)| Frag {
-                addr: addr.into(),
-                len,
-            };
-            !has_gaps(ranges.iter().map(frag), page.into())
-        };
+        let is_one_range = |ranges: &[(u32, u32)]| !has_gaps(ranges, page);
         assert!(is_one_range(&[]) && is_one_range(&[(7, 9)]));
         assert!(is_one_range(&[
             (7, page - 7),
@@ -71,11 +126,87 @@ fn only_outer_edges_may_be_off_a_page_boundary() {
 }
 
 #[test]
+fn a_gap_is_found_at_any_inner_edge() {
+    let mut rng = fastrand::Rng::with_seed(0);
+    for (page, _) in PAGES {
+        let mut found = 0;
+        for _ in 0..2000 {
+            let mut stray = || {
+                if rng.u8(..8) == 0 {
+                    rng.u32(1..page / 2)
+                } else {
+                    0
+                }
+            };
+            let ranges = [(); 5]
+                .map(|()| (stray(), stray()))
+                .map(|(head, tail)| (head, page - head - tail));
+            let expected = ranges
+                .windows(2)
+                .any(|pair| pair[0].0 + pair[0].1 != page || pair[1].0 != 0);
+            assert_eq!(has_gaps(&ranges, page), expected, "{ranges:?}");
+            found += u32::from(expected);
+        }
+        assert!((200..1800).contains(&found));
+    }
+}
+
+#[test]
+fn contiguous_pages_share_an_entry_until_the_sink_divides_them() {
+    let source = [(4096, 4096), (8192, 4096), (12288, 100), (0, 4096)];
+    let cut = |sink| -> Vec<_> {
+        let pieces = pieces(frags(&source), frags(sink), 4).into_iter();
+        pieces
+            .map(|it| (it.source.addr, it.source.len, it.starts))
+            .collect()
+    };
+    assert_eq!(cut(&[(7, MIB)]), [(4096, 8292, Some(7)), (0, 4096, None)]);
+    assert_eq!(
+        cut(&[(7, 5000), (90_000, MIB)]),
+        [
+            (4096, 5000, Some(7)),
+            (9096, 3292, Some(90_000)),
+            (0, 4096, None)
+        ]
+    );
+}
+
+#[test]
+fn a_split_counts_only_the_bytes_for_which_it_has_a_sink_entries_and_writes() {
+    let source = [(0, 10), (100, 10), (200, 10)];
+    for (sink, entries, mut writes, bytes) in [
+        (30, 3, 2u32, 30),
+        (29, 3, 2, 29),
+        (30, 1, 2, 10),
+        (30, 0, 2, 0),
+        (30, 3, 1, 20),
+    ] {
+        let mut entries = vec![None; entries];
+        let write = |_, _| writes.checked_sub(1).map(|left| writes = left);
+        let total = split(
+            frags(&source),
+            frags(&[(0, sink)]),
+            2,
+            (&mut entries, Some),
+            write,
+        );
+        assert_eq!(total, bytes);
+    }
+}
+
+#[test]
+fn an_entry_never_wraps() {
+    let source = [(u64::MAX, 1), (0, 1)];
+    let pieces = pieces(frags(&source), frags(&[(0, 2)]), 2);
+    assert!(pieces.iter().map(|it| it.source).eq(frags(&source)));
+}
+
+#[test]
 fn a_mib_takes_one_write_per_16_pages_or_per_sink_fragment() {
     for ((page, _), writes) in PAGES.into_iter().zip([17, 2]) {
         let source = unaligned_mib(page);
         let count = |sink: &[Frag]| {
-            let pieces = split(
+            let pieces = pieces(
                 source.iter().map(|it| Frag {
                     addr: 0,
                     len: it.len,
@@ -83,7 +214,7 @@ fn a_mib_takes_one_write_per_16_pages_or_per_sink_fragment() {
                 sink.iter().copied(),
                 16,
             );
-            pieces.filter(|piece| piece.starts.is_some()).count()
+            pieces.iter().filter(|piece| piece.starts.is_some()).count()
         };
         assert_eq!(count(&[Frag { addr: 5, len: MIB }]), writes);
         // A peer with small pages, and no way to register them as one.
@@ -115,6 +246,8 @@ fn joining_never_wraps() {
 }
 
 proptest! {
+    #![proptest_config(seeded())]
+
     #[test]
     fn joining_keeps_the_bytes_and_leaves_no_neighbours(ranges in vec((0..6u64, 1..4u32), 0..12)) {
         let ranges = ranges.iter().map(|&(addr, len)| Frag { addr, len });
@@ -130,7 +263,8 @@ proptest! {
         offset in 0..60u32,
         len in prop_oneof![0..60u32, Just(u32::MAX)],
     ) {
-        let parts: Vec<_> = clip(lengths.iter().copied().enumerate(), offset, len).collect();
+        let (parts, whole) = clipped(lengths.iter().copied(), offset, len);
+        prop_assert_eq!(whole, parts.iter().map(|part| part.len).sum::<u32>() == len);
         prop_assert!(parts.iter().all(|part| part.len > 0));
         let expected = bytes_of(&lengths).skip(offset as usize).take(len as usize);
         prop_assert!(parts.into_iter().flat_map(bytes_in).eq(expected));
@@ -138,25 +272,26 @@ proptest! {
 
     #[test]
     fn writes_put_each_byte_in_its_place_and_are_as_few_as_can_be(
-        lengths in vec(0..9u32, 0..20),
+        source in vec((0..12u64, 1..9u32), 0..20),
         sink in vec((0..1000u64, 0..30u32), 0..6),
         width in 1..5usize,
     ) {
-        let frags = sink.iter().map(|&(addr, len)| Frag { addr, len });
         let (mut moved, mut addr, mut entries) = (Vec::new(), None, width);
-        let source = (0..).step_by(100).zip(&lengths).map(|(addr, &len)| Frag { addr, len });
         let addresses = |range: Frag| range.addr..range.addr + u64::from(range.len);
-        let pieces: Vec<_> = split(source.clone(), frags, width).collect();
-        let (most_entries, most_writes) = split_limits(lengths.len(), sink.len(), width);
+        let pieces = pieces(frags(&source), frags(&sink), width);
+        let (most_entries, most_writes) = split_limits(source.len(), sink.len(), width);
         prop_assert!(pieces.len() <= most_entries);
         prop_assert!(pieces.iter().filter(|it| it.starts.is_some()).count() <= most_writes);
         for piece in pieces {
+            let mut edges = sink.iter().scan(0, |sum, frag| {
+                *sum += frag.1 as usize;
+                Some(*sum)
+            });
+            let at_edge = edges.any(|edge| edge == moved.len());
+            let continues = moved.last().is_some_and(|&(from, _)| from + 1 == piece.source.addr);
+            prop_assert!(at_edge || !continues, "contiguous bytes do not share an entry");
             if piece.starts.is_some() {
-                let mut edges = sink.iter().scan(0, |sum, frag| {
-                    *sum += frag.1 as usize;
-                    Some(*sum)
-                });
-                prop_assert!(entries == width || edges.any(|edge| edge == moved.len()));
+                prop_assert!(entries == width || at_edge);
                 (addr, entries) = (piece.starts, 0);
             }
             entries += 1;
@@ -165,6 +300,7 @@ proptest! {
             addr = addr.map(|addr| addr + u64::from(piece.source.len));
         }
         let places = sink.iter().flat_map(|&(addr, len)| addr..addr + u64::from(len));
-        prop_assert_eq!(moved, source.flat_map(addresses).zip(places).collect::<Vec<_>>());
+        let expected: Vec<_> = frags(&source).flat_map(addresses).zip(places).collect();
+        prop_assert_eq!(moved, expected);
     }
 }

@@ -17,6 +17,7 @@ mod frags;
 mod handshake;
 mod lifecycle;
 mod linkage;
+mod list;
 mod names;
 mod negotiated;
 mod posted;
@@ -36,3 +37,8 @@ mod tunables;
 mod wire;
 mod wire_extensions;
 mod wire_properties;
+
+/// As much of the kernel's bindings as the code under [`queue`] uses.
+mod bindings {
+    pub use std::ffi;
+}

@@ -5,6 +5,7 @@
 #[path = "../../src/os/queue.rs"]
 mod linked;
 
+use crate::bindings::ffi::c_void;
 use ko2iblnd::base::fifo::Fifo;
 use linked::{Node, Queue};
 use std::collections::VecDeque;
@@ -18,10 +19,6 @@ type Result<T> = std::result::Result<T, ()>;
 struct KBox<T>(Box<T>);
 
 impl<T> KBox<T> {
-    fn into_inner(self) -> T {
-        *self.0
-    }
-
     fn into_raw(self) -> *mut T {
         Box::into_raw(self.0)
     }
@@ -51,6 +48,18 @@ impl<T> DerefMut for KBox<T> {
     fn deref_mut(&mut self) -> &mut T {
         &mut self.0
     }
+}
+
+/// # Safety
+///
+/// `from_foreign` must give back the value that `into_foreign` was given.
+unsafe trait Foreign {
+    fn into_foreign(self) -> *mut c_void;
+
+    /// # Safety
+    ///
+    /// `pointer` came from `into_foreign`, and is not used again.
+    unsafe fn from_foreign(pointer: *mut c_void) -> Self;
 }
 
 mod alloc {
@@ -109,10 +118,20 @@ fn it_agrees_with_a_plain_queue_as_nodes_come_go_and_return() {
 fn each_value_is_dropped_once_however_it_leaves() {
     let (value, mut queue) = (Rc::new(()), Queue::default());
     (0..5).for_each(|_| queue.push(node(value.clone())));
-    let kept = queue.pop().unwrap().into_inner();
+    let kept = queue.pop().unwrap();
     drop(queue.remove(|_| true));
     assert_eq!(queue.drain().take(1).count(), 1);
     assert_eq!((Rc::strong_count(&value), queue.len()), (4, 2));
     drop((queue, kept));
     assert_eq!(Rc::strong_count(&value), 1);
+}
+
+#[test]
+fn a_node_comes_back_from_its_pointer_and_can_be_queued_again() {
+    let mut queue = Queue::default();
+    (0..2).for_each(|value| queue.push(node(value)));
+    let pointer = queue.pop().unwrap().into_foreign();
+    // SAFETY: The pointer came from `into_foreign`, and is not used again.
+    queue.push(unsafe { Node::from_foreign(pointer) });
+    assert!(queue.iter().take(3).eq(&[1, 0]));
 }

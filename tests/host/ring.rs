@@ -4,7 +4,7 @@
 
 use crate::support::storage;
 use ko2iblnd::base::queues::PostError::{Full, Invalid};
-use ko2iblnd::base::ring::{Operation, Ring};
+use ko2iblnd::base::ring::{slots_for, Operation, Ring};
 use std::collections::VecDeque;
 
 /// Its identifier and its requests.
@@ -19,7 +19,7 @@ impl Operation for Op {
 
 /// A ring of 7 with operations of these sizes staged.
 fn staged(sizes: &[u32]) -> Ring<Vec<Option<Op>>> {
-    let mut ring = Ring::new(storage(7));
+    let mut ring = Ring::new(storage(slots_for(7)), 7);
     for size in sizes {
         ring.push(Op(ring.next_id(), *size)).unwrap();
     }
@@ -105,4 +105,18 @@ fn it_agrees_with_a_plain_queue_over_many_turns() {
         }
     }
     assert!(ring.next_id() > 1000);
+}
+
+#[test]
+fn a_ring_of_any_capacity_holds_that_many_operations_and_no_more() {
+    for capacity in 1..=33 {
+        let mut ring = Ring::new(storage(slots_for(capacity)), capacity);
+        for _ in 0..3 {
+            let first = ring.next_id();
+            while ring.push(Op(ring.next_id(), 1)).is_ok() {}
+            ring.mark_posted();
+            ring.completed(ring.next_id() - 1);
+            assert!((first..first + u64::from(capacity)).eq(retired(&mut ring)));
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 //! Queue sizes against adapters' limits, and thread counts.
 
-use crate::support::{MODULE, RXE, UNSET};
+use crate::support::{MLX5, MODULE, RXE, UNSET};
 use ko2iblnd::base::queues::AdapterLimits;
 use ko2iblnd::proto::sizing;
 use ko2iblnd::proto::tunables::Tunables;
@@ -31,11 +31,15 @@ fn depths_128_and_255_fit_soft_roce() {
 fn a_small_adapter_gets_the_greatest_depth_that_fits() {
     let tunables = with_credits(255);
     for limit in (128..2000).step_by(37) {
-        for (max_wr, max_cqe) in [(limit, u32::MAX), (u32::MAX, limit)] {
+        let limits = [(limit, u32::MAX), (u32::MAX, limit)];
+        for ((max_wr, max_cqe), software) in
+            limits.into_iter().flat_map(|it| [(it, false), (it, true)])
+        {
             let adapter = AdapterLimits {
                 max_wr,
                 max_cqe,
                 max_sge: 3,
+                software,
             };
             let fits = |depth| {
                 let queues = sizing::queues(depth, &tunables, 2, &adapter);
@@ -84,22 +88,67 @@ fn gather_width_has_room_for_a_payload_and_fits_the_adapter() {
     }
 }
 
+/// The C driver posts up to `concurrent_sends` transfers, of a MiB each. On hardware each of ours
+/// takes an invalidation, a registration, a write and a DONE, and the last DONE holds back no data.
 #[test]
-fn a_shared_receive_queue_covers_one_peers_whole_promise() {
-    assert!(
-        (3..=255).all(|depth| sizing::shared_receives(depth, 0, false) >= 2 * u32::from(depth) + 2)
-    );
+fn hardware_keeps_as_many_bytes_in_flight_as_the_c_driver() {
+    for depth in 8..=255u16 {
+        for concurrent_sends in [0, u32::from(depth) / 2] {
+            let tunables = Tunables {
+                peer_credits: depth.into(),
+                concurrent_sends,
+                ..UNSET
+            };
+            let tunables = tunables.resolve(&MODULE).unwrap();
+            let queues = sizing::queues(depth, &tunables, 2, &MLX5);
+            let sends = sizing::limits(depth, &tunables).sends;
+            let mibs = ((queues.send + 1) / 4).min(sends.into());
+            assert!(
+                mibs >= tunables.concurrent_sends,
+                "{queues:?} at depth {depth}"
+            );
+        }
+    }
+}
+
+/// Soft-RoCE sends at most 128 packets, of up to 4 KiB, beyond the last that was acknowledged.
+#[test]
+fn a_software_adapter_can_fill_its_window_from_scattered_pages() {
+    for depth in 3..=255 {
+        let queues = sizing::queues(depth, &with_credits(255), 2, &RXE);
+        assert!(queues.send * queues.width > 128, "{queues:?}");
+    }
+}
+
+#[test]
+fn hardware_gets_four_narrow_slots_a_credit_and_software_two_wide_ones() {
+    let shapes = |adapter| {
+        [8, 16, 32, 128, 255].map(|depth| {
+            let queues = sizing::queues(depth, &with_credits(depth.into()), 2, adapter);
+            (queues.send, queues.width)
+        })
+    };
+    assert_eq!(shapes(&MLX5), [63, 63, 127, 511, 1023].map(|it| (it, 4)));
+    assert_eq!(shapes(&RXE), [31, 31, 63, 255, 511].map(|it| (it, 16)));
+}
+
+#[test]
+fn a_shared_receive_queue_covers_one_peers_credits_and_on_iwarp_its_whole_promise() {
+    for depth in 3..=255 {
+        assert!(sizing::shared_receives(depth, 0, false) >= depth.into());
+        assert!(sizing::shared_receives(depth, 0, true) >= 2 * u32::from(depth) + 2);
+    }
     assert_eq!(
         [false, true].map(|iwarp| sizing::shared_receives(32, 1000, iwarp)),
-        [66, 1132]
+        [32, 1132]
     );
 }
 
 #[test]
-fn completion_queues_double_up_to_a_limit_and_fit_the_adapter() {
-    let sizes =
-        [0, 4095, 8190, 16381, 1 << 20].map(|existing| sizing::completions(2174, existing, &RXE));
-    assert_eq!(sizes, [4095, 4095, 8191, 16383, 16383]);
+fn a_completion_queue_serves_16_queue_pairs_and_fits_the_adapter() {
+    let needs = [(63, 0), (511, 15), (511, 16), (1023, 4096), (u32::MAX, 1)];
+    let sizes = needs.map(|(own, shared)| sizing::completions(own, shared, &MLX5));
+    assert_eq!(sizes, [8191, 8191, 16383, 32767, MLX5.max_cqe]);
     let small = AdapterLimits {
         max_cqe: 3000,
         ..RXE

@@ -2,15 +2,18 @@
 
 //! Fixtures that several tests share.
 
+pub use crate::list::List;
 use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::queues::AdapterLimits;
 use ko2iblnd::base::time::Instant;
+use ko2iblnd::proto::channel::{Request, Role, Tx, TxState};
 use ko2iblnd::proto::handshake::{Agreement, Trailers};
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
+use ko2iblnd::proto::outcome::Outcome;
 use ko2iblnd::proto::peer::Member;
 use ko2iblnd::proto::tunables::Tunables;
 use ko2iblnd::proto::wire::{Features, Message, Trailer, Version};
-use std::collections::VecDeque;
+use proptest::test_runner::{Config, RngSeed};
 
 /// The C driver's parameter defaults.
 pub const MODULE: Tunables = Tunables {
@@ -53,51 +56,60 @@ pub const RXE: AdapterLimits = AdapterLimits {
     max_wr: 1 << 20,
     max_cqe: 32767,
     max_sge: 32,
+    software: true,
 };
+
+/// A ConnectX adapter.
+pub const MLX5: AdapterLimits = AdapterLimits {
+    max_wr: 8192,
+    max_cqe: (1 << 22) - 1,
+    max_sge: 30,
+    software: false,
+};
+
+/// Makes a property test try the same cases on every run.
+pub fn seeded() -> Config {
+    Config {
+        rng_seed: RngSeed::Fixed(0),
+        ..Config::default()
+    }
+}
 
 /// Storage for a channel, a table or a timer wheel.
 pub fn storage<T: Default>(len: usize) -> Vec<T> {
     std::iter::repeat_with(T::default).take(len).collect()
 }
 
-/// The queue that the state machines are lent.
+/// A message that has nothing but the protocol's state.
 #[derive(Debug)]
-pub struct List<T>(VecDeque<Box<T>>);
+pub struct Letter(pub TxState);
 
-impl<T> Default for List<T> {
-    fn default() -> Self {
-        Self(VecDeque::new())
+impl Letter {
+    pub fn new(request: Request, len: u32) -> Box<Self> {
+        Box::new(Self(TxState::new(request.into(), len)))
     }
 }
 
-impl<T> Fifo for List<T> {
-    type Value = T;
-    type Node = Box<T>;
+/// An empty immediate message.
+impl Default for Letter {
+    fn default() -> Self {
+        Self(TxState::new(Role::Immediate, 0))
+    }
+}
 
-    fn len(&self) -> usize {
-        self.0.len()
+impl Tx for Letter {
+    fn state(&self) -> &TxState {
+        &self.0
     }
 
-    fn push(&mut self, node: Box<T>) {
-        self.0.push_back(node);
+    fn state_mut(&mut self) -> &mut TxState {
+        &mut self.0
     }
+}
 
-    fn push_front(&mut self, node: Box<T>) {
-        self.0.push_front(node);
-    }
-
-    fn pop(&mut self) -> Option<Box<T>> {
-        self.0.pop_front()
-    }
-
-    fn iter(&self) -> impl Iterator<Item = &T> {
-        self.0.iter().map(Box::as_ref)
-    }
-
-    fn remove(&mut self, wanted: impl Fn(&T) -> bool) -> Option<Box<T>> {
-        let index = self.iter().position(wanted)?;
-        self.0.remove(index)
-    }
+/// How each of these messages has ended.
+pub fn outcomes(ended: List<Letter>) -> Vec<Outcome> {
+    ended.iter().map(|letter| letter.0.outcome).collect()
 }
 
 /// A handle on a connection.

@@ -2,10 +2,9 @@
 
 //! What the connections of one address share on its RDMA adapter.
 
-use super::idle::Age;
-use super::pools::{Pools, Quota};
 use crate::base::errno::Errno;
 use crate::base::time::{Duration, Instant};
+use crate::driver::transfer::{Age, Pools, Quota};
 use crate::lnet::cpt::Cpt;
 use crate::os::alloc::{self, BoxedSlice};
 use crate::os::{self, Arc, Result};
@@ -29,18 +28,18 @@ pub(crate) struct Adapter {
 }
 
 impl Adapter {
-    /// Allocates a protection domain and pools on the adapter. `quota.buffers` is divided among the
+    /// Allocates a protection domain and pools on the adapter. `quota.transfers` is divided among the
     /// CPU partitions. Sleeps.
     pub(crate) fn open(location: &Location, quota: Quota) -> Result<Arc<Self>> {
         let pd = Pd::new(Device::open(&location.device).ok_or(Errno::ENODEV)?)?;
         let mut cpts = Cpt::all();
         let count = cpts.len();
         let quota = Quota {
-            buffers: quota.buffers.div_ceil(count.max(1)),
+            transfers: quota.transfers.div_ceil(count.max(1)),
             ..quota
         };
         let pools = BoxedSlice::try_new(count, || {
-            Pools::new(&pd, cpts.next().ok_or(Errno::EINVAL)?.node(), quota)
+            Pools::new(&pd, cpts.next().ok_or(Errno::EINVAL)?, quota)
         })?;
         alloc::arc(Self {
             pools,

@@ -3,11 +3,8 @@
 //! One IP address, and the RDMA adapter that is behind it at present.
 
 mod adapter;
-mod idle;
-mod pools;
 
 pub(crate) use adapter::Adapter;
-pub(crate) use pools::{Pools, Quota};
 
 use crate::lnet;
 use crate::os::netdev::Namespace;

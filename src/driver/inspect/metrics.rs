@@ -104,7 +104,7 @@ pub(super) fn show(monitor: &Monitor, out: &mut dyn Write) -> Result {
             format_args!("{name}_total"),
             "counter",
             help,
-            |net| net.total(count),
+            |net| net.counters.get(count),
         )?;
     }
 
@@ -115,7 +115,7 @@ pub(super) fn show(monitor: &Monitor, out: &mut dyn Write) -> Result {
         "Connections, attempts and requests that have ended, by cause.",
     )?;
     for net in monitor.nets() {
-        for (cause, count) in net.closes.named() {
+        for (cause, count) in net.counters.closes() {
             writeln!(
                 out,
                 "ko2iblnd_closes_total{{{},cause=\"{cause}\"}} {count}",

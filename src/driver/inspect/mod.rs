@@ -13,9 +13,9 @@ mod yaml;
 
 use super::monitor::Monitor;
 use super::net::{Net, CONNECTIONS, PEERS};
-use super::transfer::TRANSFERS;
+use super::transfer;
 use crate::base::text::Printable;
-use crate::driver::report::stats::{Counters, Distribution, Histogram};
+use crate::driver::report::stats::{Distribution, Latency};
 use crate::os::debugfs::{Dir, File};
 use crate::os::{params, Arc, Result};
 use crate::rdma::{Resources, CM_IDS};
@@ -67,28 +67,16 @@ pub(super) fn resources(monitor: &Monitor) -> impl Iterator<Item = (&'static str
             *total = total.saturating_add(count);
         }
     }
-    let gauges = [
-        ("cm_ids", &CM_IDS),
-        ("connections", &CONNECTIONS),
-        ("peers", &PEERS),
-        ("transfers", &TRANSFERS),
-    ];
-    totals
-        .into_iter()
-        .chain(gauges.map(|(name, gauge)| (name, gauge.get())))
+    totals.into_iter().chain([
+        ("cm_ids", CM_IDS.get()),
+        ("connections", CONNECTIONS.get()),
+        ("peers", PEERS.get()),
+        ("transfers", transfer::in_use()),
+    ])
 }
 
 /// A net's latency histograms, by kind of transfer.
 fn latencies(net: &Net) -> [(&'static str, Distribution); 2] {
-    let sum = |pick: fn(&Counters) -> &Histogram| {
-        net.cpts
-            .iter()
-            .fold(Distribution::default(), |sum, net_cpt| {
-                sum.plus(pick(&net_cpt.counters))
-            })
-    };
-    [
-        ("send", sum(|counters| &counters.sends)),
-        ("bulk", sum(|counters| &counters.bulk)),
-    ]
+    [("send", Latency::Send), ("bulk", Latency::Bulk)]
+        .map(|(name, kind)| (name, net.counters.distribution(kind)))
 }

@@ -7,7 +7,8 @@ use crate::base::folding::Folded;
 use crate::base::text::Quoted;
 use crate::base::time::Duration;
 use crate::driver::monitor::Monitor;
-use crate::driver::net::{Conn, Flow, Net, PathInfo, Peer};
+use crate::driver::net::{Conn, Net, Peer};
+use crate::driver::report::flow::{Flow, PathInfo};
 use crate::driver::report::history::Entry;
 use crate::driver::report::stats::{Count, TrafficStats, COUNTS};
 use crate::driver::settings;
@@ -166,7 +167,7 @@ pub(super) fn interfaces(monitor: &Monitor, out: &mut dyn Write) -> Result {
         item.fields(
             COUNTS
                 .iter()
-                .map(|&(count, name, _): &(Count, _, _)| (name, net.total(count))),
+                .map(|&(count, name, _): &(Count, _, _)| (name, net.counters.get(count))),
         )
     })
 }

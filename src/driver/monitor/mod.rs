@@ -8,8 +8,9 @@
 mod link;
 mod listener;
 
-use super::dev::{Dev, Quota};
+use super::dev::Dev;
 use super::net::{Net, Shared};
+use super::transfer::Quota;
 use crate::os::netdev::{Namespace, Watcher};
 use crate::os::{
     alloc, new_mutex, new_spinlock, pin_data, pin_init, Arc, Broadcast, Fifo, Mutex, Node, Queue,

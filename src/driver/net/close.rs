@@ -28,6 +28,7 @@ impl SessionGuard<'_> {
 }
 
 impl Conn {
+    #[inline(always)]
     pub(super) fn close_on(&self, result: Result<(), Reason>) {
         if let Err(reason) = result {
             self.close(reason);
@@ -36,6 +37,7 @@ impl Conn {
 
     /// Stops all use of the connection and queues it for teardown. Only the first reason is kept.
     /// It needs no memory and does not sleep, but the caller must hold a reference and no spinlock.
+    #[cold]
     pub(crate) fn close(&self, mut reason: Reason) {
         if let Reason::Broken(invariant) = reason {
             self.report_bug(invariant);
@@ -75,7 +77,7 @@ impl Conn {
     #[cold]
     pub(super) fn report_bug(&self, invariant: Invariant) {
         os::warn_once(invariant.text());
-        self.peer.net_cpt.counters.add(Count::BrokenInvariants, 1);
+        self.counters.add(Count::BrokenInvariants, 1);
     }
 
     /// Reports the close to the tracepoints, the history and the log.
@@ -87,11 +89,11 @@ impl Conn {
             ..
         } = *closed;
         match reason {
-            Reason::TimedOut { wait, waited, .. } => self.subject().timeout(wait.name(), waited),
-            Reason::HandshakeTimeout(phase) => self.subject().timeout(phase.name(), after),
+            Reason::TimedOut { wait, waited, .. } => self.trace.timeout(wait.name(), waited),
+            Reason::HandshakeTimeout(phase) => self.trace.timeout(phase.name(), after),
             _ => {}
         }
-        self.subject().conn(reason.cause());
+        self.trace.conn(reason.cause());
         if reason.is_error() && os::params::dev_failover() != 0 {
             self.net.shared.monitor.wake();
         }

@@ -57,7 +57,7 @@ impl Handler for Conn {
 impl Conn {
     /// Traces the phase that the connection has entered, and sets its timer for that phase.
     pub(super) fn began(&self, phase: Phase) {
-        self.subject().conn(phase.name());
+        self.trace.conn(phase.name());
         self.check();
     }
 
@@ -94,7 +94,7 @@ impl Conn {
             os::cond_resched();
         };
         net.handshakes.sub((self.side == Side::Accepted).into());
-        self.peer.net_cpt.counters.add(Count::Connects, 1);
+        self.counters.add(Count::Connects, 1);
         if agreement.depth < net.tunables.depth() {
             log!(
                 Net,

@@ -1,24 +1,42 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Handling an established connection's send and receive completions, with its lock held.
-//!
-//! Anything that must call LNet becomes a [`Job`], which the scheduler runs after it drops the
-//! lock.
+//! A scheduler's pass over a connection: its completions are handled under its lock, and the
+//! resulting calls to LNet are made after that has been dropped.
 
 use super::conn::{Conn, SessionGuard};
 use super::rx::{Rx, RxContext};
-use super::scheduler::{Job, Jobs};
-use crate::driver::report::stats::Count;
+use crate::driver::report::stats::{Count, Latency};
+use crate::driver::scheduler::{Connection, Work};
 use crate::driver::settings;
+use crate::driver::transfer::{Pools, Transfer};
 use crate::lnet::Msg;
-use crate::os::Fifo;
-use crate::proto::channel::{Clock, Received, Role, Tag};
+use crate::os::{Arc, Fifo, Queue, RunQueueEntry};
+use crate::proto::channel::{Clock, Received, Role, Tag, Tx};
 use crate::proto::conn::pass::{self, Polled, Steps};
 use crate::proto::invariant::Invariant;
+use crate::proto::phase::Phase;
 use crate::proto::reason::Reason;
 use crate::proto::wire::{self, Body, Message};
-use crate::rdma::{Completion, Owner, RemoteInvalidation};
+use crate::rdma::{Owner, RecvPage};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+/// Mapping this many bytes is about as much work as one call to LNet.
+const BYTES_PER_JOB: u32 = 64 << 10;
+
+/// The work of one pass that cannot be done under the connection's lock.
+#[derive(Default)]
+pub(crate) struct Jobs {
+    /// Transfers to finalise, and the pools that they return to.
+    finished: Queue<Transfer>,
+    pools: Option<Arc<Pools>>,
+    /// Requests for LNet, and PUT_ACKs.
+    messages: Queue<RecvPage<RxContext>>,
+    /// The work of mapping their pages, in [`BYTES_PER_JOB`].
+    mapping: usize,
+    /// There are several messages, so the pass is counted in the connection's `batches`, and must
+    /// post at its end.
+    is_batch: bool,
+}
 
 impl Owner for Conn {
     type Tag = Tag;
@@ -39,54 +57,188 @@ impl Owner for Conn {
     }
 }
 
-/// One pass of a scheduler over a connection.
-struct Pass<'a, 'b> {
-    guard: &'a mut SessionGuard<'b>,
-    jobs: &'a mut Jobs,
-    clock: Clock,
-    /// A transfer has finished, which frees a slot for any backlog.
-    finished: bool,
+impl Connection for Conn {
+    type Jobs = Jobs;
+
+    fn run_entry(&self) -> &RunQueueEntry<Work<Self>> {
+        &self.run_entry
+    }
+
+    #[inline(always)]
+    fn pass(&self, jobs: &mut Jobs) -> bool {
+        let mut state = self.state.lock();
+        let passed = match (
+            self.fault.load(SeqCst).checked_sub(1),
+            state.session_guard(self),
+        ) {
+            (Some(event), _) => Err(Reason::QueueError(event)),
+            (None, Some(guard)) => guard.pass(jobs),
+            (None, None) => {
+                match (state.machine.phase(), &state.id) {
+                    // If the last packet of the handshake is lost, the first message completes it
+                    // instead. The message stays pending until the ESTABLISHED event is handled.
+                    (Phase::Accepting, Some(id)) => _ = id.notify_established(),
+                    (Phase::Closing, _) => self.net.reaper.closing_events.wake_all(),
+                    _ => {}
+                }
+                Ok(false)
+            }
+        };
+        drop(state);
+        passed.map_err(|reason| self.close(reason)).unwrap_or(false)
+    }
+
+    fn weight(jobs: &Jobs) -> usize {
+        jobs.finished
+            .len()
+            .wrapping_add(jobs.messages.len())
+            .wrapping_add(jobs.mapping)
+    }
+
+    #[inline(always)]
+    fn run(this: &Arc<Self>, jobs: &mut Jobs) {
+        if let Some(pools) = jobs.pools.take() {
+            while let Some(transfer) = jobs.finished.pop() {
+                this.finish(transfer, Some(&pools));
+            }
+        }
+        while let Some(rx) = jobs.messages.pop() {
+            Self::deliver(this, rx);
+        }
+        jobs.mapping = 0;
+        if core::mem::take(&mut jobs.is_batch) {
+            this.with_session(|guard, _| {
+                Invariant::Batches
+                    .decrement(&mut guard.transport.batches)
+                    .map_err(Reason::Broken)
+            });
+        }
+    }
+
+    fn deliver_late(rx: Rx) {
+        Self::receive_late(rx);
+    }
+
+    #[cold]
+    fn show_alive(&self) {
+        self.with_session(|guard, clock| {
+            // Retire the NOOPs that have completed, or there might be no room for this one.
+            guard.transport.qp.poll_sends();
+            guard.retire_sends(clock);
+            guard.session.probe();
+            Ok(())
+        });
+    }
+
+    fn probe(&self) {
+        self.with_session(|guard, _| {
+            guard.session.probe();
+            Ok(())
+        });
+    }
+
+    fn ask_echo(&self) -> bool {
+        let mut asked = false;
+        self.with_session(|guard, _| {
+            asked = guard.session.ask_echo();
+            Ok(())
+        });
+        asked
+    }
 }
 
-impl Steps for Pass<'_, '_> {
-    fn poll_one(&mut self) -> Result<Polled, Reason> {
-        let Self { guard, clock, .. } = self;
-        let job = match guard.transport.qp.next() {
-            None => return Ok(Polled::Empty),
-            Some(Completion::Sent(tag, data)) => {
-                if let Some(transfer) = guard.session.handle_sent(tag, *clock) {
-                    transfer.restore(data);
-                }
-                None
-            }
-            Some(Completion::Received(rx, invalidation)) => {
-                guard.arrived(rx, invalidation, *clock)?
-            }
-            Some(Completion::Failed(fault)) => return Err(guard.session.handle_failure(fault)),
-        };
-        Ok(job.map_or(Polled::Handled, |job| {
-            self.jobs.push(job);
-            Polled::Job
-        }))
+/// One pass of a scheduler over a connection.
+struct Pass<'a> {
+    guard: SessionGuard<'a>,
+    jobs: &'a mut Jobs,
+    clock: Clock,
+}
+
+impl Steps for Pass<'_> {
+    #[inline(always)]
+    fn retire_sends(&mut self) {
+        self.guard.retire_sends(self.clock);
     }
 
-    fn finish_one(&mut self) -> bool {
-        let job = self.guard.next_finished(self.clock);
-        self.finished |= job.is_some();
-        job.map(|job| self.jobs.push(job)).is_some()
+    #[inline(always)]
+    fn receive_one(&mut self) -> Result<Polled, Reason> {
+        let (qp, session) = (&mut self.guard.transport.qp, &self.guard.session);
+        match qp.next_received() {
+            // The arms are alike, but the test lets the compiler strip the first of all other cases.
+            Some(rx) if wire::is_plain_immediate(rx.bytes()) => self.arrived(rx),
+            Some(rx) => self.arrived(rx),
+            None => qp
+                .take_fault()
+                .map_or(Ok(Polled::Empty), |it| Err(session.handle_failure(it))),
+        }
     }
 
+    #[inline(always)]
     fn post_queued(&mut self) -> Result<(), Reason> {
         self.guard.post_queued(self.clock)
     }
 }
 
+impl Pass<'_> {
+    #[inline(always)]
+    fn arrived(&mut self, mut rx: Rx) -> Result<Polled, Reason> {
+        let guard = &mut self.guard;
+        let message = Message::decode_chain(rx.bytes(), rx.more())?;
+        let size = rx.bytes().len().wrapping_add(message.spill as usize);
+        guard
+            .conn
+            .trace
+            .message(false, message.body.kind() as u8, message.credits, size);
+        let (token, to_map) = match (
+            guard.session.handle_message(&message, self.clock.now)?,
+            message.body.header(),
+        ) {
+            (Received::Request(token), Some(header)) => {
+                guard.count(Count::MessagesReceived, 1);
+                if token.needs_reply() {
+                    (token, header.bulk_len())
+                } else {
+                    guard.count(Count::BytesReceived, header.payload_len().into());
+                    (token, 0)
+                }
+            }
+            (Received::Acked(token, source), _) => {
+                (token, rx.context.source.insert(source).state().len)
+            }
+            _ => {
+                if let Body::End { cookie, .. } = message.body {
+                    let invalidation = guard.transport.qp.invalidation(&mut rx);
+                    if let Some(transfer) = guard.session.tx_mut(cookie) {
+                        transfer.invalidation = invalidation;
+                    }
+                }
+                return guard.repost(rx).map(|()| Polled::Handled);
+            }
+        };
+        rx.context.token = Some(token);
+        self.jobs.mapping = self
+            .jobs
+            .mapping
+            .wrapping_add((to_map / BYTES_PER_JOB) as usize);
+        self.jobs.messages.push(rx);
+        Ok(Polled::Collected)
+    }
+}
+
 impl SessionGuard<'_> {
+    #[inline(always)]
+    fn retire_sends(&mut self, clock: Clock) {
+        while let Some((tag, memory)) = self.transport.qp.next_sent() {
+            self.session
+                .handle_sent(tag, clock, |transfer| transfer.memory.restore(memory));
+        }
+    }
+
     /// Processes this connection's completions. Returns `true` if work remains and the caller must
-    /// queue it again.
-    pub(super) fn poll_batch(&mut self, jobs: &mut Jobs) -> Result<bool, Reason> {
-        let polled = self.transport.qp.poll();
-        let clock = settings::clock();
+    /// queue it again. Even after an error, the caller must run `jobs`.
+    #[inline(always)]
+    fn pass(self, jobs: &mut Jobs) -> Result<bool, Reason> {
+        let (polled, clock, conn) = (self.transport.qp.poll(), settings::clock(), self.conn);
         if polled {
             self.session.handle_activity(clock.now);
         }
@@ -94,106 +246,55 @@ impl SessionGuard<'_> {
             guard: self,
             jobs,
             clock,
-            finished: false,
         };
-        let (full, finished) = (pass::run(&mut steps)?, steps.finished);
-        if polled && self.conn.peer.nid != self.conn.net.local.nid {
-            let last_heard = &self.conn.peer.net_cpt.last_heard;
-            last_heard.store(clock.now.0, Relaxed);
+        let ran = pass::run(&mut steps);
+        let Pass {
+            mut guard, jobs, ..
+        } = steps;
+        guard.collect_finished(jobs, clock);
+        if jobs.messages.len() > 1 {
+            (jobs.is_batch, guard.transport.batches) =
+                (true, guard.transport.batches.wrapping_add(1));
         }
-
-        let again = full || (finished && !self.session.backlog().is_empty());
-        if !again && self.session.is_draining() && !self.transport.qp.catch_up() {
+        let again = ran?;
+        if polled && conn.peer.nid != conn.net.local.nid {
+            conn.peer.net_cpt.last_heard.store(clock.now.0, Relaxed);
+        }
+        if again || !guard.session.is_draining() {
+            return Ok(again);
+        }
+        if !guard.transport.qp.catch_up() {
             return Ok(true);
         }
-        if !again {
-            self.session.handle_empty()?;
+        guard.session.handle_empty().map(|()| false)
+    }
+
+    /// Counts the transfers that have ended, and moves them to `jobs`.
+    #[inline(always)]
+    fn collect_finished(&mut self, jobs: &mut Jobs, clock: Clock) {
+        if !self.session.channel().has_finished() {
+            return;
         }
-        Ok(again)
-    }
-
-    /// Retires completed sends and queues a NOOP, outside the connection's normal pass, so that the
-    /// peer does not take an overloaded node for a frozen one.
-    pub(super) fn request_noop(&mut self, clock: Clock) {
-        self.transport.qp.poll_sends();
-        while let Some((tag, data)) = self.transport.qp.next_sent() {
-            if let Some(transfer) = self.session.handle_sent(tag, clock) {
-                transfer.restore(data);
-            }
-        }
-        self.session.probe();
-    }
-
-    pub(super) fn end_batch(&mut self) -> Result<(), Reason> {
-        Invariant::Batches
-            .decrement(self.batches)
-            .map_err(Reason::Broken)
-    }
-
-    fn arrived(
-        &mut self,
-        rx: Rx,
-        invalidation: Option<RemoteInvalidation>,
-        clock: Clock,
-    ) -> Result<Option<Job>, Reason> {
-        let message = Message::decode_chain(rx.bytes(), rx.more())?;
-        let size = rx.bytes().len().saturating_add(message.spill as usize);
-        let (kind, subject) = (message.body.kind(), self.conn.subject());
-        subject.message(false, kind as u8, message.credits, size);
-        let received = self.session.handle_message(&message, clock.now)?;
-        match (received, message.body.header()) {
-            (Received::Acked(token, transfer), _) => Ok(Some(Job::Write(rx, token, transfer))),
-            (Received::Request(token), Some(header)) => {
-                let rdma = token.needs_reply();
-                self.count(Count::MessagesReceived, 1);
-                if !rdma {
-                    self.count(Count::BytesReceived, header.payload_len().into());
-                }
-                let header = *header.0;
-                Ok(Some(Job::Deliver {
-                    rx,
-                    token,
-                    header,
-                    rdma,
-                }))
-            }
-            _ => {
-                if let Body::End { cookie, .. } = message.body {
-                    self.session
-                        .item_mut(cookie)
-                        .into_iter()
-                        .zip(invalidation)
-                        .for_each(|(transfer, invalidation)| {
-                            transfer.invalidation = Some(invalidation)
-                        });
-                }
-                self.repost(rx).map(|()| None)
-            }
-        }
-    }
-
-    fn next_finished(&mut self, clock: Clock) -> Option<Job> {
-        let finished = self.session.pop_finished()?;
-        let (role, counters) = (finished.role, &self.conn.peer.net_cpt.counters);
-        if let Ok(bytes) = finished.outcome {
-            let histogram = if role == Role::Immediate {
-                &counters.sends
-            } else {
-                &counters.bulk
+        jobs.finished = self.session.take_finished();
+        jobs.pools = Some(self.transport.pools.clone());
+        for state in jobs.finished.iter().map(Tx::state) {
+            let Ok(bytes) = state.outcome else {
+                continue;
             };
-            histogram.record(clock.now.since(finished.began));
-            self.count(
-                if role.is_sink() {
-                    Count::BytesReceived
-                } else {
-                    Count::BytesSent
-                },
-                bytes.into(),
-            );
-            if role.is_ours() {
+            let kind = match state.role {
+                Role::Immediate => Latency::Send,
+                _ => Latency::Bulk,
+            };
+            self.conn
+                .counters
+                .record(kind, clock.now.since(state.began));
+            match state.role.is_sink() {
+                true => self.count(Count::BytesReceived, bytes.into()),
+                false => self.count(Count::BytesSent, bytes.into()),
+            }
+            if state.role.is_ours() {
                 self.count(Count::MessagesSent, 1);
             }
         }
-        Some(Job::Finish(finished))
     }
 }

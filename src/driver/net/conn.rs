@@ -6,17 +6,15 @@
 //! [`Conn::reap`] breaks those cycles, and every published connection reaches it through
 //! [`Conn::close`].
 
-use super::cq_pool::CqUser;
 use super::peer::Peer;
-use super::scheduler::Work;
 use super::Net;
 use crate::base::queues::Queues;
 use crate::base::time::Instant;
 use crate::base::timer_wheel::TimerId;
-use crate::driver::dev::Pools;
-use crate::driver::report::stats::{Count, TrafficStats};
+use crate::driver::report::stats::{Count, Counters, TrafficStats};
+use crate::driver::scheduler::{CqUser, Work};
 use crate::driver::settings;
-use crate::driver::transfer::Transfer;
+use crate::driver::transfer::{Pools, Transfer};
 use crate::os::alloc::{self, BoxedSlice};
 use crate::os::{self, new_spinlock, pin_data, pin_init, trace};
 use crate::os::{Arc, Counted, Gauge, Node, Queue, Result, RunQueueEntry, SpinLock};
@@ -39,7 +37,7 @@ pub(super) type DetachedSession = conn::DetachedSession<Slots, Queue<Transfer>>;
 /// A connection's queue pair, and its other resources on the adapter.
 pub(super) struct Transport {
     pub(super) qp: Qp<Conn>,
-    pub(super) _cq_user: CqUser,
+    pub(super) _cq_user: CqUser<Conn>,
     pub(super) pools: Arc<Pools>,
     pub(super) sizes: Queues,
     /// The code of the queue pair's RNR timer, if it uses an SRQ and could be queried.
@@ -48,6 +46,12 @@ pub(super) struct Transport {
     pub(super) mtu: u32,
     /// The features and message sizes that we offer with this queue pair.
     pub(super) trailer: Trailer,
+    /// A copy of [`State::timer`], for the data path.
+    pub(super) timer: Option<TimerId>,
+    /// The number of schedulers that are giving LNet a batch of the connection's messages. Each
+    /// calls `post_queued` at the end, so returning credits can wait until then.
+    pub(super) batches: u32,
+    pub(super) traffic: TrafficStats,
 }
 
 impl Transport {
@@ -81,10 +85,6 @@ pub(super) struct State {
     /// The preallocated node that queues the connection for the closer and the reapers.
     pub(super) reap_item: Option<Node<Arc<Conn>>>,
     pub(super) teardown: Progress,
-    /// The number of schedulers that are running a batch of jobs for the connection. Each calls
-    /// `post_queued` at the end, so returning credits can wait until then.
-    batches: u32,
-    traffic: TrafficStats,
 }
 
 /// An established connection, with its lock held.
@@ -92,25 +92,24 @@ pub(super) struct SessionGuard<'a> {
     pub(super) conn: &'a Conn,
     pub(super) transport: &'a mut Transport,
     pub(super) session: &'a mut Session,
-    pub(super) batches: &'a mut u32,
-    pub(super) timer: Option<TimerId>,
-    traffic: &'a mut TrafficStats,
 }
 
 impl State {
+    #[inline(always)]
     pub(super) fn session_guard<'a>(&'a mut self, conn: &'a Conn) -> Option<SessionGuard<'a>> {
         Some(SessionGuard {
             conn,
             transport: self.transport.as_mut()?,
             session: self.machine.open()?,
-            batches: &mut self.batches,
-            timer: self.timer,
-            traffic: &mut self.traffic,
         })
     }
 
     pub(super) fn traffic(&self, now: Instant) -> TrafficStats {
-        let mut traffic = self.traffic;
+        let mut traffic = self
+            .transport
+            .as_ref()
+            .map(|it| it.traffic)
+            .unwrap_or_default();
         if let Some(session) = self.machine.session() {
             traffic.starved = session.channel().starved(now);
         }
@@ -119,15 +118,10 @@ impl State {
 }
 
 impl SessionGuard<'_> {
+    #[inline(always)]
     pub(super) fn count(&mut self, count: Count, amount: u64) {
-        self.traffic.count(count, amount);
-        self.conn.peer.net_cpt.counters.add(count, amount);
-    }
-
-    pub(super) fn wake_by(&self, at: Instant) {
-        if let Some(timer) = self.timer {
-            self.conn.net.conns.wake_by(timer, at);
-        }
+        self.transport.traffic.count(count, amount);
+        self.conn.counters.add(count, amount);
     }
 
     /// Checks for a silent peer, and posts any echo or keepalive that is due.
@@ -136,7 +130,9 @@ impl SessionGuard<'_> {
         let next = self
             .session
             .handle_tick(settings::echo_timeout(), listening, clock.now)?;
-        next.inspect(|at| self.wake_by(*at));
+        if let (Some(timer), Some(at)) = (self.transport.timer, next) {
+            self.conn.net.conns.wake_by(timer, at);
+        }
         self.post_queued(clock)
     }
 }
@@ -145,10 +141,11 @@ impl SessionGuard<'_> {
 pub(crate) struct Conn {
     pub(crate) number: u64,
     pub(crate) side: Side,
+    pub(super) trace: trace::Subject,
     #[pin]
     pub(super) state: SpinLock<State>,
-    #[pin]
-    pub(super) run_entry: RunQueueEntry<Work>,
+    pub(super) run_entry: RunQueueEntry<Work<Conn>>,
+    pub(super) counters: Counters,
     /// One more than the `enum ib_event_type` with which the queue pair failed, or 0.
     pub(super) fault: AtomicU32,
     _counted: Counted,
@@ -180,7 +177,7 @@ impl Conn {
         net.connections.add(1);
         peer.connections.add(1);
         net.handshakes.add((phase == Phase::Accepting).into());
-        this.subject().conn(phase.name());
+        this.trace.conn(phase.name());
         this.close_on(peer.handle(net, |peer| peer.machine.handle_attempt(member)));
         this.keep_timer(net.conns.insert(&this));
         Ok((this, id))
@@ -194,14 +191,15 @@ impl Conn {
             timer: None,
             reap_item: None,
             teardown: Progress::default(),
-            batches: 0,
-            traffic: TrafficStats::default(),
         };
+        let number = NEXT_NUMBER.fetch_add(1, Relaxed);
         alloc::shared(pin_init!(Self {
-            number: NEXT_NUMBER.fetch_add(1, Relaxed),
+            trace: trace::Subject::new(net.local.nid.0, peer.nid.0, number),
+            number,
             side: origin.side(),
             state <- new_spinlock!(state(), "ko2iblnd::conn"),
-            run_entry <- RunQueueEntry::new(),
+            run_entry: RunQueueEntry::new(),
+            counters: net.counters.clone(),
             fault: AtomicU32::new(0),
             _counted: CONNECTIONS.count(),
             peer: peer.clone(),
@@ -257,10 +255,6 @@ impl Conn {
         NEXT_NUMBER.load(Relaxed)
     }
 
-    pub(super) fn subject(&self) -> trace::Subject {
-        trace::Subject::new(self.net.local.nid.0, self.peer.nid.0, self.number)
-    }
-
     /// If the connection is established, runs `work` under its lock and then posts whatever can be
     /// sent. Closes the connection if either fails.
     pub(super) fn with_session(
@@ -277,12 +271,22 @@ impl Conn {
         self.close_on(posted);
     }
 
-    /// Sends a NOOP, whose completion shows whether the queue pair has failed.
-    pub(super) fn probe(&self) {
-        self.with_session(|guard, _| {
-            guard.session.probe();
-            Ok(())
-        });
+    /// Sets the `timer` that checks for a silent peer.
+    #[cold]
+    pub(super) fn begin_watch(&self, timer: Option<TimerId>, clock: Clock) {
+        let tick = settings::echo_timeout().tick();
+        timer.inspect(|timer| self.net.conns.wake_by(*timer, clock.now.after(tick)));
+        if tick < settings::HOUSEKEEPING_PERIOD {
+            self.net.shared.connd.wake();
+        }
+    }
+
+    /// Makes sure that a scheduler will process the connection. Any context.
+    pub(super) fn schedule(&self) {
+        if let Some(item) = self.run_entry.claim() {
+            self.counters.add(Count::Wakeups, 1);
+            self.peer.net_cpt.queue.push(item);
+        }
     }
 
     #[cfg(o2ib_faults)]

@@ -7,9 +7,8 @@ use super::conn::{Conn, DetachedSession, Transport};
 use crate::base::time::{Duration, Instant};
 use crate::driver::settings;
 use crate::lnet::log::log;
-use crate::os::{self, Arc};
+use crate::os::{self, Arc, Fifo};
 use crate::proto::wire::Message;
-use crate::rdma::Completion;
 
 /// The delay before another attempt to drain or destroy a queue pair, or to destroy a region.
 const RETRY_DELAY: Duration = Duration::millis(500);
@@ -122,9 +121,9 @@ impl Conn {
         let Some(detached) = detached else {
             return true;
         };
-        while let Some((tag, data)) = qp.abandon() {
-            if let Some(transfer) = detached.item_of(tag) {
-                transfer.restore(data);
+        while let Some((tag, memory)) = qp.abandon() {
+            if let Some(transfer) = detached.tx_of(tag) {
+                transfer.memory.restore(memory);
             }
         }
         if Self::revoke_keys(detached) || (pd.is_lost() && cannot_wait) {
@@ -140,8 +139,9 @@ impl Conn {
 
     /// Revokes the key of every transfer that has one. Returns whether all were revoked. Sleeps.
     fn revoke_keys(detached: &mut DetachedSession) -> bool {
-        let revoked = detached.items().map(|transfer| transfer.revoke_key());
-        revoked.filter(|revoked| !revoked).count() == 0
+        let mut revoked = true;
+        detached.for_each_bulk(|transfer| revoked &= transfer.revoke_key());
+        revoked
     }
 
     /// Drains the queue pair: records the sends that completed, and queues the received messages
@@ -155,31 +155,20 @@ impl Conn {
         let qp = &mut transport.qp;
         let drained = qp.drain();
         while qp.poll() {
-            while let Some(completion) = qp.next() {
-                let unused = match (completion, &mut *detached) {
-                    (Completion::Sent(tag, data), Some(detached)) => {
-                        if let Some(transfer) = detached.handle_sent(tag, settings::clock()) {
-                            transfer.restore(data);
-                        }
-                        None
-                    }
-                    (Completion::Received(rx, _), Some(detached)) if !this.net.is_closing() => {
-                        let message = Message::decode_chain(rx.bytes(), rx.more());
-                        match detached.handle_message(message, settings::clock()) {
-                            Some(token) => {
-                                Self::queue_late(this, rx, token);
-                                None
-                            }
-                            None => Some(rx),
-                        }
-                    }
-                    (Completion::Received(rx, _), _) => Some(rx),
-                    _ => None,
-                };
-                if let (Some(rx), Some(srq)) = (unused, qp.srq()) {
-                    srq.recycle(rx);
+            while let Some((tag, memory)) = qp.next_sent() {
+                if let Some(detached) = detached {
+                    detached.handle_sent(tag, settings::clock(), |it| it.memory.restore(memory));
                 }
             }
+            while let Some(rx) = qp.next_received() {
+                let detached = detached.as_mut().filter(|_| !this.net.is_closing());
+                let message = || Message::decode_chain(rx.bytes(), rx.more());
+                match detached.and_then(|it| it.handle_message(message(), settings::clock())) {
+                    Some(token) => Self::queue_late(this, rx, token),
+                    None => qp.discard(rx),
+                }
+            }
+            qp.take_fault();
         }
         drained
     }
@@ -192,8 +181,8 @@ impl Conn {
         if let Some(invariant) = detached.unreported() {
             self.report_bug(invariant);
         }
-        for finished in detached.abort() {
-            self.finish(finished.item, Some(&transport.pools), finished.outcome);
+        for transfer in detached.abort().drain() {
+            self.finish(transfer, Some(&transport.pools));
         }
     }
 }

@@ -8,50 +8,49 @@
 //! that only once the writes are in place, and answers that it has no more data.
 
 use super::conn::Conn;
-use super::rx::Rx;
-use crate::base::errno::Errno;
 use crate::driver::transfer::{self, Transfer};
 use crate::lnet::Msg;
-use crate::os::Result;
-use crate::proto::outcome::Failure;
+use crate::os::alloc::{Block, BoxedSlice, NumaNode};
+use crate::os::{reclaim, Result, PAGE_SIZE};
 use crate::proto::route::LOOPBACK_HEADER;
 use crate::proto::wire::LNET_HEADER_SIZE;
-use crate::rdma::{Buffer, ToDevice};
+
+/// Copies the first `len` bytes of `parts` to pages that an adapter can send from. May sleep.
+#[cold]
+pub(super) fn stage<'a>(
+    parts: impl Iterator<Item = &'a [u8]>,
+    len: u32,
+) -> Result<BoxedSlice<Block>> {
+    let mut bytes = parts.flatten().take(len as usize);
+    let page = || {
+        let mut page = Block::new(PAGE_SIZE, NumaNode::ANY)?;
+        page.bytes_mut()
+            .iter_mut()
+            .zip(&mut bytes)
+            .for_each(|(to, from)| *to = *from);
+        Ok(page)
+    };
+    transfer::admit(false)?;
+    reclaim::with_reserves(|| BoxedSlice::try_new((len as usize).div_ceil(PAGE_SIZE), page))
+}
 
 impl Conn {
-    /// Copies the first `len` bytes of the payload in `rx` to memory that the adapter can send
-    /// from. May sleep.
-    pub(super) fn stage_payload(&self, rx: &Rx, len: u32) -> Result<Buffer<ToDevice>> {
-        let adapter = self.net.dev.adapter().ok_or(Errno::ENODEV)?;
-        let pools = adapter.pools(self.peer.net_cpt.cpt)?;
-        let mut staged = transfer::payload_buffer(&pools, len as usize, false)?;
-        let mut bytes = super::rx::payload(rx).flatten();
-        staged.fill(len as usize, |_, part| {
-            part.iter_mut().try_for_each(|byte| {
-                *byte = *bytes.next().ok_or(Errno::EPROTO)?;
-                Ok(())
-            })
-        })?;
-        Ok(staged)
-    }
-
     /// Has the adapter write `staged` to the pages of `msg`, and finalises `msg` afterwards. May
     /// sleep, and may call the driver.
-    pub(super) fn loop_back(&self, staged: Result<Buffer<ToDevice>>, msg: Msg) {
-        let made = match staged {
-            Ok(staged) => Transfer::for_loopback(staged, msg).map_err(|msg| (msg, Errno::ENOMEM)),
-            Err(errno) => Err((msg, errno)),
-        };
-        match made {
-            Ok(transfer) => self.net.dispatch(self.net.local.nid, transfer),
-            Err((msg, errno)) => {
-                transfer::finalize_loopback(msg, &self.net.ni, Err(Failure::blameless(errno)))
+    #[cold]
+    pub(super) fn loop_back(&self, staged: Result<BoxedSlice<Block>>, msg: Msg) {
+        match staged.and_then(|staged| Ok((staged, Transfer::new(false)?))) {
+            Ok((staged, mut transfer)) => {
+                transfer.load_loopback(staged, msg);
+                self.net.dispatch(self.net.local.nid, transfer);
             }
+            Err(errno) => transfer::fail_loopback(msg, &self.net.ni, errno),
         }
     }
 
     /// Whether a request with this header is our own loopback GET_REQ, which only confirms that the
     /// writes before it have arrived.
+    #[inline(always)]
     pub(super) fn is_loopback_request(&self, header: &[u8; LNET_HEADER_SIZE]) -> bool {
         self.peer.nid == self.net.local.nid && *header == LOOPBACK_HEADER
     }

@@ -2,7 +2,7 @@
 
 //! An LNet network interface (`Net`), and the entry point for sends.
 //!
-//! A net, its peers and their connections own each other, so the files here import each other.
+//! A net, its peers and their connections own each other, so `peer.rs` and `conn.rs` import each other.
 
 mod accept;
 mod close;
@@ -10,9 +10,6 @@ mod cm;
 mod completion;
 mod conn;
 mod connect;
-mod cpt;
-mod cq_poll;
-mod cq_pool;
 mod destroy;
 mod disconnect;
 mod loopback;
@@ -20,42 +17,35 @@ mod peer;
 mod peer_hash;
 mod qp_setup;
 mod reaper;
-mod refill;
 mod rx;
-mod scheduler;
 mod status;
 mod tx;
 
 pub(crate) use conn::{Conn, CONNECTIONS};
-pub(crate) use cpt::NetCpt;
 pub(crate) use peer::{Peer, PEERS};
 pub(crate) use reaper::{Reaper, ReaperRef};
-pub(crate) use refill::run_refiller;
 pub(crate) use rx::Rx;
-pub(crate) use scheduler::{Jobs, Work};
-pub(crate) use status::{Flow, PathInfo};
 
-use crate::base::errno::Errno;
 use crate::base::interface::Name;
 use crate::base::time::Instant;
 use crate::driver::dev::{Adapter, Dev};
 use crate::driver::report::history::{CloseRecord, History};
-use crate::driver::report::stats::{Closes, Count};
-use crate::driver::settings;
+use crate::driver::report::stats::{Count, Counters};
 use crate::driver::transfer::{self, Transfer};
+use crate::driver::{scheduler, settings};
 use crate::lnet::log::log;
 use crate::lnet::{Ni, Outbound};
 use crate::os::alloc::{self, BoxedSlice};
-use crate::os::{
-    self, pin_data, pin_init, Arc, Broadcast, Gauge, Node, Result, RwLock, Timers, Wakeup,
-};
+use crate::os::{self, pin_data, pin_init, Arc, Broadcast, Gauge, Node, Result, Timers, Wakeup};
 use crate::proto::nid::{Endpoint, Incarnation, Nid};
 use crate::proto::outcome::Failure;
 use crate::proto::sizing;
-use crate::proto::table::{Bucket, Table};
 use crate::proto::tunables::Tunables;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use peer_hash::PeerHash;
+
+pub(crate) type NetCpt = scheduler::NetCpt<Conn>;
 
 /// What all nets share: the wake-ups of the module's threads, and the history of closes. The send
 /// path does not use it.
@@ -85,6 +75,7 @@ impl Shared {
 pub(crate) struct Workers {
     /// The net's CPU partitions. Never empty.
     pub(crate) cpts: BoxedSlice<Arc<NetCpt>>,
+    pub(crate) counters: Counters,
     pub(crate) reaper: ReaperRef,
 }
 
@@ -95,8 +86,7 @@ pub(crate) struct Net {
     pub(crate) tunables: Tunables,
     /// The net's CPU partitions. Never empty.
     pub(crate) cpts: BoxedSlice<Arc<NetCpt>>,
-    #[pin]
-    peers: RwLock<Table<BoxedSlice<Bucket<Arc<Peer>>>>>,
+    peers: PeerHash,
     /// The peers that are in `peers`, each with its timer.
     #[pin]
     pub(crate) peer_timers: Timers<Peer>,
@@ -107,9 +97,9 @@ pub(crate) struct Net {
     pub(crate) connections: Gauge,
     /// Requests that we have accepted, and that are not yet established.
     pub(crate) handshakes: Gauge,
-    pub(crate) closes: Closes,
+    pub(crate) counters: Counters,
     down: AtomicBool,
-    /// The net is shutting down. Set with `peers` locked for writing.
+    /// The net is shutting down, so no peer may be added.
     closing: AtomicBool,
     pub(crate) dev: Arc<Dev>,
     shared: Arc<Shared>,
@@ -128,18 +118,23 @@ impl Net {
         tunables: Tunables,
         workers: Workers,
     ) -> Result<Arc<Self>> {
-        let Workers { cpts, reaper } = workers;
+        let Workers {
+            cpts,
+            counters,
+            reaper,
+        } = workers;
+        let peers = PeerHash::new()?;
         alloc::shared(pin_init!(Self {
             local: Endpoint { nid, stamp: Incarnation::from_seed(os::wall_clock_micros()) },
             interface,
             tunables,
             cpts,
-            peers <- RwLock::new(Table::new(BoxedSlice::empty(), os::random())),
+            peers,
             peer_timers <- Timers::new(),
             conns <- Timers::new(),
             connections: Gauge::new(),
             handshakes: Gauge::new(),
-            closes: Closes::default(),
+            counters,
             down: AtomicBool::new(false),
             closing: AtomicBool::new(false),
             dev: dev.clone(),
@@ -173,12 +168,6 @@ impl Net {
         }
     }
 
-    pub(crate) fn total(&self, count: Count) -> u64 {
-        self.cpts.iter().fold(0, |sum, net_cpt| {
-            sum.wrapping_add(net_cpt.counters.get(count))
-        })
-    }
-
     fn last_heard(&self) -> Instant {
         let times = self
             .cpts
@@ -193,33 +182,21 @@ impl Net {
 
     /// Counts a close or a reject, and passes it to the history and the log.
     pub(crate) fn record(&self, record: CloseRecord) {
-        self.closes.add(record.cause_index());
+        self.counters.add_close(record.cause_index());
         self.shared.history.record(self.local.nid, record);
     }
 
-    /// Fails a message that has no peer. May sleep, and may call the driver.
-    fn fail(&self, transfer: Node<Transfer>, failure: Failure) {
-        if let Some(net_cpt) = self.cpts.first() {
-            net_cpt.counters.add(Count::MessagesFailed, 1);
-        }
-        Transfer::finish(transfer, &self.ni, None, Err(failure));
-    }
-
-    pub(crate) fn send(this: &Arc<Self>, outbound: Outbound) {
-        let Outbound {
-            header,
-            target,
-            routed,
-            vmflush,
-            msg,
-        } = outbound;
-        match Transfer::new(header, routed, vmflush, msg) {
-            Ok(transfer) => this.dispatch(target, transfer),
-            Err(msg) => {
-                let failure = Failure::blameless(Errno::ENOMEM);
-                transfer::finalize(&header, routed, msg, &this.ni, Err(failure));
+    /// Allocates a transfer for a message, or fails the message. May sleep, and may call the driver.
+    #[cold]
+    fn new_transfer(&self, outbound: Outbound<'_>) -> Option<Node<Transfer>> {
+        match Transfer::new(outbound.vmflush) {
+            Ok(mut transfer) => {
+                transfer.load(outbound);
+                return Some(transfer);
             }
+            Err(errno) => transfer::fail(outbound, &self.ni, Failure::blameless(errno)),
         }
+        None
     }
 
     /// Sends a message on one of the peer's connections, or queues it until there is one. May
@@ -230,7 +207,10 @@ impl Net {
         loop {
             let unsent = match self.peer(target) {
                 Ok(peer) => peer.send(self, transfer),
-                Err(errno) => return self.fail(transfer, Failure::blameless(errno)),
+                Err(errno) => {
+                    self.counters.add(Count::MessagesFailed, 1);
+                    return Transfer::fail(transfer, &self.ni, None, Failure::blameless(errno));
+                }
             };
             match unsent {
                 Ok(()) => return,
@@ -251,8 +231,39 @@ impl Net {
 
     /// Refuses new peers, closes every connection and fails whatever is waiting. Sleeps.
     pub(crate) fn close(&self) {
-        self.peers.write(|_| self.closing.store(true, SeqCst));
+        self.closing.store(true, SeqCst);
+        self.peers.synchronize();
         self.peer_timers.iter().for_each(|peer| peer.retire(self));
         self.reaper.wake();
+    }
+}
+
+/// The way to a message's next hop.
+pub(crate) enum Route {
+    Conn(Arc<Conn>),
+    /// There is no established connection to this NID.
+    Unconnected(Arc<Net>, Nid),
+}
+
+impl Route {
+    #[inline(always)]
+    pub(crate) fn new(net: &Arc<Net>, target: Nid) -> Self {
+        let conn = net
+            .peers
+            .with(target, |peer| peer.state.lock().machine.next_conn());
+        conn.map_or_else(|| Self::Unconnected(net.clone(), target), Self::Conn)
+    }
+
+    /// May sleep, and may call the driver.
+    #[inline(always)]
+    pub(crate) fn send(self, outbound: Outbound<'_>) {
+        match self {
+            Self::Conn(conn) => conn.send(outbound),
+            Self::Unconnected(net, target) => {
+                if let Some(transfer) = net.new_transfer(outbound) {
+                    net.dispatch(target, transfer);
+                }
+            }
+        }
     }
 }

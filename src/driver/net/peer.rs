@@ -6,9 +6,10 @@
 //! is closing. Whatever calls LNet is left to `connd`, through the peer's timer.
 
 use super::conn::Conn;
-use super::{Net, NetCpt, PathInfo};
+use super::{Net, NetCpt};
 use crate::base::time::{Duration, Instant};
 use crate::base::timer_wheel::TimerId;
+use crate::driver::report::flow::PathInfo;
 use crate::driver::report::history::CloseRecord;
 use crate::driver::report::stats::{Count, TrafficStats};
 use crate::driver::settings;
@@ -107,7 +108,7 @@ impl Peer {
         transfer: Node<Transfer>,
     ) -> core::result::Result<(), Node<Transfer>> {
         match self.handle(net, |state| state.machine.send(transfer, os::now)) {
-            Route::Via(conn, transfer) => conn.send(transfer),
+            Route::Via(conn, transfer) => conn.send_transfer(transfer),
             Route::Queued => Ok(()),
             Route::Retired(transfer) => Err(transfer),
         }
@@ -182,7 +183,7 @@ impl Peer {
     /// Fails a message that was waiting. May sleep, and may call the driver.
     fn fail(&self, net: &Net, transfer: Node<Transfer>, failure: Failure) {
         self.count_failure();
-        Transfer::finish(transfer, &net.ni, None, Err(failure));
+        Transfer::fail(transfer, &net.ni, None, failure);
     }
 
     /// Counts a failed message that has no established connection to be counted on.

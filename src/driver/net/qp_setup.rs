@@ -7,9 +7,9 @@
 
 use super::cm::{failed, local, Outcome};
 use super::conn::{Conn, Transport};
-use super::cq_pool::CqRequest;
 use super::NetCpt;
 use crate::base::errno::Errno;
+use crate::driver::scheduler::CqRequest;
 use crate::driver::settings;
 use crate::os::{params, Arc};
 use crate::proto::conn::Call;
@@ -17,7 +17,7 @@ use crate::proto::phase::Side;
 use crate::proto::reason::Reason;
 use crate::proto::wire::{Features, Message, Trailer, MAX_HEAD, MAX_MESSAGE};
 use crate::proto::{sizing, tunables};
-use crate::rdma::{Buffer, Locked, Qp};
+use crate::rdma::{Locked, Qp, RecvPage, SendBuffer};
 use core::sync::atomic::Ordering::Relaxed;
 
 /// The most RDMA reads outstanding on a connection, in each direction.
@@ -32,7 +32,7 @@ fn post_receives(transport: &mut Transport) -> Outcome {
         return Ok(());
     }
     (0..sizes.recv)
-        .try_for_each(|_| qp.post_receive(Buffer::new(&pools.pd.dma, pools.node)?))
+        .try_for_each(|_| qp.post_receive(RecvPage::new(&pools.pd, pools.node)?))
         .map_err(local("post receive buffers"))
 }
 
@@ -115,8 +115,8 @@ impl Conn {
         let trailer = Trailer {
             features,
             max_receive: size(qp.srq().map_or(1, |srq| srq.chain())),
-            // The first gather entry is for the message's head.
-            max_send: size(sizing::pages(max_message, sizes.width.saturating_sub(1))),
+            max_send: size(sizing::pages(max_message, u32::MAX))
+                .min(SendBuffer::max_size(sizes.width) as u32),
             port_mtu: if attrs.iwarp {
                 0
             } else {
@@ -126,6 +126,7 @@ impl Conn {
             peer_credits: net.tunables.depth().into(),
         };
         let forced = tunables::check_mtu(params::ib_mtu()).unwrap_or_default();
+        let timer = this.state.lock().timer;
         let transport = Transport {
             mtu: id.path_mtu(&qp, forced).unwrap_or_default(),
             qp,
@@ -134,6 +135,9 @@ impl Conn {
             sizes,
             rnr_timer: None,
             trailer,
+            timer,
+            batches: 0,
+            traffic: Default::default(),
         };
         Ok((transport, reads))
     }

@@ -3,50 +3,52 @@
 //! Receiving: giving a peer's message to LNet, and acting on LNet's answer.
 
 use super::conn::{Conn, SessionGuard};
-use super::scheduler::Work;
+use super::loopback;
 use crate::base::errno::Errno;
 use crate::driver::report::stats::Count;
+use crate::driver::scheduler::Work;
 use crate::driver::settings;
-use crate::driver::transfer::Transfer;
+use crate::driver::transfer::{Class, Transfer};
 use crate::lnet::Msg;
 use crate::os::{reclaim, Arc, Node, PageOwner};
-use crate::proto::channel::{Answer, Bulk, Delivery, Request, RxToken};
-use crate::proto::conn::{Tx, TOO_LATE};
+use crate::proto::channel::{Answer, Bulk, Delivery, Role, RxToken, Tx};
+use crate::proto::conn::TOO_LATE;
 use crate::proto::outcome::Failure;
 use crate::proto::reason::Reason;
 use crate::proto::wire::{LnetHeader, LNET_HEADER_SIZE, PAYLOAD_AT};
-use crate::rdma::{Buffer, Direction, FromDevice};
+use crate::rdma::{Direction, RecvBuffer};
 
-/// The connection and token of a received message, kept in its buffer while LNet has it. The peer's
-/// credit is withheld all that time.
+/// What a received message needs until it is answered, kept in its buffer. The peer's credit is
+/// withheld all that time.
 #[derive(Default)]
-pub(crate) struct RxContext(Option<(Arc<Conn>, RxToken)>);
+pub(crate) struct RxContext {
+    pub(super) token: Option<RxToken>,
+    /// For a PUT_ACK, the source that it is for.
+    pub(super) source: Option<Node<Transfer>>,
+    /// The message's connection, while LNet has it.
+    conn: Option<Arc<Conn>>,
+}
 
-pub(crate) type Rx = Buffer<FromDevice<RxContext>>;
+pub(crate) type Rx = RecvBuffer<RxContext>;
 
 /// A transfer that could not start, and why.
 type Unstarted = Option<(Node<Transfer>, Failure)>;
 
+/// The LNet header of a request.
+#[inline(always)]
+fn header(rx: &Rx) -> Option<&[u8; LNET_HEADER_SIZE]> {
+    rx.bytes().get(..PAYLOAD_AT)?.last_chunk()
+}
+
 /// The parts of an IMMEDIATE's payload.
-pub(super) fn payload(rx: &Rx) -> impl Iterator<Item = &[u8]> {
+#[inline(always)]
+fn payload(rx: &Rx) -> impl Iterator<Item = &[u8]> {
     let first = rx.bytes().get(PAYLOAD_AT..).unwrap_or_default();
     core::iter::once(first).chain(rx.more())
 }
 
-/// Copies the first `len` bytes of an IMMEDIATE's payload to the pages of `msg`.
-fn copy_payload(rx: &Rx, msg: &Msg, len: u32) -> Result<u32, Errno> {
-    let (pages, mut at) = (msg.pages(), 0usize);
-    for part in payload(rx) {
-        let part = part
-            .get(..(len as usize).saturating_sub(at))
-            .unwrap_or(part);
-        pages.write(at, part)?;
-        at = at.saturating_add(part.len());
-    }
-    (at == len as usize).then_some(len).ok_or(Errno::EPROTO)
-}
-
 impl SessionGuard<'_> {
+    #[inline(always)]
     pub(super) fn repost(&mut self, rx: Rx) -> Result<(), Reason> {
         let posted = self.transport.qp.post_receive(rx);
         posted.map_err(|errno| Reason::Local("post a receive buffer", errno))
@@ -54,29 +56,28 @@ impl SessionGuard<'_> {
 }
 
 impl Conn {
-    /// Gives LNet a request. May sleep, and may call the driver.
-    pub(super) fn deliver(
-        this: &Arc<Self>,
-        mut rx: Rx,
-        token: RxToken,
-        header: &[u8; LNET_HEADER_SIZE],
-        rdma: bool,
-    ) {
-        if this.is_loopback_request(header) {
-            this.answer(rx, token, Answer::Decline(Ok(())));
-            return;
+    /// Gives LNet a request, or starts the writes that a PUT_ACK asks for. May sleep, and may call
+    /// the driver.
+    #[inline(always)]
+    pub(super) fn deliver(this: &Arc<Self>, mut rx: Rx) {
+        if let Some(source) = rx.context.source.take() {
+            return this.start(rx, Start::Acked(source));
         }
-        rx.context_mut().0 = Some((this.clone(), token));
-        let parse = || this.net.ni.parse(header, this.peer.nid, rdma, rx);
-        // LNet allocates for each received message, and a client can free dirty memory only by
-        // receiving, so that may use the reserves. A message that a router forwards frees none of
-        // the router's memory.
-        let parsed = if LnetHeader(header).destination() == this.net.local.nid {
-            reclaim::for_arrival(parse)
-        } else {
-            parse()
+        let Some(&header) = header(&rx) else {
+            return;
         };
-        match parsed {
+        if this.is_loopback_request(&header) {
+            return this.decline(rx, Ok(()));
+        }
+        let (net, rdma) = (
+            &*this.net,
+            rx.context.token.as_ref().is_some_and(RxToken::needs_reply),
+        );
+        rx.context.conn = Some(this.clone());
+        // LNet allocates for each received message, and a client can free dirty memory only by
+        // receiving, so that may use the reserves.
+        let is_for_us = LnetHeader(&header).destination() == net.local.nid;
+        match reclaim::for_arrival(is_for_us, || net.ni.parse(&header, this.peer.nid, rdma, rx)) {
             Ok(()) => {}
             Err((_, Errno::ESHUTDOWN)) => this.close(Reason::Shutdown),
             Err((_, errno)) => this.close(Reason::Unparsable(errno)),
@@ -86,143 +87,151 @@ impl Conn {
     /// Has a scheduler give LNet an IMMEDIATE of a closed connection, so that no reaper waits for
     /// LNet.
     pub(super) fn queue_late(this: &Arc<Self>, mut rx: Rx, token: RxToken) {
-        rx.context_mut().0 = Some((this.clone(), token));
+        (rx.context.conn, rx.context.token) = (Some(this.clone()), Some(token));
         match reclaim::with_reserves(|| Node::with(|| Work::Late(None))) {
             Ok(mut item) => {
                 *item = Work::Late(Some(rx));
                 this.peer.net_cpt.queue.push(item);
             }
-            Err(_) => Self::deliver_late(rx),
+            Err(_) => Self::receive_late(rx),
         }
     }
 
     /// Gives LNet a message from [`Conn::queue_late`]. May sleep, and may call the driver.
-    pub(super) fn deliver_late(mut rx: Rx) {
-        let header = rx.bytes().get(..PAYLOAD_AT).and_then(<[u8]>::last_chunk);
-        let (Some(header), Some((this, token))) = (header.copied(), rx.context_mut().0.take())
-        else {
-            return;
-        };
-        let counters = &this.peer.net_cpt.counters;
-        counters.add(Count::MessagesReceived, 1);
-        counters.add(
-            Count::BytesReceived,
-            LnetHeader(&header).payload_len().into(),
-        );
-        Self::deliver(&this, rx, token, &header, false);
+    #[cold]
+    pub(super) fn receive_late(mut rx: Rx) {
+        let len = header(&rx).map_or(0, |header| LnetHeader(header).payload_len());
+        if let Some(this) = rx.context.conn.take() {
+            this.counters.add(Count::MessagesReceived, 1);
+            this.counters.add(Count::BytesReceived, len.into());
+            Self::deliver(&this, rx);
+        }
     }
 
     /// Acts on LNet's answer to [`Conn::deliver`]. The connection may have closed since. May sleep.
+    #[inline(always)]
     pub(crate) fn receive(mut rx: Rx, msg: Option<Msg>) {
-        let Some((this, token)) = rx.context_mut().0.take() else {
+        let (Some(this), Some(token)) = (rx.context.conn.take(), &rx.context.token) else {
             return;
         };
-        let wanted = msg.as_ref().map(|msg| msg.pages().len());
-        let (refusal, outcome, msg) = match (token.delivery(wanted), msg) {
-            (Delivery::Decline(refusal), msg) => (refusal, Ok(0), msg),
+        let delivery = token.delivery(msg.as_ref().map(|msg| msg.pages().len()));
+        let (status, outcome, msg) = match (delivery, msg) {
+            (Delivery::Decline(status), msg) => (status, Ok(0), msg),
             (Delivery::Copy(Ok(len)), Some(msg)) if msg.pages().is_gpu() => {
-                let staged = this.stage_payload(&rx, len);
-                this.answer(rx, token, Answer::Decline(Ok(())));
+                let staged = loopback::stage(payload(&rx), len);
+                this.decline(rx, Ok(()));
                 return this.loop_back(staged, msg);
             }
             (Delivery::Copy(len), Some(msg)) => {
-                let copied = len.and_then(|len| copy_payload(&rx, &msg, len));
+                let copied = len.and_then(|len| msg.pages().write(payload(&rx)).map(|()| len));
                 (Ok(()), copied, Some(msg))
             }
-            (_, msg) => return this.start_bulk(rx, token, msg, wanted.unwrap_or(0)),
+            (Delivery::Bulk, Some(msg)) => return this.start(rx, Start::Matched(msg)),
+            (_, None) => (Err(Errno::EINVAL), Ok(0), None),
         };
-        this.answer(rx, token, Answer::Decline(refusal));
+        this.decline(rx, status);
         if let Some(msg) = msg {
             msg.finalize(&this.net.ni, outcome.map_err(Failure::blameless));
         }
     }
 
-    /// Answers a PUT_REQ with a sink, a GET_REQ with data, or a PULL_REQ with reads.
-    fn start_bulk(&self, rx: Rx, token: RxToken, msg: Option<Msg>, len: u32) {
-        let (header, routed, vmflush) = ([0; LNET_HEADER_SIZE], false, false);
-        match msg.map(|msg| Transfer::new(header, routed, vmflush, msg)) {
-            Some(Ok(transfer)) => self.start(rx, token, transfer, len),
-            failed => {
-                self.answer(rx, token, Answer::Decline(Err(Errno::ENOMEM)));
-                if let Some(Err(msg)) = failed {
-                    msg.finalize(&self.net.ni, Err(Failure::blameless(Errno::ENOMEM)));
-                }
-            }
-        }
-    }
-
-    /// Maps or registers up to `len` bytes of `transfer` for the request or PUT_ACK in `rx`, and
-    /// answers that message. May sleep, and may call the driver.
-    pub(super) fn start(&self, rx: Rx, token: RxToken, mut transfer: Node<Transfer>, len: u32) {
+    /// Maps or registers the pages for the request or PUT_ACK in `rx`, and answers that message: a
+    /// PUT_REQ with a sink, a GET_REQ or a PUT_ACK with writes, or a PULL_REQ with reads. May sleep,
+    /// and may call the driver.
+    #[inline(never)]
+    fn start(&self, rx: Rx, start: Start) {
         let resources = self
             .state
             .lock()
             .session_guard(self)
             .map(|guard| (guard.transport.pools.clone(), guard.transport.sizes.width));
-        let Some((pools, width)) = resources else {
-            let failure = self.too_late(&transfer);
-            return self.finish(transfer, None, Err(failure));
-        };
-        let ready = token.bulk(rx.bytes(), len).and_then(|(bulk, len)| {
-            match bulk {
-                Bulk::Sink => transfer.register_sink(&pools)?,
-                Bulk::Source(sink) => {
-                    transfer.initiate(&pools, len, Direction::Write, &sink, width)?
-                }
-                Bulk::Pull(source) => {
-                    transfer.initiate(&pools, len, Direction::Read, &source, width)?
+        let (len, mut transfer) = match start {
+            Start::Acked(source) => (source.state().len, source),
+            Start::Matched(msg) => {
+                let pooled = resources
+                    .as_ref()
+                    .and_then(|(pools, _)| pools.take(Class::NONE));
+                match pooled.map_or_else(|| Transfer::new(false), Ok) {
+                    Ok(mut transfer) => (transfer.load_answer(msg), transfer),
+                    Err(errno) => {
+                        self.decline(rx, Err(errno));
+                        return msg.finalize(&self.net.ni, Err(Failure::blameless(errno)));
+                    }
                 }
             }
-            Ok(len)
+        };
+        let (Some((pools, width)), Some(token)) = (resources, &rx.context.token) else {
+            let failure = self.too_late(&transfer);
+            return self.fail(transfer, None, failure);
+        };
+        let ready = token.bulk(rx.bytes(), len).and_then(|(bulk, len)| {
+            let (direction, memory) = match bulk {
+                Bulk::Sink => return transfer.expose_sink(&pools).map(|_| len),
+                Bulk::Source(sink) => (Direction::Write, sink),
+                Bulk::Pull(source) => (Direction::Read, source),
+            };
+            transfer
+                .initiate(&pools, len, direction, &memory, width)
+                .map(|()| len)
         });
         let unstarted = match ready {
-            Ok(len) => self.answer(rx, token, Answer::Accept(transfer, len)),
+            Ok(len) => self.answer(rx, Answer::Accept(transfer, len)),
             Err(errno) => {
-                self.answer(rx, token, Answer::Decline(Err(errno)));
+                self.decline(rx, Err(errno));
                 Some((transfer, Failure::blameless(errno)))
             }
         };
         if let Some((transfer, failure)) = unstarted {
-            self.finish(transfer, Some(&pools), Err(failure));
+            self.fail(transfer, Some(&pools), failure);
         }
     }
 
     /// The failure for a transfer whose connection closed before it could start. Only a PUT of
     /// ours, which was being mapped for the peer's sink, can be resent.
+    #[cold]
     fn too_late(&self, transfer: &Transfer) -> Failure {
-        match transfer.request() {
-            (Request::Put, _) => self.state.lock().machine.too_late(Request::Put),
+        match transfer.state().role {
+            Role::PutSource => self.state.lock().machine.too_late(Role::PutSource),
             _ => TOO_LATE,
         }
     }
 
+    /// Answers a message that moves no data by RDMA.
+    #[inline(never)]
+    fn decline(&self, rx: Rx, status: Result<(), Errno>) {
+        self.answer(rx, Answer::Decline(status));
+    }
+
     /// Reposts the receive buffer, and only then answers its message and returns its credit.
     /// Returns an accepted transfer that cannot start, as when the connection has closed.
-    fn answer(&self, rx: Rx, token: RxToken, answer: Answer<Node<Transfer>>) -> Unstarted {
+    #[inline(always)]
+    fn answer(&self, mut rx: Rx, answer: Answer<Node<Transfer>>) -> Unstarted {
         let mut state = self.state.lock();
-        let Some(mut guard) = state.session_guard(self) else {
+        let (Some(mut guard), Some(token)) = (state.session_guard(self), rx.context.token.take())
+        else {
+            drop(state);
             let Answer::Accept(transfer, _) = answer else {
                 return None;
             };
-            drop(state);
             let failure = self.too_late(&transfer);
             return Some((transfer, failure));
         };
         // If only a credit is to be returned, it can wait for the end of the batch and be sent with
         // the others.
-        let can_wait = *guard.batches > 0 && !token.needs_reply();
-        let reposted = guard.repost(rx);
-        let clock = settings::clock();
+        let can_wait = guard.transport.batches > 0 && !token.needs_reply();
+        let (mut posted, clock) = (guard.repost(rx), settings::clock());
         let unused = guard.session.answer(token, answer, clock);
-        let posted = reposted.and_then(|()| {
-            if can_wait {
-                Ok(())
-            } else {
-                guard.post_queued(clock)
-            }
-        });
+        if posted.is_ok() && !can_wait {
+            posted = guard.post_queued(clock);
+        }
         drop(state);
         self.close_on(posted);
         unused
     }
+}
+
+/// The pages for a bulk transfer: LNet's for a peer's request, or those of our PUT for its PUT_ACK.
+enum Start {
+    Matched(Msg),
+    Acked(Node<Transfer>),
 }

@@ -4,26 +4,11 @@
 
 use super::conn::{Conn, SessionGuard};
 use crate::base::time::Duration;
-use crate::driver::report::stats::TrafficStats;
-use crate::os::{self, Fifo};
-use crate::proto::channel::{Latency, Pending};
+use crate::driver::report::flow::{Flow, PathInfo};
+use crate::os;
 use crate::proto::handshake::Trailers;
-use crate::proto::negotiated::Negotiated;
 use crate::proto::phase::Phase;
 use crate::proto::wire::{Trailer, Version};
-
-/// What a connection knows about its peer and the path to it.
-#[derive(Clone, Copy)]
-pub(crate) struct PathInfo {
-    pub(crate) negotiated: Negotiated,
-    /// The peer's trailer, or all zeroes if it sent none.
-    pub(crate) theirs: Trailer,
-    pub(crate) mtu: u32,
-    pub(crate) latency: Latency,
-    pub(crate) silence: Duration,
-    /// The peer's adapter has acknowledged our echoes.
-    pub(crate) acknowledged: bool,
-}
 
 impl SessionGuard<'_> {
     pub(super) fn path(&self) -> PathInfo {
@@ -39,48 +24,6 @@ impl SessionGuard<'_> {
             silence: self.session.silence(),
             acknowledged: self.session.is_acknowledged(),
         }
-    }
-}
-
-/// The credits, queues and traffic of one established connection, or the sum of several.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Flow {
-    pub(crate) depth: u16,
-    pub(crate) held: u64,
-    pub(crate) reserved: u64,
-    pub(crate) owed: u64,
-    pub(crate) queued: usize,
-    pub(crate) active: usize,
-    /// The operation whose deadline comes first.
-    pub(crate) oldest: Option<Pending>,
-    pub(crate) traffic: TrafficStats,
-    /// For several connections, this has the worst latencies and silence of any.
-    pub(crate) path: Option<PathInfo>,
-}
-
-impl Flow {
-    pub(crate) fn add(&mut self, other: &Self) {
-        self.depth = self.depth.max(other.depth);
-        self.held = self.held.saturating_add(other.held);
-        self.reserved = self.reserved.saturating_add(other.reserved);
-        self.owed = self.owed.saturating_add(other.owed);
-        self.queued = self.queued.saturating_add(other.queued);
-        self.active = self.active.saturating_add(other.active);
-        self.oldest = self
-            .oldest
-            .into_iter()
-            .chain(other.oldest)
-            .min_by_key(|pending| pending.began);
-        self.traffic.add(&other.traffic);
-        self.path = match (self.path, other.path) {
-            (Some(old), Some(new)) => Some(PathInfo {
-                latency: old.latency.worst(new.latency),
-                silence: old.silence.max(new.silence),
-                acknowledged: old.acknowledged && new.acknowledged,
-                ..new
-            }),
-            (old, new) => old.or(new),
-        };
     }
 }
 
@@ -116,7 +59,7 @@ impl Conn {
                 held: credits.held().into(),
                 reserved: credits.reserved().into(),
                 owed: credits.owed().into(),
-                queued: queue_counts.queued.saturating_add(session.backlog().len()),
+                queued: queue_counts.queued,
                 active: queue_counts.active,
                 oldest: channel.most_urgent(),
                 traffic: state.traffic(now),

@@ -3,8 +3,8 @@
 //! Counts of what the driver has done.
 
 use crate::base::time::Duration;
+use crate::os::{PerCpu, Result};
 use crate::proto::reason::CAUSES;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 macro_rules! counts {
     ($($variant:ident $name:literal $help:literal,)*) => {
@@ -70,39 +70,22 @@ impl TrafficStats {
 /// Buckets double from 1 microsecond to about a minute, and the last has no bound.
 pub(crate) const BUCKETS: usize = 28;
 
-/// Durations, from a message being queued on a connection to its end.
-#[derive(Default)]
-pub(crate) struct Histogram {
-    buckets: [AtomicU64; BUCKETS],
-    nanos: AtomicU64,
+/// What a latency histogram times: from a message being queued on a connection to its end.
+#[derive(Clone, Copy)]
+pub(crate) enum Latency {
+    /// Messages that travel inside a SEND.
+    Send,
+    /// Messages that move by RDMA.
+    Bulk,
 }
 
-impl Histogram {
-    pub(crate) fn record(&self, time: Duration) {
-        let bucket = time.0.div_ceil(1_000).next_power_of_two().trailing_zeros() as usize;
-        if let Some(bucket) = self.buckets.get(bucket).or(self.buckets.last()) {
-            bucket.fetch_add(1, Relaxed);
-        }
-        self.nanos.fetch_add(time.0, Relaxed);
-    }
-}
-
-/// The sum of some histograms.
-#[derive(Default)]
+/// A latency histogram.
 pub(crate) struct Distribution {
     buckets: [u64; BUCKETS],
     pub(crate) sum: Duration,
 }
 
 impl Distribution {
-    pub(crate) fn plus(mut self, histogram: &Histogram) -> Self {
-        for (total, bucket) in self.buckets.iter_mut().zip(&histogram.buckets) {
-            *total = total.wrapping_add(bucket.load(Relaxed));
-        }
-        self.sum = self.sum.plus(Duration(histogram.nanos.load(Relaxed)));
-        self
-    }
-
     pub(crate) fn count(&self) -> u64 {
         self.buckets
             .iter()
@@ -118,44 +101,62 @@ impl Distribution {
     }
 }
 
-/// A net's counts on one CPU partition.
-#[derive(Default)]
-pub(crate) struct Counters {
-    counts: [AtomicU64; COUNTS.len()],
-    /// The latency of messages that travel inside a SEND.
-    pub(crate) sends: Histogram,
-    /// The latency of messages that move by RDMA.
-    pub(crate) bulk: Histogram,
+/// Where each part of [`Counters`] begins. A histogram is its buckets and then their sum.
+const CLOSES_AT: usize = COUNTS.len();
+const SENDS_AT: usize = CLOSES_AT + CAUSES.len();
+const BULK_AT: usize = SENDS_AT + BUCKETS + 1;
+
+impl Latency {
+    fn index(self, bucket: usize) -> usize {
+        bucket.wrapping_add(match self {
+            Self::Send => SENDS_AT,
+            Self::Bulk => BULK_AT,
+        })
+    }
 }
 
+/// A net's [`COUNTS`], its closes and rejects by cause, and its latency histograms. Clones share
+/// them. Any context.
+#[derive(Clone)]
+pub(crate) struct Counters(PerCpu<{ BULK_AT + BUCKETS + 1 }>);
+
 impl Counters {
+    /// May sleep.
+    pub(crate) fn new() -> Result<Self> {
+        PerCpu::new().map(Self)
+    }
+
+    #[inline(always)]
     pub(crate) fn add(&self, count: Count, amount: u64) {
-        if let Some(total) = self.counts.get(count as usize) {
-            total.fetch_add(amount, Relaxed);
-        }
+        self.0.add(count as usize, amount);
     }
 
     pub(crate) fn get(&self, count: Count) -> u64 {
-        self.counts
-            .get(count as usize)
-            .map_or(0, |total| total.load(Relaxed))
-    }
-}
-
-/// Closes and rejects, by cause.
-#[derive(Default)]
-pub(crate) struct Closes([AtomicU64; CAUSES.len()]);
-
-impl Closes {
-    pub(crate) fn add(&self, cause_index: usize) {
-        if let Some(total) = self.0.get(cause_index) {
-            total.fetch_add(1, Relaxed);
-        }
+        self.0.get(count as usize)
     }
 
-    pub(crate) fn named(&self) -> impl Iterator<Item = (&'static str, u64)> + '_ {
+    pub(crate) fn add_close(&self, cause_index: usize) {
+        self.0.add(CLOSES_AT.saturating_add(cause_index), 1);
+    }
+
+    pub(crate) fn closes(&self) -> impl Iterator<Item = (&'static str, u64)> + '_ {
         CAUSES
             .into_iter()
-            .zip(self.0.iter().map(|total| total.load(Relaxed)))
+            .zip((CLOSES_AT..SENDS_AT).map(|index| self.0.get(index)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn record(&self, kind: Latency, Duration(nanos): Duration) {
+        let bucket = (nanos.saturating_sub(1) / 1_000).checked_ilog2();
+        let bucket = bucket.map_or(0, |log| (log as usize).wrapping_add(1).min(BUCKETS - 1));
+        self.0.add(kind.index(bucket), 1);
+        self.0.add(kind.index(BUCKETS), nanos);
+    }
+
+    pub(crate) fn distribution(&self, kind: Latency) -> Distribution {
+        Distribution {
+            buckets: core::array::from_fn(|bucket| self.0.get(kind.index(bucket))),
+            sum: Duration(self.0.get(kind.index(BUCKETS))),
+        }
     }
 }

@@ -6,7 +6,9 @@ mod connd;
 mod link;
 
 use super::monitor::{Address, Monitor};
-use super::net::{run_refiller, Jobs, NetCpt, Reaper, ReaperRef, Work, Workers};
+use super::net::{Conn, NetCpt, Reaper, ReaperRef, Workers};
+use super::report::stats::Counters;
+use super::scheduler::{run_refiller, Work};
 use crate::base::errno::Errno;
 use crate::lnet::cpt::Cpt;
 use crate::lnet::log::log;
@@ -20,7 +22,7 @@ use link::watch;
 /// The schedulers of one CPU partition.
 struct Schedulers {
     cpt: Cpt,
-    queue: Arc<RunQueue<Work>>,
+    queue: Arc<RunQueue<Work<Conn>>>,
     threads: Queue<Thread>,
 }
 
@@ -62,15 +64,19 @@ impl Threads {
     /// Starts the threads that a new net on `address` needs.
     pub(super) fn workers(&mut self, address: &Arc<Address>, ni: &Ni) -> Result<Workers> {
         self.watch(address)?;
-        let wakeup = Wakeup::new()?;
-        let cpts = self.cpts(address, ni, &wakeup)?;
+        let (counters, wakeup) = (Counters::new()?, Wakeup::new()?);
+        let cpts = self.cpts(address, ni, &counters, &wakeup)?;
         let mut each = cpts.iter().cloned();
         let refilled = BoxedSlice::try_new(cpts.len(), move || each.next().ok_or(Errno::EINVAL))?;
         let refiller = Thread::spawn(format_args!("kiblnd_refill"), move |running| {
             run_refiller(&refilled, &wakeup, running)
         })?;
         let reaper = self.reaper(refiller)?;
-        Ok(Workers { cpts, reaper })
+        Ok(Workers {
+            cpts,
+            counters,
+            reaper,
+        })
     }
 
     /// Stops the threads of nets and addresses that have gone.
@@ -132,6 +138,7 @@ impl Threads {
         &mut self,
         address: &Arc<Address>,
         ni: &Ni,
+        counters: &Counters,
         refiller: &Arc<Wakeup>,
     ) -> Result<BoxedSlice<Arc<NetCpt>>> {
         let has_cpus = |cpt: Cpt| cpt.cpus() > 0;
@@ -151,7 +158,7 @@ impl Threads {
             schedulers.grow_to(
                 sizing::schedulers(params::nscheds(), schedulers.cpt.cpus(), devices as u32).max(1),
             )?;
-            NetCpt::new(schedulers.cpt, &schedulers.queue, refiller)
+            NetCpt::new(schedulers.cpt, &schedulers.queue, counters, refiller)
         })
     }
 }
@@ -159,7 +166,7 @@ impl Threads {
 impl Schedulers {
     fn grow_to(&mut self, count: u32) -> Result {
         for index in self.threads.len()..count as usize {
-            let (cpt, queue, mut jobs) = (self.cpt, self.queue.clone(), Jobs::new()?);
+            let (cpt, queue) = (self.cpt, self.queue.clone());
             let thread = Thread::spawn(
                 format_args!("kiblnd_sd_{:02}_{index:02}", cpt.number()),
                 move |running| {
@@ -170,9 +177,7 @@ impl Schedulers {
                             cpt.number()
                         );
                     }
-                    while let Some(item) = queue.next(running) {
-                        Work::serve(item, &mut jobs);
-                    }
+                    Work::serve(&queue, running);
                 },
             )?;
             self.threads.push(Node::with(|| thread)?);

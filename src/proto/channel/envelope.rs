@@ -22,6 +22,7 @@ impl Envelope<'_> {
         &self.framing.negotiated
     }
 
+    #[inline(always)]
     pub fn message<'a>(&self, summed: bool, body: Body<'a>) -> Message<'a> {
         let framing = self.framing;
         let mut message = framing.agreement.message(self.credits, summed, body);
@@ -37,7 +38,7 @@ pub(super) struct Framing {
     pub(super) agreement: Agreement,
     pub(super) negotiated: Negotiated,
     ours: Trailer,
-    owes_trailer: bool,
+    pub(super) owes_trailer: bool,
     /// Counts of the messages sent and received, of every type, whether or not they carried a
     /// sequence number.
     pub(super) sent: u64,
@@ -90,6 +91,7 @@ impl Framing {
 
     /// Checks a received message: its addresses and sequence number, and that its type and size
     /// were negotiated.
+    #[inline(always)]
     pub(super) fn receive(&mut self, message: &Message<'_>) -> Result<(), Violation> {
         let Agreement { local, peer, .. } = &self.agreement;
         let number = message.dst.stamp.0.wrapping_sub(local.stamp.0);
@@ -122,16 +124,21 @@ impl Framing {
             return Err(Violation::TooLarge { size, limit });
         }
         if self.awaits_trailer() {
-            self.negotiate(&message.body);
+            self.negotiate(match message.body {
+                Body::Noop(theirs) => theirs,
+                _ => None,
+            });
         }
         Ok(())
     }
 
-    fn negotiate(&mut self, first: &Body<'_>) {
+    /// Completes the negotiation with the trailer, if any, of the peer's first message.
+    #[cold]
+    fn negotiate(&mut self, theirs: Option<Trailer>) {
         self.agreement.trailers = Trailers::None;
-        if let Body::Noop(Some(theirs)) = first {
-            self.agreement.trailers = Trailers::Heard(*theirs);
-            self.negotiated = Negotiated::negotiate(&self.ours, theirs);
+        if let Some(theirs) = theirs {
+            self.agreement.trailers = Trailers::Heard(theirs);
+            self.negotiated = Negotiated::negotiate(&self.ours, &theirs);
             self.expects_numbers = self.negotiated.has(Features::SEQUENCE);
         }
     }

@@ -3,11 +3,11 @@
 //! The protocol of an established connection: its credits, its queues and the stages of each
 //! transfer.
 //!
-//! The caller feeds in requests from LNet ([`Channel::submit`]), the peer's messages
+//! The caller feeds in messages from LNet ([`Channel::submit`]), the peer's messages
 //! ([`Channel::receive`]), LNet's answers ([`Channel::answer`]) and completions
-//! ([`Channel::completed`]). After any of them it calls [`Channel::post_queued`] to post what can
-//! leave, and collects what has ended from [`Channel::pop_finished`]. Every item of type `T` that
-//! goes in comes back exactly once.
+//! ([`Channel::completed`]). After any of them it calls [`Channel::post_queued`] to post what
+//! can leave, and collects what has ended from [`Channel::take_finished`]. Every [`Tx`] that goes
+//! in comes back exactly once.
 //!
 //! | Transfer | Posts | Then awaits | Then posts |
 //! |---|---|---|---|
@@ -19,7 +19,9 @@
 //! | pull source | PULL_REQ | PULL_DONE | invalidation |
 //! | pull sink | reads | their completion | any invalidation, PULL_DONE |
 //!
-//! A peer's request is given a slot when it arrives, so answering it never needs an allocation.
+//! An immediate message only passes through queues. A bulk transfer also takes a slot, which its
+//! cookie names. A peer's request is given its slot when it arrives, so refusing it never needs an
+//! allocation.
 
 mod envelope;
 mod post;
@@ -28,16 +30,17 @@ mod signals;
 mod slots;
 mod timing;
 mod token;
+mod tx;
 mod watch;
 
 use super::credits::Credits;
 use super::handshake::Agreement;
 use super::invariant::{Invariant, Latch};
 use super::negotiated::Negotiated;
-use super::outcome::Outcome;
 use super::wire::{Cookie, Trailer};
 use crate::base::errno::Errno;
-use crate::base::time::{Duration, Instant, Stopwatch};
+use crate::base::fifo::Fifo;
+use crate::base::time::{Instant, Stopwatch};
 use core::ops::DerefMut;
 pub use envelope::Envelope;
 use envelope::Framing;
@@ -45,98 +48,20 @@ pub use post::{Moved, Op, Outgoing, Stall, Tag, Transmit};
 pub use receive::{Received, Violation};
 use signals::Signals;
 pub use slots::Slot;
-use slots::{Fifo, Index, Stage};
+use slots::{Index, SlotQueue, Stage};
 pub use timing::Latency;
 use timing::Timing;
 pub use token::{Bulk, Delivery, RxToken};
-pub use watch::{Loss, Pending, QueueCounts, Wait};
-
-/// A transfer's part in moving one LNet message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Immediate,
-    PutSource,
-    GetSink,
-    PutSink,
-    GetSource,
-    PullSource,
-    PullSink,
-}
-
-impl Role {
-    /// Whether this side began the transfer.
-    pub fn is_ours(self) -> bool {
-        matches!(
-            self,
-            Self::Immediate | Self::PutSource | Self::GetSink | Self::PullSource
-        )
-    }
-
-    pub fn is_sink(self) -> bool {
-        matches!(self, Self::GetSink | Self::PutSink | Self::PullSink)
-    }
-
-    /// Whether the peer moves the data, with a key that this side gives it.
-    pub fn is_target(self) -> bool {
-        matches!(self, Self::GetSink | Self::PutSink | Self::PullSource)
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Immediate => "immediate",
-            Self::PutSource => "put_source",
-            Self::GetSink => "get_sink",
-            Self::PutSink => "put_sink",
-            Self::GetSource => "get_source",
-            Self::PullSource => "pull_source",
-            Self::PullSink => "pull_sink",
-        }
-    }
-}
-
-/// The kind of request with which a message from LNet is sent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Request {
-    Immediate,
-    Put,
-    Get,
-    Pull,
-}
-
-impl From<Request> for Role {
-    fn from(request: Request) -> Self {
-        match request {
-            Request::Immediate => Self::Immediate,
-            Request::Put => Self::PutSource,
-            Request::Get => Self::GetSink,
-            Request::Pull => Self::PullSource,
-        }
-    }
-}
+pub use tx::{Clock, Request, Role, Tx, TxState, Wait};
+pub use watch::{Loss, Pending, QueueCounts};
 
 #[derive(Debug)]
 pub enum Answer<T> {
     /// Move no data. `Ok` is for an immediate message, or when LNet wants no bytes; an error is
     /// sent to the peer as the status.
     Decline(Result<(), Errno>),
-    /// Move this many bytes into or out of the item.
+    /// Move this many bytes into or out of the message.
     Accept(T, u32),
-}
-
-/// A transfer that has ended.
-#[derive(Debug)]
-pub struct Finished<T> {
-    pub item: T,
-    pub role: Role,
-    pub outcome: Outcome,
-    pub began: Instant,
-}
-
-/// The current time, and the timeout for anything that starts now.
-#[derive(Clone, Copy, Debug)]
-pub struct Clock {
-    pub now: Instant,
-    pub timeout: Duration,
 }
 
 /// The local limits of a connection.
@@ -146,12 +71,12 @@ pub struct Limits {
     pub mark: u16,
     /// The most SENDs that may be posted and not yet completed, not counting NOOPs.
     pub sends: u16,
-    /// The most transfers that this side may have started and not finished.
+    /// The most bulk transfers that this side may have started and not finished.
     pub requests: u16,
 }
 
 impl Limits {
-    /// The number of transfer slots that a channel with this queue depth needs.
+    /// The number of slots that a channel with this queue depth needs.
     ///
     /// Besides our own requests, the peer can have `depth` PUTs that hold a credit, `depth`
     /// unanswered requests, and one more for each of our answers whose send completion we have yet
@@ -162,39 +87,45 @@ impl Limits {
     }
 }
 
-pub struct Channel<S> {
+/// `S` is the table of slots, and `Q` a queue of the caller's messages.
+pub struct Channel<S, Q> {
     framing: Framing,
     limits: Limits,
     credits: Credits,
-    slots: S,
-    free: Fifo,
-    /// Requests that are waiting for a reserved credit.
-    unreserved: Fifo,
+    /// Bulk requests that are waiting for a reserved credit.
+    unreserved: Q,
     /// Requests that are waiting for a send credit.
-    credited: Fifo,
+    credited: Q,
+    /// Immediate messages that are posted and not yet completed, oldest first.
+    posted: Q,
+    finished: Q,
+    slots: S,
+    free: SlotQueue,
     /// Answers and local invalidations to post. They need no credit.
-    control: Fifo,
+    control: SlotQueue,
     /// Transfers with RDMA writes or reads to post.
-    bulk: Fifo,
-    finished: Fifo,
-    /// Slots taken by our transfers, and by the peer's.
+    bulk: SlotQueue,
+    /// Something may be waiting to be posted. Whatever adds to a queue above, or makes a signal
+    /// due, sets this, and only [`Channel::post_queued`] clears it.
+    queued: bool,
+    /// The slots that our transfers have or are promised, and those that the peer's have.
     ours: u16,
     theirs: u16,
-    serial: u64,
-    /// SENDs that are posted and not yet completed, other than NOOPs.
-    sends: u16,
+    serial: u32,
+    /// The SENDs that are posted and not yet completed: NOOPs, and all the others.
     noops: u8,
-    /// When the oldest uncompleted NOOP was posted, and its deadline.
-    noop_wait: (Instant, Instant),
+    sends: u16,
+    /// How many of those have no [`Tx`] to hold a deadline, and the wait for the oldest.
+    bare_sends: u16,
+    bare_wait: (Instant, Instant),
     signals: Signals,
     timing: Timing,
-    keepalive_due: bool,
     last_sent: Instant,
     starved: Stopwatch,
     broken: Latch,
 }
 
-impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
+impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
     /// `slots` must hold [`Limits::slots`] default values. `ours` is the trailer that this side
     /// sends.
     pub fn new(
@@ -204,26 +135,29 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         ours: Trailer,
         now: Instant,
     ) -> Self {
+        let framing = Framing::new(agreement, ours);
         Self {
-            framing: Framing::new(agreement, ours),
+            queued: framing.owes_trailer,
+            framing,
             limits,
             credits: Credits::new(agreement.version, agreement.depth, limits.mark),
-            free: Fifo::of_all(&mut slots),
+            unreserved: Q::default(),
+            credited: Q::default(),
+            posted: Q::default(),
+            finished: Q::default(),
+            free: SlotQueue::of_all(&mut slots),
             slots,
-            unreserved: Fifo::EMPTY,
-            credited: Fifo::EMPTY,
-            control: Fifo::EMPTY,
-            bulk: Fifo::EMPTY,
-            finished: Fifo::EMPTY,
+            control: SlotQueue::EMPTY,
+            bulk: SlotQueue::EMPTY,
             ours: 0,
             theirs: 0,
             serial: 0,
-            sends: 0,
             noops: 0,
-            noop_wait: (now, now),
+            sends: 0,
+            bare_sends: 0,
+            bare_wait: (now, now),
             signals: Signals::default(),
             timing: Timing::new(now),
-            keepalive_due: false,
             last_sent: now,
             starved: Stopwatch::default(),
             broken: Latch::default(),
@@ -264,51 +198,57 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         self.broken.check()
     }
 
-    /// Queues a message of `len` bytes that has waited since `clock.now`. Returns it as the error
-    /// if [`Limits::requests`] transfers are already under way.
-    pub fn submit(&mut self, request: Request, item: T, len: u32, clock: Clock) -> Result<(), T> {
-        let Some((index, slot)) = self.occupy(request.into()) else {
-            return Err(item);
-        };
-        slot.item = Some(item);
-        slot.len = len;
-        slot.outcome = Ok(len);
-        slot.begin(clock);
-        slot.stage = Stage::Request;
-        match request {
-            Request::Immediate => self.credited.push(&mut self.slots, index),
-            _ => self.unreserved.push(&mut self.slots, index),
+    /// Queues one of our messages for [`Channel::post_queued`]. Its deadline runs from now.
+    pub fn submit(&mut self, mut tx: Q::Node, clock: Clock) {
+        tx.state_mut().begin(clock);
+        self.attach(tx);
+    }
+
+    /// Queues one of our messages with the deadline that it has. It may be one that
+    /// [`Channel::detach`] has taken from another channel, and then starts again from its request.
+    pub fn attach(&mut self, mut tx: Q::Node) {
+        (tx.state_mut().interrupted, self.queued) = (None, true);
+        match tx.state().role {
+            Role::Immediate => self.credited.push(tx),
+            _ => self.unreserved.push(tx),
         }
-        Ok(())
     }
 
     /// Answers a message for which [`Channel::receive`] returned `token`. If the token has no slot
-    /// to put an accepted item in, returns that item.
-    pub fn answer(&mut self, token: RxToken, answer: Answer<T>, clock: Clock) -> Option<T> {
+    /// to put an accepted message in, returns that message.
+    #[inline(always)]
+    pub fn answer(
+        &mut self,
+        token: RxToken,
+        answer: Answer<Q::Node>,
+        clock: Clock,
+    ) -> Option<Q::Node> {
         if token.is_lnets() {
             self.timing.released(clock.now);
         }
-        let Some((index, slot)) = slots::lookup(&mut self.slots, token.slot) else {
+        let slot = token
+            .needs_reply()
+            .then(|| token.slot.slot(&mut self.slots));
+        let Some(slot) = slot.flatten() else {
             self.broken.note(self.credits.owe());
             return match answer {
-                Answer::Accept(item, _) => Some(item),
+                Answer::Accept(tx, _) => Some(tx),
                 Answer::Decline(_) => None,
             };
         };
-        match slot.role {
-            Role::PutSource => slot.deadline = clock.now.after(clock.timeout),
-            _ => slot.begin(clock),
-        }
-        slot.stage = match answer {
-            Answer::Decline(result) => Stage::SendDone(result.map_or_else(Errno::status, |()| 0)),
-            Answer::Accept(item, len) => {
-                slot.item = Some(item);
-                slot.len = len;
-                slot.outcome = Ok(len);
-                if slot.role == Role::PutSink {
-                    Stage::SendAck
-                } else {
-                    Stage::Write
+        (slot.stage, slot.status) = match answer {
+            Answer::Decline(result) => (Stage::SendDone, result.map_or_else(Errno::status, |()| 0)),
+            Answer::Accept(mut tx, len) => {
+                let state = tx.state_mut();
+                (state.role, state.len, state.outcome) = (slot.role, len, Ok(len));
+                state.deadline = clock.deadline();
+                if slot.role != Role::PutSource {
+                    state.began = clock.now;
+                }
+                slot.tx = Some(tx);
+                match slot.role {
+                    Role::PutSink => (Stage::SendAck, 0),
+                    _ => (Stage::Write, len as i32),
                 }
             }
         };
@@ -319,119 +259,79 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             (_, Stage::SendAck) => {}
             _ => self.broken.note(self.credits.owe()),
         }
+        self.queued = true;
         match slot.stage {
-            Stage::Write => self.bulk.push(&mut self.slots, index),
-            _ => self.control.push(&mut self.slots, index),
+            Stage::Write => self.bulk.push(&mut self.slots, token.slot),
+            _ => self.control.push(&mut self.slots, token.slot),
         }
         None
     }
 
-    /// The item of the transfer that `cookie` names.
-    pub fn item_mut(&mut self, cookie: Cookie) -> Option<&mut T> {
-        slots::named(&mut self.slots, cookie)?.1.item.as_mut()
+    /// The message of the transfer that `cookie` names.
+    pub fn tx_mut(&mut self, cookie: Cookie) -> Option<&mut Q::Value> {
+        slots::named(&mut self.slots, cookie)?.1.tx.as_deref_mut()
     }
 
-    /// The items of all transfers.
-    pub fn items<'a>(&'a mut self) -> impl Iterator<Item = &'a mut T>
-    where
-        T: 'a,
-    {
-        self.slots.iter_mut().filter_map(|slot| slot.item.as_mut())
+    /// Calls `visit` with every message that may have a key: those of the bulk transfers whose
+    /// requests have been posted or accepted.
+    pub fn for_each_bulk(&mut self, visit: impl FnMut(&mut Q::Value)) {
+        let slots = self.slots.iter_mut();
+        slots.filter_map(|it| it.tx.as_deref_mut()).for_each(visit);
     }
 
-    /// Takes a transfer that has ended, and frees its slot.
-    pub fn pop_finished(&mut self) -> Option<Finished<T>> {
-        loop {
-            let index = self.finished.pop(&mut self.slots);
-            let (index, slot) = slots::lookup(&mut self.slots, index)?;
-            let (item, role, outcome, began) =
-                (slot.item.take(), slot.role, slot.outcome, slot.began);
-            let finished = item.map(|item| Finished {
-                item,
-                role,
-                outcome,
-                began,
-            });
-            // A pull's data is delivered before its PULL_DONE has completed. The slot stays in use
-            // until then.
-            if slot.posted > 0 {
-                slot.stage = Stage::AwaitCompletions;
-            } else {
-                *slot = Slot::default();
-                self.vacate(index, role);
-            }
-            if finished.is_some() {
-                return finished;
-            }
-        }
+    pub fn has_finished(&self) -> bool {
+        !self.finished.is_empty()
     }
 
-    fn vacate(&mut self, index: Index, role: Role) {
-        let count = if role.is_ours() {
-            &mut self.ours
-        } else {
-            &mut self.theirs
-        };
-        self.broken.note(Invariant::Slots.decrement(count));
-        self.free.push_front(&mut self.slots, index);
+    /// Takes the transfers that have ended, oldest first. Each has its [`TxState::outcome`].
+    pub fn take_finished(&mut self) -> Q {
+        core::mem::take(&mut self.finished)
     }
 
-    /// Takes a free slot for a transfer, unless the side that started it is at its limit.
-    fn occupy(&mut self, role: Role) -> Option<(Index, &mut Slot<T>)> {
-        let (count, share) = if role.is_ours() {
-            (&mut self.ours, self.limits.requests.into())
-        } else {
-            (
-                &mut self.theirs,
-                self.slots.len().saturating_sub(self.limits.requests.into()),
-            )
-        };
-        if usize::from(*count) >= share {
+    /// Takes the first free slot for a transfer that is counted in `ours` or `theirs`.
+    fn occupy(&mut self, role: Role, stage: Stage) -> Option<(Index, &mut Slot<Q::Node>)> {
+        let index = self.free.head;
+        let Some(slot) = index.slot(&mut self.slots) else {
+            self.broken.note(Err(Invariant::Slots));
             return None;
-        }
-        let index = self.free.pop(&mut self.slots);
-        self.broken.note(index.map(drop).ok_or(Invariant::Slots));
-        let (index, slot) = slots::lookup(&mut self.slots, index)?;
-        *count = count.saturating_add(1);
+        };
+        self.free.pop(slot);
+        (slot.role, slot.stage, slot.serial) = (role, stage, self.serial);
         self.serial = self.serial.wrapping_add(1);
-        slot.role = role;
-        slot.cookie = index.cookie(self.serial);
         Some((index, slot))
     }
 
-    /// Moves a transfer to its next stage, if it was waiting only for completions and all have
+    /// Moves a bulk transfer to its next stage, if it was waiting only for completions and all have
     /// come.
     fn advance(&mut self, index: Index) {
-        let Some((_, slot)) = slots::lookup(&mut self.slots, Some(index)) else {
+        let Some(slot) = index.slot(&mut self.slots).filter(|slot| slot.posted == 0) else {
             return;
         };
-        if slot.posted > 0 {
-            return;
-        }
-        let queue = match slot.stage {
-            Stage::Writing => {
-                slot.stage = Stage::Write;
-                &mut self.bulk
-            }
-            Stage::Fetched => {
-                slot.stage = Stage::SendDone(slot.len as i32);
-                &mut self.control
-            }
-            Stage::Filled => {
-                slot.stage = Stage::Invalidate;
-                &mut self.control
-            }
+        let queue;
+        (slot.stage, queue) = match slot.stage {
+            Stage::Writing => (Stage::Write, &mut self.bulk),
+            Stage::Fetched => (Stage::SendDone, &mut self.control),
+            Stage::Filled => (Stage::Invalidate, &mut self.control),
             Stage::AwaitCompletions => {
-                // Return the PUT_REQ's credit. It was held until now so that credits also bound the
-                // slots in use.
-                if slot.role == Role::PutSink && slot.item.is_some() {
-                    self.broken.note(self.credits.owe());
+                if let Some(tx) = slot.tx.take() {
+                    // Return the PUT_REQ's credit. It was held until now so that credits also bound
+                    // the slots in use.
+                    if slot.role == Role::PutSink {
+                        self.broken.note(self.credits.owe());
+                    }
+                    self.finished.push(tx);
                 }
-                slot.stage = Stage::Finished;
-                &mut self.finished
+                let count = match slot.role.is_ours() {
+                    true => &mut self.ours,
+                    false => &mut self.theirs,
+                };
+                self.broken.note(Invariant::Slots.decrement(count));
+                slot.stage = Stage::Free;
+                return self.free.push_front(slot, index);
             }
             _ => return,
         };
         queue.push(&mut self.slots, index);
+        self.queued = true;
     }
 }

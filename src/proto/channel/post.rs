@@ -2,8 +2,9 @@
 
 //! Choosing what to post next, and accounting for its completion.
 
-use super::slots::{self, Index, Slot, Stage};
-use super::{Channel, Clock, Envelope, Role};
+use super::slots::{Index, Slot, Stage};
+use super::{Channel, Clock, Envelope, Role, Tx};
+use crate::base::fifo::Fifo;
 use crate::base::queues::PostError::{self, Full, Invalid};
 use crate::base::time::{Duration, Instant};
 use crate::proto::invariant::Invariant;
@@ -13,7 +14,7 @@ use core::ops::DerefMut;
 /// The largest payload that the C driver puts in a message.
 const MAX_INLINE: u32 = (MAX_MESSAGE - PAYLOAD_AT) as u32;
 
-/// A message to send. Its remaining fields come from the transfer's item.
+/// A message to send. Its remaining fields come from the transfer's [`Tx`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outgoing {
     Noop(Option<Trailer>),
@@ -38,30 +39,24 @@ pub enum Outgoing {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
+    Immediate,
+    /// A bulk transfer's request or answer.
     Send,
+    /// A PUT_NAK or a DONE whose transfer has no [`Tx`].
+    BareAnswer,
+    /// A NOOP, an echo or a GOODBYE, which belong to no transfer.
+    Noop,
     /// RDMA writes, or the RDMA reads of a pull.
     Rdma,
     Invalidate,
 }
 
-/// Identifies a posted operation, to be given to [`Channel::completed`] exactly once.
+/// Identifies a posted operation. Tags go to [`Channel::completed`] once each, in the order in
+/// which they were posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tag {
-    /// `None` for a NOOP.
-    slot: Option<Index>,
+    pub(super) slot: Index,
     pub op: Op,
-}
-
-impl Tag {
-    pub(super) const NOOP: Self = Self {
-        slot: None,
-        op: Op::Send,
-    };
-
-    /// Whether the operation is a NOOP, an echo or a GOODBYE, which belong to no transfer.
-    pub fn is_noop(self) -> bool {
-        self.slot.is_none()
-    }
 }
 
 /// How much of a transfer's data is now posted.
@@ -79,14 +74,14 @@ pub trait Transmit<T> {
         tag: Tag,
         envelope: Envelope<'_>,
         what: Outgoing,
-        item: Option<&mut T>,
+        tx: Option<&mut T>,
     ) -> Result<(), PostError>;
 
     /// Posts some or all of the writes or reads that remain.
-    fn rdma(&mut self, tag: Tag, item: &mut T) -> Result<Moved, PostError>;
+    fn rdma(&mut self, tag: Tag, tx: &mut T) -> Result<Moved, PostError>;
 
-    /// Posts a local invalidation of the item's key. Returns `false` if the item has no valid key.
-    fn invalidate(&mut self, tag: Tag, item: &mut T) -> Result<bool, PostError>;
+    /// Posts a local invalidation of the message's key. Returns `false` if it has no valid key.
+    fn invalidate(&mut self, tag: Tag, tx: &mut T) -> Result<bool, PostError>;
 }
 
 /// A change in whether requests are waiting for credits.
@@ -108,7 +103,44 @@ fn or_try(progress: Progress, next: impl FnOnce() -> Progress) -> Progress {
     }
 }
 
-impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
+impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
+    /// Whether [`Channel::post_queued`] may have anything to post or to report.
+    #[inline(always)]
+    pub fn has_queued(&self) -> bool {
+        self.has_waiting() || self.credits.is_return_due()
+    }
+
+    /// Whether anything but owed credits may be waiting to be posted or reported.
+    #[inline(always)]
+    fn has_waiting(&self) -> bool {
+        self.queued || self.check().is_err()
+    }
+
+    fn has_empty_queues(&self) -> bool {
+        self.credited.is_empty()
+            && self.unreserved.is_empty()
+            && self.control.is_empty()
+            && self.bulk.is_empty()
+            && !self.signals.is_due()
+            && !self.framing.owes_trailer
+    }
+
+    /// Posts an immediate message at once, if nothing is ahead of it and it has a credit. Otherwise
+    /// returns the message, for [`Channel::submit`].
+    #[inline(always)]
+    pub fn send_at_once(
+        &mut self,
+        wire: &mut impl Transmit<Q::Value>,
+        mut tx: Q::Node,
+        clock: Clock,
+    ) -> Result<(), Q::Node> {
+        if tx.state().role != Role::Immediate || self.has_waiting() || !self.may_request() {
+            return Err(tx);
+        }
+        tx.state_mut().begin(clock);
+        self.post_immediate(wire, tx, clock).map_err(|(tx, _)| tx)
+    }
+
     /// Posts everything that credits and the send queue allow. Fails if an invariant has been
     /// broken, in this call or an earlier one.
     ///
@@ -116,99 +148,107 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     /// go last, so that they cannot keep small messages out of the send queue.
     pub fn post_queued(
         &mut self,
-        wire: &mut impl Transmit<T>,
+        wire: &mut impl Transmit<Q::Value>,
         clock: Clock,
     ) -> Result<Option<Stall>, Invariant> {
-        while self.unreserved.head.is_some() && self.credits.reserve() {
-            if let Some(index) = self.unreserved.pop(&mut self.slots) {
-                self.credited.push(&mut self.slots, index);
-            }
-        }
-        loop {
+        while self.has_queued() {
             self.check()?;
             match self.post_next(wire, clock) {
-                Ok(()) => {}
-                Err(Full) => break,
+                Ok(()) => self.queued = !self.has_empty_queues(),
+                Err(Full) => {
+                    self.queued = !self.has_empty_queues();
+                    break;
+                }
                 Err(Invalid) => self.broken.note(Err(Invariant::WorkRequest)),
             }
         }
-
-        if self.unreserved.head.is_some()
-            || (self.credited.head.is_some() && !self.credits.may_spend())
-        {
+        if !self.unreserved.is_empty() || !(self.credited.is_empty() || self.credits.may_spend()) {
             Ok(self.starved.start(clock.now).then_some(Stall::Began))
         } else {
             Ok(self.starved.stop(clock.now).map(Stall::Ended))
         }
     }
 
-    /// Records that an operation completed successfully. Returns its item, so that the caller can
-    /// put back the buffer or mapping that the send queue held.
-    pub fn completed(&mut self, tag: Tag, clock: Clock) -> Option<&mut T> {
-        let Some((index, slot)) = slots::lookup(&mut self.slots, tag.slot) else {
-            self.broken
-                .note(Invariant::Completions.decrement(&mut self.noops));
-            self.noop_wait = (clock.now, clock.now.after(clock.timeout));
-            return None;
+    /// Records that an operation completed successfully. Its message, if it has one, is first
+    /// passed to `restore`, so that the caller can put back the memory that the send queue held.
+    #[inline(always)]
+    pub fn completed(&mut self, tag: Tag, clock: Clock, restore: impl FnOnce(&mut Q::Value)) {
+        let counted = if tag.op != Op::Immediate {
+            self.tx_of(tag).map(restore);
+            self.count_completion(tag, clock)
+        } else if let Some(mut tx) = self.posted.pop() {
+            restore(&mut tx);
+            self.finished.push(tx);
+            self.send_completed(Index::NONE, clock.now)
+        } else {
+            Err(Invariant::Completions)
         };
-        self.broken
-            .note(Invariant::Completions.decrement(&mut slot.posted));
-        if tag.op == Op::Send {
-            self.broken
-                .note(Invariant::Completions.decrement(&mut self.sends));
+        self.broken.note(counted);
+    }
+
+    /// The bulk transfer that an operation was posted for.
+    pub fn tx_of(&mut self, tag: Tag) -> Option<&mut Q::Value> {
+        tag.slot.slot(&mut self.slots)?.tx.as_deref_mut()
+    }
+
+    fn count_completion(&mut self, tag: Tag, clock: Clock) -> Result<(), Invariant> {
+        if matches!(tag.op, Op::Noop | Op::BareAnswer) {
+            Invariant::Completions.decrement(&mut self.bare_sends)?;
+            self.bare_wait = (clock.now, clock.deadline());
+        }
+        let Some(slot) = tag.slot.slot(&mut self.slots) else {
+            return Invariant::Completions.decrement(&mut self.noops);
+        };
+        Invariant::Completions.decrement(&mut slot.posted)?;
+        if matches!(tag.op, Op::Send | Op::BareAnswer) {
             // Time the wait for the answer only without echoes. With them, the peer reports that
             // time itself.
-            let awaits = slot.stage == Stage::Awaiting
-                && slot.role.is_ours()
-                && !self.framing.negotiated.has(Features::ECHO);
-            self.timing.completed(index, awaits, clock.now);
+            let awaits = !self.framing.negotiated.has(Features::ECHO)
+                && slot.stage == Stage::Awaiting
+                && slot.role.is_ours();
+            self.send_completed(if awaits { tag.slot } else { Index::NONE }, clock.now)?;
         }
-        self.advance(index);
-        self.item_of(tag)
-    }
-
-    /// The item that an operation was posted for.
-    pub fn item_of(&mut self, tag: Tag) -> Option<&mut T> {
-        slots::lookup(&mut self.slots, tag.slot)?.1.item.as_mut()
-    }
-
-    /// Sends `what` for a transfer, which then enters stage `next`.
-    fn send(
-        &mut self,
-        wire: &mut impl Transmit<T>,
-        index: Index,
-        what: Outgoing,
-        next: Stage,
-        clock: Clock,
-    ) -> Progress {
-        let (_, slot) = slots::lookup(&mut self.slots, Some(index)).ok_or(Invalid)?;
-        if self.sends >= self.limits.sends {
-            return Err(Full);
-        }
-        let tag = Tag {
-            slot: Some(index),
-            op: Op::Send,
-        };
-        let envelope = self.framing.envelope(self.credits.to_return());
-        wire.send(tag, envelope, what, slot.item.as_mut())?;
-        let is_request = core::mem::replace(&mut slot.stage, next) == Stage::Request;
-        slot.posted = slot.posted.saturating_add(1);
-        let waited = is_request.then(|| clock.now.since(slot.began));
-        self.timing.posted(index, waited, clock.now);
-        self.sends = self.sends.saturating_add(1);
-        self.sent(is_request, clock.now);
+        self.advance(tag.slot);
         Ok(())
     }
 
+    /// Accounts for the completion of a SEND other than a NOOP. `awaiting` is as for
+    /// [`super::Timing::completed`].
+    #[inline(always)]
+    fn send_completed(&mut self, awaiting: Index, now: Instant) -> Result<(), Invariant> {
+        self.timing.completed(awaiting, now);
+        Invariant::Completions.decrement(&mut self.sends)
+    }
+
+    fn may_request(&self) -> bool {
+        self.credits.may_spend() && self.sends < self.limits.sends
+    }
+
     /// Accounts for a posted message of any type. `credited` says that it cost a credit.
+    #[inline(always)]
     pub(super) fn sent(&mut self, credited: bool, now: Instant) {
         self.broken.note(self.credits.sent(credited));
         self.framing.sent();
-        self.last_sent = now;
-        self.keepalive_due = false;
+        (self.last_sent, self.signals.keepalive_due) = (now, false);
     }
 
-    fn post_next(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
+    /// Accounts for a posted SEND of a transfer. If it is a request, `began` is when it was queued.
+    #[inline(always)]
+    fn sent_for_transfer(&mut self, began: Option<Instant>, now: Instant) {
+        self.sends = self.sends.wrapping_add(1);
+        self.timing.posted(self.sends, began, now);
+        self.sent(began.is_some(), now);
+    }
+
+    /// Starts the wait for a SEND that has no [`Tx`], unless an older one is being waited for.
+    pub(super) fn sent_bare(&mut self, clock: Clock) {
+        if self.bare_sends == 0 {
+            self.bare_wait = (clock.now, clock.deadline());
+        }
+        self.bare_sends = self.bare_sends.wrapping_add(1);
+    }
+
+    fn post_next(&mut self, wire: &mut impl Transmit<Q::Value>, clock: Clock) -> Progress {
         // Our trailer must go first: until the peer has it, it does not know the negotiated
         // features.
         if let Some(trailer) = self.framing.trailer_to_send() {
@@ -221,97 +261,162 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         or_try(progress, || self.post_noop(wire, clock))
     }
 
-    fn post_control(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
-        let (index, slot) = slots::lookup(&mut self.slots, self.control.head).ok_or(Full)?;
-        match slot.stage {
-            Stage::SendAck => {
-                let what = Outgoing::PutAck {
-                    source: slot.peer_cookie,
-                    cookie: slot.cookie,
-                };
-                self.send(wire, index, what, Stage::Awaiting, clock)?;
-            }
-            Stage::SendDone(status) => {
-                let kind = match slot.role {
-                    Role::PutSource => Ending::PutDone,
-                    Role::PutSink => Ending::PutNak,
-                    Role::PullSink => Ending::PullDone,
-                    _ => Ending::GetDone,
-                };
-                let what = Outgoing::End {
-                    kind,
-                    cookie: slot.peer_cookie,
-                    status,
-                };
-                if kind == Ending::PullDone {
-                    self.send(wire, index, what, Stage::Finished, clock)?;
-                    self.control.pop(&mut self.slots);
-                    self.finished.push(&mut self.slots, index);
-                    return Ok(());
-                }
-                self.send(wire, index, what, Stage::AwaitCompletions, clock)?;
-            }
-            _ => {
-                let tag = Tag {
-                    slot: Some(index),
-                    op: Op::Invalidate,
-                };
-                slot.posted = wire
-                    .invalidate(tag, slot.item.as_mut().ok_or(Invalid)?)?
-                    .into();
-                slot.stage = match slot.role {
-                    Role::PullSink => Stage::Fetched,
-                    _ => Stage::AwaitCompletions,
-                };
-            }
+    fn post_control(&mut self, wire: &mut impl Transmit<Q::Value>, clock: Clock) -> Progress {
+        let index = self.control.head;
+        let slot = index.slot(&mut self.slots).ok_or(Full)?;
+        let tag = |op| Tag { slot: index, op };
+        if slot.stage == Stage::Invalidate {
+            let tx = slot.tx.as_deref_mut().ok_or(Invalid)?;
+            slot.posted = wire.invalidate(tag(Op::Invalidate), tx)?.into();
+            slot.stage = match slot.role {
+                Role::PullSink => Stage::Fetched,
+                _ => Stage::AwaitCompletions,
+            };
+            self.control.pop(slot);
+            self.advance(index);
+            return Ok(());
         }
-        self.control.pop(&mut self.slots);
-        self.advance(index);
-        Ok(())
-    }
-
-    fn post_request(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
-        let (index, slot) = slots::lookup(&mut self.slots, self.credited.head).ok_or(Full)?;
-        if !self.credits.may_spend() {
+        if self.sends >= self.limits.sends {
             return Err(Full);
         }
-        let (what, next) = match slot.role {
-            Role::PutSource => (Outgoing::PutReq(slot.cookie), Stage::Awaiting),
-            Role::GetSink => (Outgoing::GetReq(slot.cookie), Stage::Awaiting),
-            Role::PullSource => (Outgoing::PullReq(slot.cookie), Stage::Awaiting),
-            _ => (Outgoing::Immediate, Stage::AwaitCompletions),
-        };
-        let is_eager = what == Outgoing::Immediate && slot.len > MAX_INLINE;
-        self.send(wire, index, what, next, clock)?;
-        self.credited.pop(&mut self.slots);
-        // The C driver would send a payload this large by RDMA, and restart the timeout for the
-        // data. Allow the same time.
-        if let (true, Some((_, slot))) = (is_eager, slots::lookup(&mut self.slots, Some(index))) {
-            slot.deadline = clock.now.after(clock.timeout);
+        let (what, next) = slot.answer(index);
+        let is_bare = slot.tx.is_none() || slot.role == Role::PullSink;
+        let op = if is_bare { Op::BareAnswer } else { Op::Send };
+        let envelope = self.framing.envelope(self.credits.to_return());
+        wire.send(tag(op), envelope, what, slot.tx.as_deref_mut())?;
+        (slot.stage, slot.posted) = (next, slot.posted.wrapping_add(1));
+        self.control.pop(slot);
+        if is_bare {
+            // A pull's data is delivered without waiting for its PULL_DONE to complete.
+            slot.tx
+                .take()
+                .into_iter()
+                .for_each(|tx| self.finished.push(tx));
+            self.sent_bare(clock);
         }
+        self.sent_for_transfer(None, clock.now);
         Ok(())
     }
 
-    fn post_rdma(&mut self, wire: &mut impl Transmit<T>) -> Progress {
-        let (index, slot) = slots::lookup(&mut self.slots, self.bulk.head).ok_or(Full)?;
-        let tag = Tag {
-            slot: Some(index),
-            op: Op::Rdma,
+    fn post_request(&mut self, wire: &mut impl Transmit<Q::Value>, clock: Clock) -> Progress {
+        while !self.unreserved.is_empty() && self.ours < self.limits.requests {
+            if !self.credits.reserve() {
+                break;
+            }
+            self.ours = self.ours.wrapping_add(1);
+            self.unreserved
+                .pop()
+                .into_iter()
+                .for_each(|tx| self.credited.push(tx));
+        }
+        if !self.may_request() {
+            return Err(Full);
+        }
+        let tx = self.credited.pop().ok_or(Full)?;
+        let posted = match tx.state().role {
+            Role::Immediate => self.post_immediate(wire, tx, clock),
+            _ => self.post_bulk_request(wire, tx, clock),
         };
-        let moved = wire.rdma(tag, slot.item.as_mut().ok_or(Invalid)?)?;
-        slot.posted = slot.posted.saturating_add(1);
-        slot.stage = match moved {
+        posted.map_err(|(tx, error)| {
+            self.credited.push_front(tx);
+            error
+        })
+    }
+
+    #[inline(always)]
+    fn post_immediate(
+        &mut self,
+        wire: &mut impl Transmit<Q::Value>,
+        mut tx: Q::Node,
+        clock: Clock,
+    ) -> Result<(), (Q::Node, PostError)> {
+        let (slot, op) = (Index::NONE, Op::Immediate);
+        let envelope = self.framing.envelope(self.credits.to_return());
+        if let Err(error) = wire.send(
+            Tag { slot, op },
+            envelope,
+            Outgoing::Immediate,
+            Some(&mut tx),
+        ) {
+            return Err((tx, error));
+        }
+        let state = tx.state_mut();
+        // The C driver would send a payload this large by RDMA, and restart the timeout for the
+        // data. Allow the same time.
+        if state.len > MAX_INLINE {
+            state.deadline = clock.deadline();
+        }
+        self.sent_for_transfer(Some(state.began), clock.now);
+        self.posted.push(tx);
+        Ok(())
+    }
+
+    fn post_bulk_request(
+        &mut self,
+        wire: &mut impl Transmit<Q::Value>,
+        mut tx: Q::Node,
+        clock: Clock,
+    ) -> Result<(), (Q::Node, PostError)> {
+        let (role, began, slot) = (tx.state().role, tx.state().began, self.free.head);
+        let what = match (role, slot.cookie(self.serial)) {
+            _ if self.free.is_empty() => return Err((tx, Invalid)),
+            (Role::PutSource, cookie) => Outgoing::PutReq(cookie),
+            (Role::GetSink, cookie) => Outgoing::GetReq(cookie),
+            (_, cookie) => Outgoing::PullReq(cookie),
+        };
+        let envelope = self.framing.envelope(self.credits.to_return());
+        if let Err(error) = wire.send(Tag { slot, op: Op::Send }, envelope, what, Some(&mut tx)) {
+            return Err((tx, error));
+        }
+        let Some((_, slot)) = self.occupy(role, Stage::Awaiting) else {
+            return Err((tx, Invalid));
+        };
+        (slot.tx, slot.posted) = (Some(tx), 1);
+        self.sent_for_transfer(Some(began), clock.now);
+        Ok(())
+    }
+
+    fn post_rdma(&mut self, wire: &mut impl Transmit<Q::Value>) -> Progress {
+        let (index, op) = (self.bulk.head, Op::Rdma);
+        let slot = index.slot(&mut self.slots).ok_or(Full)?;
+        let tx = slot.tx.as_deref_mut().ok_or(Invalid)?;
+        slot.stage = match wire.rdma(Tag { slot: index, op }, tx)? {
             Moved::Part => Stage::Writing,
             // A SEND can overtake earlier RDMA reads, though not writes, so PULL_DONE waits for the
             // reads to complete.
             Moved::All if slot.role == Role::PullSink => Stage::Filled,
-            Moved::All => Stage::SendDone(slot.len as i32),
+            Moved::All => Stage::SendDone,
         };
-        let reports = matches!(slot.stage, Stage::SendDone(_));
-        self.bulk.pop(&mut self.slots);
-        if reports {
+        slot.posted = slot.posted.wrapping_add(1);
+        self.bulk.pop(slot);
+        if slot.stage == Stage::SendDone {
             self.control.push(&mut self.slots, index);
         }
         Ok(())
+    }
+}
+
+impl<T> Slot<T> {
+    /// The answer that this slot, at `index`, is queued to send, and its stage afterwards.
+    fn answer(&self, index: Index) -> (Outgoing, Stage) {
+        if self.stage == Stage::SendAck {
+            let (source, cookie) = (self.peer_cookie, index.cookie(self.serial));
+            return (Outgoing::PutAck { source, cookie }, Stage::Awaiting);
+        }
+        let kind = match self.role {
+            Role::PutSource => Ending::PutDone,
+            Role::PutSink => Ending::PutNak,
+            Role::PullSink => Ending::PullDone,
+            _ => Ending::GetDone,
+        };
+        let (cookie, status) = (self.peer_cookie, self.status);
+        (
+            Outgoing::End {
+                kind,
+                cookie,
+                status,
+            },
+            Stage::AwaitCompletions,
+        )
     }
 }

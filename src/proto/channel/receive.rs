@@ -3,8 +3,9 @@
 //! Handling the peer's messages, and detecting those that violate the protocol.
 
 use super::slots::{self, Index, Slot, Stage};
-use super::{Channel, Role, RxToken};
+use super::{Channel, Role, RxToken, Tx};
 use crate::base::errno::Errno;
+use crate::base::fifo::Fifo;
 use crate::base::time::Instant;
 use crate::proto::credits::CreditViolation;
 use crate::proto::outcome::{Failure, Health};
@@ -106,13 +107,14 @@ impl fmt::Display for Violation {
     }
 }
 
-impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
+impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
     /// Processes one received message. After an error the caller may only call [`Channel::abort`].
+    #[inline(always)]
     pub fn receive(
         &mut self,
         message: &Message<'_>,
         now: Instant,
-    ) -> Result<Received<T>, Violation> {
+    ) -> Result<Received<Q::Node>, Violation> {
         self.framing.receive(message)?;
         let kind = message.body.kind();
         let credited = match kind {
@@ -151,7 +153,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
                 let len = payload.len().saturating_add(message.spill as usize);
                 let len = len.try_into().unwrap_or(u16::MAX);
                 Ok(Received::Request(RxToken {
-                    slot: None,
+                    slot: Index::NONE,
                     outline: Outline::Immediate { len },
                 }))
             }
@@ -164,14 +166,14 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             }
             Body::PutAck { source, cookie, .. } => {
                 let (index, slot) = self.awaiting(Role::PutSource, kind, source, now)?;
-                let item = slot.item.take().ok_or(Violation::Cookie(kind, source))?;
+                let tx = slot.tx.take().ok_or(Violation::Cookie(kind, source))?;
                 slot.stage = Stage::WithLnet;
                 slot.peer_cookie = cookie;
                 let token = RxToken {
-                    slot: Some(index),
+                    slot: index,
                     outline: Outline::PutAck(message.order),
                 };
-                Ok(Received::Acked(token, item))
+                Ok(Received::Acked(token, tx))
             }
             Body::End {
                 kind: ending,
@@ -186,12 +188,17 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         role: Role,
         cookie: Cookie,
         outline: Outline,
-    ) -> Result<Received<T>, Violation> {
-        let (index, slot) = self.occupy(role).ok_or(Violation::TooManyRequests)?;
-        slot.stage = Stage::WithLnet;
+    ) -> Result<Received<Q::Node>, Violation> {
+        if usize::from(self.theirs.wrapping_add(self.limits.requests)) >= self.slots.len() {
+            return Err(Violation::TooManyRequests);
+        }
+        self.theirs = self.theirs.wrapping_add(1);
+        let (index, slot) = self
+            .occupy(role, Stage::WithLnet)
+            .ok_or(Violation::TooManyRequests)?;
         slot.peer_cookie = cookie;
         Ok(Received::Request(RxToken {
-            slot: Some(index),
+            slot: index,
             outline,
         }))
     }
@@ -202,7 +209,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         kind: Type,
         cookie: Cookie,
         now: Instant,
-    ) -> Result<(Index, &mut Slot<T>), Violation> {
+    ) -> Result<(Index, &mut Slot<Q::Node>), Violation> {
         slots::named(&mut self.slots, cookie)
             .filter(|(_, slot)| slot.role == role && slot.stage == Stage::Awaiting)
             .inspect(|(index, _)| self.timing.answered(*index, now))
@@ -216,7 +223,7 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         cookie: Cookie,
         status: i32,
         now: Instant,
-    ) -> Result<Received<T>, Violation> {
+    ) -> Result<Received<Q::Node>, Violation> {
         let role = match ending {
             Ending::PutNak => Role::PutSource,
             Ending::PutDone => Role::PutSink,
@@ -225,8 +232,13 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         };
         let short_is_safe = self.framing.negotiated.has(Features::SHORT_GET);
         let (index, slot) = self.awaiting(role, kind, cookie, now)?;
-        let sink = slot.len;
-        slot.outcome = match (ending, Errno::check(status)) {
+        let state = slot
+            .tx
+            .as_mut()
+            .ok_or(Violation::Cookie(kind, cookie))?
+            .state_mut();
+        let sink = state.len;
+        state.outcome = match (ending, Errno::check(status)) {
             (_, Err(errno)) => Err(Failure(errno, Health::RemoteError)),
             (Ending::PutNak, Ok(_)) => Ok(0),
             (_, Ok(count)) if count == sink => Ok(count),

@@ -4,28 +4,38 @@
 //! At most two of them are ever posted and not yet completed.
 
 use super::post::Progress;
-use super::{Channel, Clock, Outgoing, Slot, Tag, Transmit, Violation};
+use super::{Channel, Clock, Index, Op, Outgoing, Slot, Tag, Transmit, Tx, Violation};
+use crate::base::fifo::Fifo;
 use crate::base::queues::PostError::Full;
 use crate::base::time::{Duration, Instant};
 use crate::proto::wire::{Features, Signal, Type};
 use core::ops::DerefMut;
 
-/// The state of echoes. The stamp in an ECHO_REQ is the time at which it was posted.
+/// The signals that are due, and the state of echoes. The stamp in an ECHO_REQ is the time at which
+/// it was posted.
 #[derive(Default)]
 pub(super) struct Signals {
+    pub(super) keepalive_due: bool,
     echo_due: bool,
-    /// The stamp of the peer's latest ECHO_REQ, if we have not answered it. That answer also covers
-    /// all earlier ones.
-    to_answer: Option<u64>,
+    reply_due: bool,
+    /// The stamp of the peer's latest ECHO_REQ. Our answer to it also covers all earlier ones.
+    to_answer: u64,
     /// The stamp of our latest ECHO_REQ, and of the latest that the peer has answered.
     asked: Instant,
     answered: Instant,
 }
 
-impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
+impl Signals {
+    pub(super) fn is_due(&self) -> bool {
+        self.keepalive_due | self.echo_due | self.reply_due
+    }
+}
+
+impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
     /// Queues an ECHO_REQ, if echoes were negotiated.
     pub fn ask_echo(&mut self) {
         self.signals.echo_due = self.framing.negotiated.has(Features::ECHO);
+        self.queued = true;
     }
 
     /// When the latest ECHO_REQ was posted.
@@ -41,7 +51,12 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
 
     /// Posts a GOODBYE, if that was negotiated and can be posted at once. Returns whether it was
     /// posted. Nothing may be posted afterwards.
-    pub fn send_goodbye(&mut self, wire: &mut impl Transmit<T>, cause: u32, clock: Clock) -> bool {
+    pub fn send_goodbye(
+        &mut self,
+        wire: &mut impl Transmit<Q::Value>,
+        cause: u32,
+        clock: Clock,
+    ) -> bool {
         let goodbye = Outgoing::Signal(Signal::Goodbye(cause));
         self.framing.negotiated.has(Features::GOODBYE)
             && self.framing.trailer_to_send().is_none()
@@ -49,19 +64,23 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             && self.send_as_noop(wire, goodbye, clock).is_ok()
     }
 
-    pub(super) fn post_echo(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
-        if let Some(stamp) = self.signals.to_answer {
+    pub(super) fn post_echo(
+        &mut self,
+        wire: &mut impl Transmit<Q::Value>,
+        clock: Clock,
+    ) -> Progress {
+        if self.signals.reply_due {
             let held = self.timing.held(clock.now).0 / 1_000;
             let held_micros = held.try_into().unwrap_or(u32::MAX);
             let late = self.timing.latency().late;
             let reply = Signal::EchoRep {
-                stamp,
+                stamp: self.signals.to_answer,
                 held_micros,
                 late,
             };
             self.send_as_noop(wire, Outgoing::Signal(reply), clock)?;
             self.timing.reported(clock.now);
-            self.signals.to_answer = None;
+            self.signals.reply_due = false;
             return Ok(());
         }
         if !self.signals.echo_due {
@@ -74,20 +93,25 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         Ok(())
     }
 
-    pub(super) fn post_noop(&mut self, wire: &mut impl Transmit<T>, clock: Clock) -> Progress {
+    pub(super) fn post_noop(
+        &mut self,
+        wire: &mut impl Transmit<Q::Value>,
+        clock: Clock,
+    ) -> Progress {
         // No NOOP is needed if another message is waiting only for room in the send queue, since
         // that will soon return the credits.
-        let will_piggyback = self.control.head.is_some()
-            || (self.credited.head.is_some() && self.credits.may_spend());
-        if will_piggyback || !(self.keepalive_due || self.credits.is_return_due()) {
+        let will_piggyback =
+            !self.control.is_empty() || (!self.credited.is_empty() && self.credits.may_spend());
+        if will_piggyback || !(self.signals.keepalive_due || self.credits.is_return_due()) {
             return Err(Full);
         }
         self.send_as_noop(wire, Outgoing::Noop(None), clock)
     }
 
+    #[inline(never)]
     pub(super) fn send_as_noop(
         &mut self,
-        wire: &mut impl Transmit<T>,
+        wire: &mut impl Transmit<Q::Value>,
         what: Outgoing,
         clock: Clock,
     ) -> Progress {
@@ -95,17 +119,17 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
             return Err(Full);
         }
         let envelope = self.framing.envelope(self.credits.to_return());
-        wire.send(Tag::NOOP, envelope, what, None)?;
+        let (slot, op) = (Index::NONE, Op::Noop);
+        wire.send(Tag { slot, op }, envelope, what, None)?;
         self.sent(self.credits.noop_is_credited(), clock.now);
-        if self.noops == 0 {
-            self.noop_wait = (clock.now, clock.now.after(clock.timeout));
-        }
-        self.noops = self.noops.saturating_add(1);
+        self.sent_bare(clock);
+        self.noops = self.noops.wrapping_add(1);
         Ok(())
     }
 
     pub(super) fn handle_echo_request(&mut self, stamp: u64) {
-        self.signals.to_answer = Some(stamp);
+        (self.signals.to_answer, self.signals.reply_due) = (stamp, true);
+        self.queued = true;
     }
 
     pub(super) fn handle_echo_reply(

@@ -1,21 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The fixed table of transfer slots, and the queues that are linked through it.
+//! The table of bulk transfers, which cookies index, and the queues that are linked through it.
 
-use super::{Clock, Role};
-use crate::base::time::Instant;
-use crate::proto::outcome::Outcome;
+use super::Role;
 use crate::proto::wire::Cookie;
 
-/// What a transfer does or waits for next.
+/// What a bulk transfer does or waits for next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
     Free,
     /// Waits, with no deadline, for the holder of its token to answer: LNet, or for a PUT_ACK the
     /// scheduler that maps the source.
     WithLnet,
-    /// Queued to send IMMEDIATE, PUT_REQ, GET_REQ or PULL_REQ.
-    Request,
     /// Queued to send PUT_ACK.
     SendAck,
     /// Waits for the peer's answer.
@@ -25,8 +21,8 @@ pub(super) enum Stage {
     /// Has posted some of its RDMA writes or reads, and waits for them to complete before it posts
     /// more.
     Writing,
-    /// Queued to send PUT_NAK or a DONE with this status.
-    SendDone(i32),
+    /// Queued to send PUT_NAK or a DONE.
+    SendDone,
     /// The peer has finished with its memory, or all its RDMA reads are posted. Waits for its
     /// posted operations to complete before it invalidates its key.
     Filled,
@@ -36,47 +32,36 @@ pub(super) enum Stage {
     Fetched,
     /// Has nothing more to post, and waits for its posted operations to complete.
     AwaitCompletions,
-    Finished,
 }
 
-/// The state of one transfer.
+/// One bulk transfer, from its request until its last work request has completed.
 pub struct Slot<T> {
-    pub(super) item: Option<T>,
+    /// `None` until LNet has accepted a peer's request, and for good if it declines.
+    pub(super) tx: Option<T>,
+    pub(super) peer_cookie: Cookie,
+    /// The part of the cookie that keeps it from matching a later transfer in this slot.
+    pub(super) serial: u32,
+    /// The byte count or error for its PUT_NAK or DONE.
+    pub(super) status: i32,
     pub(super) role: Role,
     pub(super) stage: Stage,
-    pub(super) outcome: Outcome,
-    pub(super) len: u32,
     /// Operations posted and not completed.
     pub(super) posted: u8,
-    pub(super) cookie: Cookie,
-    pub(super) peer_cookie: Cookie,
-    pub(super) began: Instant,
-    pub(super) deadline: Instant,
-    next: Option<Index>,
+    next: Index,
 }
 
 impl<T> Default for Slot<T> {
     fn default() -> Self {
         Self {
-            item: None,
+            tx: None,
+            peer_cookie: Cookie(0),
+            serial: 0,
+            status: 0,
             role: Role::Immediate,
             stage: Stage::Free,
-            outcome: Ok(0),
-            len: 0,
             posted: 0,
-            cookie: Cookie(0),
-            peer_cookie: Cookie(0),
-            began: Instant::PAST,
-            deadline: Instant::PAST,
-            next: None,
+            next: Index::NONE,
         }
-    }
-}
-
-impl<T> Slot<T> {
-    pub(super) fn begin(&mut self, clock: Clock) {
-        self.began = clock.now;
-        self.deadline = clock.now.after(clock.timeout);
     }
 }
 
@@ -84,34 +69,35 @@ impl<T> Slot<T> {
 pub(super) struct Index(u16);
 
 impl Index {
-    /// A cookie that holds this slot's index, and a serial number so that it cannot match a later
-    /// transfer in the slot.
-    pub(super) fn cookie(self, serial: u64) -> Cookie {
-        Cookie((serial << 16) | u64::from(self.0))
+    /// Beyond the end of every table.
+    pub(super) const NONE: Self = Self(u16::MAX);
+
+    pub(super) fn cookie(self, serial: u32) -> Cookie {
+        Cookie((u64::from(serial) << 16) | u64::from(self.0))
+    }
+
+    pub(super) fn slot<T>(self, slots: &mut [Slot<T>]) -> Option<&mut Slot<T>> {
+        slots.get_mut(usize::from(self.0))
     }
 }
 
-pub(super) fn lookup<T>(
-    slots: &mut [Slot<T>],
-    index: Option<Index>,
-) -> Option<(Index, &mut Slot<T>)> {
-    Some((index?, slots.get_mut(usize::from(index?.0))?))
-}
-
+/// The slot whose latest transfer has this cookie.
 pub(super) fn named<T>(slots: &mut [Slot<T>], cookie: Cookie) -> Option<(Index, &mut Slot<T>)> {
-    lookup(slots, Some(Index(cookie.0 as u16))).filter(|(_, slot)| slot.cookie == cookie)
+    let index = Index(cookie.0 as u16);
+    let slot = index.slot(slots)?;
+    (index.cookie(slot.serial) == cookie).then_some((index, slot))
 }
 
 /// A queue of slots. A slot is on at most one queue, which its stage determines.
-pub(super) struct Fifo {
-    pub(super) head: Option<Index>,
-    tail: Option<Index>,
+pub(super) struct SlotQueue {
+    pub(super) head: Index,
+    tail: Index,
 }
 
-impl Fifo {
+impl SlotQueue {
     pub(super) const EMPTY: Self = Self {
-        head: None,
-        tail: None,
+        head: Index::NONE,
+        tail: Index::NONE,
     };
 
     pub(super) fn of_all<T>(slots: &mut [Slot<T>]) -> Self {
@@ -122,26 +108,30 @@ impl Fifo {
         all
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.head == Index::NONE
+    }
+
     pub(super) fn push<T>(&mut self, slots: &mut [Slot<T>], index: Index) {
-        match lookup(slots, self.tail.replace(index)) {
-            Some((_, last)) => last.next = Some(index),
-            None => self.head = Some(index),
+        match core::mem::replace(&mut self.tail, index).slot(slots) {
+            Some(last) => last.next = index,
+            None => self.head = index,
         }
     }
 
-    pub(super) fn push_front<T>(&mut self, slots: &mut [Slot<T>], index: Index) {
-        if let Some((_, slot)) = lookup(slots, Some(index)) {
-            slot.next = self.head.replace(index);
-            self.tail.get_or_insert(index);
+    /// Adds `slot`, whose index is `index`, ahead of the others.
+    pub(super) fn push_front<T>(&mut self, slot: &mut Slot<T>, index: Index) {
+        if self.is_empty() {
+            self.tail = index;
         }
+        slot.next = core::mem::replace(&mut self.head, index);
     }
 
-    pub(super) fn pop<T>(&mut self, slots: &mut [Slot<T>]) -> Option<Index> {
-        let (index, slot) = lookup(slots, self.head)?;
-        self.head = slot.next.take();
-        if self.head.is_none() {
-            self.tail = None;
+    /// Removes the slot at the head, which is `first`.
+    pub(super) fn pop<T>(&mut self, first: &mut Slot<T>) {
+        self.head = core::mem::replace(&mut first.next, Index::NONE);
+        if self.is_empty() {
+            self.tail = Index::NONE;
         }
-        Some(index)
     }
 }

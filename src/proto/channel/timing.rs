@@ -50,137 +50,170 @@ impl Latency {
 }
 
 /// Updates a moving average, in which the new sample has a weight of 1 / 2^`shift`.
-fn blend(average: &mut Option<Duration>, sample: Duration, shift: u32) {
-    let Duration(old) = average.unwrap_or(sample);
-    let kept = old.saturating_sub(old >> shift);
-    *average = Some(Duration(kept.saturating_add(sample.0 >> shift)));
+#[inline(always)]
+fn blend(average: &mut Option<Duration>, Duration(sample): Duration, shift: u32) {
+    match average {
+        Some(Duration(old)) => {
+            *old = old
+                .wrapping_sub(*old >> shift)
+                .wrapping_add(sample >> shift)
+        }
+        None => *average = Some(Duration(sample)),
+    }
 }
 
-fn widen(
-    range: Option<(Duration, Duration)>,
-    (least, most): (Duration, Duration),
-) -> (Duration, Duration) {
-    range.map_or((least, most), |old| (old.0.min(least), old.1.max(most)))
+/// The least and the most time that a SEND took in one [`PERIOD`], and how many were [`LATE`].
+#[derive(Clone, Copy)]
+struct Period {
+    least: Duration,
+    most: Duration,
+    late: u16,
+}
+
+impl Period {
+    const EMPTY: Self = Self {
+        least: Duration(u64::MAX),
+        most: Duration(0),
+        late: 0,
+    };
 }
 
 pub(super) struct Timing {
-    /// The averages. Its `fabric_range` and `late` cover only the period that ends at `period_end`.
-    latency: Latency,
-    earlier_range: Option<(Duration, Duration)>,
-    earlier_late: u16,
+    /// The averages. Its other fields are unused.
+    averages: Latency,
+    /// The period that ends at `period_end`, and the one before.
+    period: Period,
+    earlier: Period,
     period_end: Instant,
-    /// The transfer whose SEND is being timed, and the one whose answer is, each with its start
-    /// time.
-    send: Option<(Index, Instant)>,
-    answer: Option<(Index, Instant)>,
-    /// How many of the peer's requests our LNet is holding, and when that number last changed.
-    holding: u16,
-    changed: Instant,
-    /// The total time that LNet has held requests since the last ECHO_REP, and how many it has
-    /// released.
-    held: Duration,
+    /// When the SEND that is being timed was posted, and how many completions are to come, counting
+    /// its own. That is 0 if none is being timed.
+    posted: Instant,
+    completions_left: u16,
+    measured: Instant,
+    /// The transfer whose answer is being timed, if any, and since when.
+    answer: (Index, Instant),
+    /// How many of the peer's requests our LNet is holding, and has released since the last
+    /// ECHO_REP.
+    holding: u64,
     releases: u64,
+    /// The sum, modulo 2^64, of the times of those releases, less the times at which LNet was given
+    /// the requests. Adding the present time for each of `holding` gives the total time held.
+    held: u64,
 }
 
 impl Timing {
     pub(super) fn new(now: Instant) -> Self {
         Self {
-            latency: Latency::default(),
-            earlier_range: None,
-            earlier_late: 0,
+            averages: Latency::default(),
+            period: Period::EMPTY,
+            earlier: Period::EMPTY,
             period_end: now,
-            send: None,
-            answer: None,
+            posted: now,
+            completions_left: 0,
+            measured: now,
+            answer: (Index::NONE, now),
             holding: 0,
-            changed: now,
-            held: Duration(0),
             releases: 0,
+            held: 0,
         }
+    }
+
+    fn least(&self) -> Duration {
+        self.period.least.min(self.earlier.least)
     }
 
     pub(super) fn latency(&self) -> Latency {
-        let range = self.latency.fabric_range;
+        let (most, sampled) = (
+            self.period.most.max(self.earlier.most),
+            self.averages.fabric,
+        );
         Latency {
-            fabric_range: range.map(|range| widen(self.earlier_range, range)),
-            late: self.latency.late.saturating_add(self.earlier_late),
-            ..self.latency
+            fabric_range: sampled.map(|_| (self.least(), most)),
+            late: self.period.late.saturating_add(self.earlier.late),
+            measured: sampled.map(|_| self.measured),
+            ..self.averages
         }
     }
 
-    /// Records that a transfer has posted a SEND. If that is its request, `waited` is the time that
-    /// it was queued.
-    pub(super) fn posted(&mut self, index: Index, waited: Option<Duration>, now: Instant) {
-        if let Some(waited) = waited {
-            blend(&mut self.latency.local, waited, 3);
+    /// Records that a transfer has posted a SEND, which makes `sends` uncompleted ones. If that is
+    /// its request, `began` is when it was queued.
+    #[inline(always)]
+    pub(super) fn posted(&mut self, sends: u16, began: Option<Instant>, now: Instant) {
+        if let Some(began) = began {
+            blend(&mut self.averages.local, now.since(began), 3);
         }
-        self.send.get_or_insert((index, now));
+        if self.completions_left == 0 {
+            (self.posted, self.completions_left) = (now, sends);
+        }
     }
 
-    /// Records that a transfer's SEND has completed. If `awaits`, starts timing the peer's answer.
-    pub(super) fn completed(&mut self, index: Index, awaits: bool, now: Instant) {
-        let Some((_, posted)) = self.send.filter(|(timed, _)| *timed == index) else {
+    /// Records that a transfer's SEND has completed. Unless `awaiting` is [`Index::NONE`], the
+    /// peer's answer to the transfer in that slot may be timed.
+    #[inline(always)]
+    pub(super) fn completed(&mut self, awaiting: Index, now: Instant) {
+        let left = self.completions_left;
+        self.completions_left = left.saturating_sub(1);
+        if left != 1 {
             return;
-        };
-        let took = now.since(posted);
-        (self.send, self.latency.measured) = (None, Some(now));
-        blend(&mut self.latency.fabric, took, 3);
+        }
+        let took = now.since(self.posted);
+        self.measured = now;
+        blend(&mut self.averages.fabric, took, 3);
         if now >= self.period_end {
-            self.earlier_range = self.latency.fabric_range.take();
-            self.earlier_late = core::mem::take(&mut self.latency.late);
+            self.earlier = core::mem::replace(&mut self.period, Period::EMPTY);
             self.period_end = now.after(PERIOD);
         }
-        let range = widen(self.latency.fabric_range, (took, took));
-        let is_late = took >= widen(self.earlier_range, range).0.plus(LATE);
-        self.latency.late = self.latency.late.saturating_add(is_late.into());
-        self.latency.fabric_range = Some(range);
-        if awaits {
-            self.answer.get_or_insert((index, now));
+        self.period.least = self.period.least.min(took);
+        self.period.most = self.period.most.max(took);
+        if took >= LATE && took >= self.least().plus(LATE) {
+            self.period.late = self.period.late.saturating_add(1);
+        }
+        if awaiting != Index::NONE && self.answer.0 == Index::NONE {
+            self.answer = (awaiting, now);
         }
     }
 
     pub(super) fn answered(&mut self, index: Index, now: Instant) {
-        if let Some((_, arrived)) = self.answer.filter(|(timed, _)| *timed == index) {
-            self.answer = None;
-            blend(&mut self.latency.peer, now.since(arrived), 3);
+        if self.answer.0 == index {
+            self.answer.0 = Index::NONE;
+            blend(&mut self.averages.peer, now.since(self.answer.1), 3);
         }
     }
 
     /// Records an ECHO_REP. Echoes are seconds apart, so each sample gets half of the weight.
     pub(super) fn echoed(&mut self, round_trip: Duration, held: Duration, its_late: u16) {
-        self.latency.its_late = its_late;
-        blend(&mut self.latency.round_trip, round_trip, 1);
-        blend(&mut self.latency.peer, held, 1);
-    }
-
-    fn held_until(&self, now: Instant) -> Duration {
-        let each = now.since(self.changed).0;
-        self.held
-            .plus(Duration(each.saturating_mul(self.holding.into())))
+        self.averages.its_late = its_late;
+        blend(&mut self.averages.round_trip, round_trip, 1);
+        blend(&mut self.averages.peer, held, 1);
     }
 
     /// Records that one of the peer's requests has been given to our LNet.
     pub(super) fn given_to_lnet(&mut self, now: Instant) {
-        (self.held, self.changed) = (self.held_until(now), now);
-        self.holding = self.holding.saturating_add(1);
+        self.held = self.held.wrapping_sub(now.0);
+        self.holding = self.holding.wrapping_add(1);
     }
 
     pub(super) fn released(&mut self, now: Instant) {
-        (self.held, self.changed) = (self.held_until(now), now);
-        self.holding = self.holding.saturating_sub(1);
-        self.releases = self.releases.saturating_add(1);
+        self.held = self.held.wrapping_add(now.0);
+        self.holding = self.holding.wrapping_sub(1);
+        self.releases = self.releases.wrapping_add(1);
     }
 
     /// The average time that our LNet has held a request since the last ECHO_REP.
     pub(super) fn held(&self, now: Instant) -> Duration {
-        let requests = self.releases.max(self.holding.into());
-        Duration(self.held_until(now).0.checked_div(requests).unwrap_or(0))
+        let total = self.held.wrapping_add(self.holding.wrapping_mul(now.0));
+        Duration(
+            total
+                .checked_div(self.releases.max(self.holding))
+                .unwrap_or(0),
+        )
     }
 
     /// Starts a new period after an ECHO_REP. If LNet has released no request, the held time is
     /// kept, so that it grows from one report to the next.
     pub(super) fn reported(&mut self, now: Instant) {
         if self.releases > 0 {
-            (self.held, self.changed, self.releases) = (Duration(0), now, 0);
+            (self.held, self.releases) = (self.holding.wrapping_mul(now.0).wrapping_neg(), 0);
         }
     }
 }

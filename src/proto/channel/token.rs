@@ -11,8 +11,8 @@ use crate::proto::wire::{Descriptor, Outline};
 #[derive(Debug)]
 #[must_use]
 pub struct RxToken {
-    /// `None` for an immediate message.
-    pub(super) slot: Option<Index>,
+    /// [`Index::NONE`] for an immediate message.
+    pub(super) slot: Index,
     pub(super) outline: Outline,
 }
 
@@ -41,11 +41,11 @@ pub enum Bulk<'a> {
 impl RxToken {
     /// Whether the peer expects a reply, and not just its credit. True except for an IMMEDIATE.
     pub fn needs_reply(&self) -> bool {
-        self.slot.is_some()
+        !matches!(self.outline, Outline::Immediate { .. })
     }
 
     /// Whether the message is given to LNet. True except for a PUT_ACK.
-    pub(super) fn is_lnets(&self) -> bool {
+    pub fn is_lnets(&self) -> bool {
         !matches!(self.outline, Outline::PutAck(_))
     }
 

@@ -3,31 +3,12 @@
 //! Deadlines, keepalives, and how unfinished transfers fail when their connection closes.
 
 use super::slots::{Slot, Stage};
-use super::{Channel, Finished, Role};
+use super::{Channel, Role, Tx, TxState, Wait};
 use crate::base::errno::Errno;
+use crate::base::fifo::Fifo;
 use crate::base::time::{Duration, Instant};
 use crate::proto::outcome::{Failure, Health};
 use core::ops::DerefMut;
-
-/// What an operation is waiting for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wait {
-    Credit,
-    SendQueue,
-    Completion,
-    Answer,
-}
-
-impl Wait {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Credit => "credits",
-            Self::SendQueue => "send_queue",
-            Self::Completion => "completion",
-            Self::Answer => "answer",
-        }
-    }
-}
 
 /// What ended a connection, as far as its unfinished messages are concerned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +44,7 @@ impl Loss {
 /// An operation with a deadline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pending {
-    /// `None` for a NOOP.
+    /// `None` for a NOOP or a refusal.
     pub role: Option<Role>,
     pub wait: Wait,
     pub began: Instant,
@@ -78,60 +59,87 @@ pub struct QueueCounts {
     pub active: usize,
 }
 
-impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
-    fn wait_of(&self, slot: &Slot<T>) -> Option<Wait> {
-        let starved = !self.credits.may_spend()
-            || (slot.role != Role::Immediate && self.credits.reserved() == 0);
-        Some(match slot.stage {
-            Stage::Free | Stage::WithLnet | Stage::Finished => return None,
-            _ if slot.posted > 0 => Wait::Completion,
+impl<T> Slot<T> {
+    fn wait(&self) -> Wait {
+        match self.stage {
+            _ if self.posted > 0 => Wait::Completion,
             Stage::Awaiting => Wait::Answer,
-            Stage::Request if starved => Wait::Credit,
             _ => Wait::SendQueue,
-        })
+        }
     }
 
-    /// The transfers that have a deadline. Stops at the last slot in use, so that an idle channel's
-    /// table stays out of the CPU cache.
-    fn transfers(&self) -> impl Iterator<Item = Pending> + '_ {
-        let in_use = (0..self.slots.len())
-            .filter(|index| matches!(self.slots.get(*index), Some(it) if it.stage != Stage::Free))
-            .take(self.ours.saturating_add(self.theirs).into());
-        in_use.filter_map(|index| {
-            let slot = self.slots.get(index)?;
-            let Slot {
-                role,
-                began,
-                deadline,
-                ..
-            } = *slot;
-            Some(Pending {
-                role: Some(role),
-                wait: self.wait_of(slot)?,
-                began,
-                deadline,
+    /// Whether the transfer's outcome is known, so that only our own work requests remain.
+    fn is_answered(&self) -> bool {
+        match self.stage {
+            Stage::Invalidate | Stage::Fetched => true,
+            Stage::Filled | Stage::AwaitCompletions => self.role.is_target(),
+            Stage::SendDone => self.role == Role::PullSink,
+            _ => false,
+        }
+    }
+}
+
+impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
+    /// What a request that has yet to be posted is waiting for.
+    fn wait_of_request(&self, role: Role) -> Wait {
+        if !self.credits.may_spend() || (role != Role::Immediate && self.credits.reserved() == 0) {
+            Wait::Credit
+        } else {
+            Wait::SendQueue
+        }
+    }
+
+    /// Passes `visit` every transfer that has a deadline, and what it waits for. Stops at the last
+    /// slot in use, so that an idle channel's table stays out of the CPU cache.
+    fn for_each_pending(&self, mut visit: impl FnMut(Pending)) {
+        let mut pending = |state: &TxState, wait| {
+            visit(Pending {
+                role: Some(state.role),
+                wait,
+                began: state.began,
+                deadline: state.deadline,
             })
-        })
+        };
+        let in_use = self.slots.iter().filter(|slot| slot.stage != Stage::Free);
+        for slot in in_use.take(self.ours.saturating_add(self.theirs).into()) {
+            if let Some(tx) = &slot.tx {
+                pending(tx.state(), slot.wait());
+            }
+        }
+        for tx in self.posted.iter() {
+            pending(tx.state(), Wait::Completion);
+        }
+        for queue in [&self.credited, &self.unreserved] {
+            for tx in queue.iter() {
+                pending(tx.state(), self.wait_of_request(tx.state().role));
+            }
+        }
     }
 
     /// The operation whose deadline comes first.
     pub fn most_urgent(&self) -> Option<Pending> {
-        let (began, deadline) = self.noop_wait;
-        let noop = Pending {
-            role: None,
-            wait: Wait::Completion,
-            began,
-            deadline,
+        let mut first: Option<Pending> = None;
+        let mut consider = |pending: Pending| {
+            if first.map_or(true, |first| pending.deadline < first.deadline) {
+                first = Some(pending);
+            }
         };
-        let noop = (self.noops > 0).then_some(noop);
-        self.transfers()
-            .chain(noop)
-            .min_by_key(|pending| pending.deadline)
+        self.for_each_pending(&mut consider);
+        if self.bare_sends > 0 {
+            let (began, deadline) = self.bare_wait;
+            consider(Pending {
+                role: None,
+                wait: Wait::Completion,
+                began,
+                deadline,
+            });
+        }
+        first
     }
 
     /// Whether any transfer is waiting for the peer or the adapter.
     pub fn is_busy(&self) -> bool {
-        self.transfers().next().is_some()
+        self.sends > 0 || self.queue_counts() != QueueCounts::default()
     }
 
     /// Whether a NOOP, an echo or a GOODBYE is posted and not yet completed.
@@ -140,12 +148,15 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
     }
 
     pub fn queue_counts(&self) -> QueueCounts {
-        let is_active = |pending: &Pending| matches!(pending.wait, Wait::Completion | Wait::Answer);
-        let active = self.transfers().filter(is_active).count();
-        QueueCounts {
-            active,
-            queued: self.transfers().count().saturating_sub(active),
-        }
+        let mut counts = QueueCounts::default();
+        self.for_each_pending(|pending| {
+            let count = match pending.wait {
+                Wait::Completion | Wait::Answer => &mut counts.active,
+                Wait::Credit | Wait::SendQueue => &mut counts.queued,
+            };
+            *count = count.saturating_add(1);
+        });
+        counts
     }
 
     /// The total time for which requests have been waiting for credits.
@@ -159,39 +170,50 @@ impl<T, S: DerefMut<Target = [Slot<T>]>> Channel<S> {
         if due > now {
             return due;
         }
-        self.keepalive_due = true;
+        self.probe();
         now.after(interval)
     }
 
     /// Queues a NOOP, which is dropped if another message is posted first.
     pub fn probe(&mut self) {
-        self.keepalive_due = true;
+        (self.signals.keepalive_due, self.queued) = (true, true);
     }
 
-    /// Ends every transfer. The queue pair must have stopped, and the caller must revoke a target's
-    /// key before it releases the pages.
-    pub fn abort(mut self, loss: Loss) -> impl Iterator<Item = Finished<T>> {
-        (0..self.slots.len()).filter_map(move |index| {
-            let wait = self.wait_of(self.slots.get(index)?);
-            let slot = self.slots.get_mut(index)?;
-            let answered = match slot.stage {
-                Stage::Invalidate | Stage::Fetched => true,
-                Stage::Filled | Stage::AwaitCompletions => slot.role.is_target(),
-                Stage::SendDone(_) => slot.role == Role::PullSink,
-                _ => false,
-            };
-            let outcome = match wait {
-                Some(wait) if !answered && slot.outcome.is_ok() => {
-                    Err(loss.failure(slot.role, wait))
-                }
-                _ => slot.outcome,
-            };
-            Some(Finished {
-                item: slot.item.take()?,
-                role: slot.role,
-                outcome,
-                began: slot.began,
-            })
-        })
+    /// Ends every transfer, and returns them as [`Channel::take_finished`] does. The conditions of
+    /// [`Channel::detach`] apply.
+    pub fn abort(self, loss: Loss) -> Q {
+        let mut ended = Q::default();
+        for mut tx in self.detach().drain() {
+            let state = tx.state_mut();
+            if let Some(wait) = state.interrupted.take() {
+                state.outcome = Err(loss.failure(state.role, wait));
+            }
+            ended.push(tx);
+        }
+        ended
+    }
+
+    /// Forgets the credits and cookies, which die with the queue pair, and returns every transfer.
+    /// Those that have yet to end are marked as [`TxState::interrupted`].
+    ///
+    /// The queue pair must have stopped, and the caller must revoke a target's key before it
+    /// releases the pages or attaches the transfer again.
+    pub fn detach(mut self) -> Q {
+        let mut ended = self.take_finished();
+        let mut end = |mut tx: Q::Node, wait: Option<Wait>| {
+            let state = tx.state_mut();
+            state.interrupted = wait.filter(|_| state.outcome.is_ok());
+            ended.push(tx);
+        };
+        for slot in self.slots.iter_mut() {
+            let wait = (!slot.is_answered()).then(|| slot.wait());
+            slot.tx.take().into_iter().for_each(|tx| end(tx, wait));
+        }
+        self.posted
+            .drain()
+            .for_each(|tx| end(tx, Some(Wait::Completion)));
+        let queued = self.credited.drain().chain(self.unreserved.drain());
+        queued.for_each(|tx| end(tx, Some(Wait::SendQueue)));
+        ended
     }
 }

@@ -2,12 +2,12 @@
 
 //! What each RDMA CM event, and each failed CM call, means in each phase of a connection.
 
-use super::{Conn, Origin, Tx};
+use super::{Conn, Origin};
 use crate::base::cm::{CmEvent, Event, Rejection};
 use crate::base::errno::Errno;
 use crate::base::fifo::Fifo;
 use crate::base::time::Instant;
-use crate::proto::channel::Slot;
+use crate::proto::channel::{Slot, Tx};
 use crate::proto::handshake::{Agreement, Offer};
 use crate::proto::nid::{Endpoint, Nid};
 use crate::proto::phase::Phase;

@@ -3,11 +3,9 @@
 //! The session of a closed connection: its last completions and received messages, and the
 //! transfers left to end.
 
-use super::{Session, Tx};
+use super::Session;
 use crate::base::fifo::Fifo;
-use crate::proto::channel::{
-    Answer, Clock, Finished, Received, RxToken, Slot, Tag, Violation, Wait,
-};
+use crate::proto::channel::{Answer, Clock, Received, RxToken, Slot, Tag, Tx, Violation};
 use crate::proto::invariant::Invariant;
 use crate::proto::reason::Reason;
 use crate::proto::wire::{Malformed, Message};
@@ -32,8 +30,8 @@ impl<S, Q> DetachedSession<S, Q> {
 impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> DetachedSession<S, Q> {
     /// Records a send that completed before the queue pair stopped, so that it is reported as a
     /// success. See [`Session::handle_sent`].
-    pub fn handle_sent(&mut self, tag: Tag, clock: Clock) -> Option<&mut Q::Node> {
-        self.session.handle_sent(tag, clock)
+    pub fn handle_sent(&mut self, tag: Tag, clock: Clock, restore: impl FnOnce(&mut Q::Value)) {
+        self.session.handle_sent(tag, clock, restore);
     }
 
     /// Processes a message that arrived before the queue pair stopped. Its sender has seen a
@@ -55,7 +53,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> DetachedSession<
             Ok(Received::Request(token)) => return Some(token).filter(|it| !it.needs_reply()),
             // The source goes back to its slot, where `abort` finds it.
             Ok(Received::Acked(token, source)) => {
-                let len = source.request().1;
+                let len = source.state().len;
                 channel.answer(token, Answer::Accept(source, len), clock);
             }
             // Slots are no longer being freed, so running out of them is not a violation by the
@@ -66,14 +64,14 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> DetachedSession<
         None
     }
 
-    /// The message that an uncompleted operation was posted for.
-    pub fn item_of(&mut self, tag: Tag) -> Option<&mut Q::Node> {
-        self.session.channel.item_of(tag)
+    /// See [`crate::proto::channel::Channel::tx_of`].
+    pub fn tx_of(&mut self, tag: Tag) -> Option<&mut Q::Value> {
+        self.session.channel.tx_of(tag)
     }
 
-    /// The messages that have a transfer slot.
-    pub fn items(&mut self) -> impl Iterator<Item = &mut Q::Node> {
-        self.session.channel.items()
+    /// See [`crate::proto::channel::Channel::for_each_bulk`].
+    pub fn for_each_bulk(&mut self, visit: impl FnMut(&mut Q::Value)) {
+        self.session.channel.for_each_bulk(visit);
     }
 
     /// An invariant that was broken, but is not the reason for closing and so has not been
@@ -84,25 +82,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> DetachedSession<
     }
 
     /// Ends every message. The conditions of [`crate::proto::channel::Channel::abort`] apply.
-    pub fn abort(self) -> impl Iterator<Item = Finished<Q::Node>> {
-        let loss = self.reason.loss();
-        let Session {
-            channel,
-            mut backlog,
-            ..
-        } = self.session;
-        let mut begun = channel.abort(loss);
-        core::iter::from_fn(move || {
-            begun.next().or_else(|| {
-                let item = backlog.pop()?;
-                let role = item.request().0.into();
-                Some(Finished {
-                    role,
-                    outcome: Err(loss.failure(role, Wait::SendQueue)),
-                    began: item.queued(),
-                    item,
-                })
-            })
-        })
+    pub fn abort(self) -> Q {
+        self.session.channel.abort(self.reason.loss())
     }
 }

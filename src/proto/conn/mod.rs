@@ -22,7 +22,7 @@ mod liveness;
 pub mod pass;
 mod session;
 
-use super::channel::{Channel, Clock, Loss, Request, Slot, Wait};
+use super::channel::{Channel, Clock, Loss, Role, Slot, Tx, Wait};
 use super::dial;
 use super::handshake::{Agreement, Offer, Reaction};
 use super::outcome::Failure;
@@ -30,11 +30,12 @@ use super::phase::{Phase, Side};
 use super::reason::Reason;
 use crate::base::fifo::Fifo;
 use crate::base::time::{Duration, Instant};
+use crate::base::unlikely;
 pub use cm::{Action, Call, Ends};
 use core::ops::DerefMut;
 pub use detached::DetachedSession;
 pub use liveness::EchoTimeout;
-pub use session::{Local, Session, Tx, TOO_LATE};
+pub use session::{Local, Session, TOO_LATE};
 
 /// The RDMA CM has its own timeout for resolution, but delivers the results of all connections one
 /// at a time, so ours can be late. This extra time only serves to end an attempt that gets no
@@ -172,9 +173,13 @@ impl<S, Q> Conn<S, Q> {
 
     /// The session, for sending and receiving, if the connection is established.
     pub fn open(&mut self) -> Option<&mut Session<S, Q>> {
-        self.session
-            .as_mut()
-            .filter(|_| self.phase == Phase::Established)
+        match (self.phase, &mut self.session) {
+            (Phase::Established, Some(session)) => Some(session),
+            _ => {
+                unlikely();
+                None
+            }
+        }
     }
 
     /// The session of a connection that is or was established, until [`Conn::detach_session`] takes
@@ -223,9 +228,9 @@ impl<S, Q> Conn<S, Q> {
 
     /// The failure for an outgoing message that was prepared for this connection, which has closed
     /// meanwhile.
-    pub fn too_late(&self, request: Request) -> Failure {
+    pub fn too_late(&self, role: Role) -> Failure {
         let loss = self.reason().map_or(Loss::Other, Reason::loss);
-        loss.failure(request.into(), Wait::SendQueue)
+        loss.failure(role, Wait::SendQueue)
     }
 
     fn enter(&mut self, phase: Phase, now: Instant) {

@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The session of an established connection: its channel, the backlog of messages that have no slot
-//! yet, and the check for a silent peer.
+//! The session of an established connection: its channel, and the check for a silent peer.
 
 use super::liveness::{Echo, EchoTimeout, Liveness, TickResult};
 use crate::base::errno::Errno;
@@ -9,8 +8,8 @@ use crate::base::fifo::Fifo;
 use crate::base::queues::Fault;
 use crate::base::time::{Duration, Instant};
 use crate::proto::channel::{
-    Answer, Channel, Clock, Finished, Limits, Pending, Received, Request, RxToken, Slot, Stall,
-    Tag, Transmit, Wait,
+    Answer, Channel, Clock, Limits, Op, Pending, Received, RxToken, Slot, Stall, Tag, Transmit, Tx,
+    Wait,
 };
 use crate::proto::handshake::Agreement;
 use crate::proto::outcome::Failure;
@@ -20,17 +19,6 @@ use core::ops::DerefMut;
 
 /// The failure for our answer to a peer's request, if the connection has closed meanwhile.
 pub const TOO_LATE: Failure = Failure::blameless(Errno::ECONNABORTED);
-
-/// A message to send.
-pub trait Tx {
-    /// The message's kind of request and its length. Valid once a connection has been chosen.
-    fn request(&self) -> (Request, u32);
-
-    /// When the message began to wait for a connection, or for a slot on one.
-    fn queued(&self) -> Instant;
-
-    fn set_queued(&mut self, now: Instant);
-}
 
 /// This side's settings for a connection.
 #[derive(Clone, Copy, Debug)]
@@ -42,9 +30,7 @@ pub struct Local {
 
 /// An error from any of its methods is a reason to close the connection.
 pub struct Session<S, Q> {
-    pub(super) channel: Channel<S>,
-    /// Messages that exceed the channel's limit on requests. LNet's own credits make them rare.
-    pub(super) backlog: Q,
+    pub(super) channel: Channel<S, Q>,
     iwarp: bool,
     /// The peer has disconnected, but the messages that it sent before have yet to be processed.
     draining: bool,
@@ -58,12 +44,8 @@ pub struct Session<S, Q> {
 }
 
 impl<S, Q> Session<S, Q> {
-    pub fn channel(&self) -> &Channel<S> {
+    pub fn channel(&self) -> &Channel<S, Q> {
         &self.channel
-    }
-
-    pub fn backlog(&self) -> &Q {
-        &self.backlog
     }
 
     /// When the connection last had a completion.
@@ -115,7 +97,6 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
     pub(super) fn new(agreement: Agreement, local: Local, slots: S, now: Instant) -> Self {
         let channel = Channel::new(agreement, local.limits, slots, local.trailer, now);
         Self {
-            backlog: Q::default(),
             iwarp: local.iwarp,
             draining: false,
             // On iWARP the connecting side must send first: data that closely follows the accept
@@ -140,6 +121,13 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         self.channel.probe();
     }
 
+    /// Queues an ECHO_REQ. Returns `false` instead if the peer answers none, or has yet to answer
+    /// the last.
+    pub fn ask_echo(&mut self) -> bool {
+        let may = self.channel.negotiated().has(Features::ECHO) && !self.channel.awaits_echo();
+        may.then(|| self.channel.ask_echo()).is_some()
+    }
+
     /// Starts the check for a silent peer if echoes were negotiated, or may yet be because the
     /// peer's trailer has not arrived.
     fn watch(&mut self, expects: bool, now: Instant) {
@@ -148,29 +136,32 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         }
     }
 
-    /// Queues a message for [`Session::post_queued`]. Its deadline runs from now.
-    pub fn submit(&mut self, mut tx: Q::Node, now: Instant) {
-        tx.set_queued(now);
-        self.watch(true, now);
-        self.backlog.push(tx);
+    /// Takes one of our messages, whose deadline runs from now, and posts it at once if it can.
+    /// Otherwise [`Session::has_queued`] is now true.
+    #[inline(always)]
+    pub fn send(&mut self, wire: &mut impl Transmit<Q::Value>, tx: Q::Node, clock: Clock) {
+        self.watch(true, clock.now);
+        let sent = match self.awaits_first_message {
+            true => Err(tx),
+            false => self.channel.send_at_once(wire, tx, clock),
+        };
+        if let Err(tx) = sent {
+            self.channel.submit(tx, clock);
+        }
     }
 
-    /// Posts everything that credits and the send queue allow. Call this after every other event.
+    /// Whether to call [`Session::post_queued`]. Ask this after every other event.
+    #[inline(always)]
+    pub fn has_queued(&self) -> bool {
+        self.channel.has_queued()
+    }
+
+    /// Posts everything that credits and the send queue allow.
     pub fn post_queued(
         &mut self,
-        wire: &mut impl Transmit<Q::Node>,
+        wire: &mut impl Transmit<Q::Value>,
         clock: Clock,
     ) -> Result<Option<Stall>, Reason> {
-        while let Some(tx) = self.backlog.pop() {
-            let ((request, len), now) = (tx.request(), tx.queued());
-            if let Err(tx) = self
-                .channel
-                .submit(request, tx, len, Clock { now, ..clock })
-            {
-                self.backlog.push_front(tx);
-                break;
-            }
-        }
         if self.awaits_first_message {
             return Ok(None);
         }
@@ -180,15 +171,17 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
     }
 
     /// See [`Channel::completed`].
-    pub fn handle_sent(&mut self, tag: Tag, clock: Clock) -> Option<&mut Q::Node> {
-        if !tag.is_noop() {
+    #[inline(always)]
+    pub fn handle_sent(&mut self, tag: Tag, clock: Clock, restore: impl FnOnce(&mut Q::Value)) {
+        if tag.op != Op::Noop {
             self.liveness.progress();
         }
-        self.channel.completed(tag, clock)
+        self.channel.completed(tag, clock, restore);
     }
 
     /// Processes one received message. A GOODBYE is returned as a reason to close, never as
     /// [`Received::Goodbye`].
+    #[inline(always)]
     pub fn handle_message(
         &mut self,
         message: &Message<'_>,
@@ -204,7 +197,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
     /// Posts a GOODBYE with the reason for closing, if possible. Returns whether it was posted.
     pub fn send_goodbye(
         &mut self,
-        wire: &mut impl Transmit<Q::Node>,
+        wire: &mut impl Transmit<Q::Value>,
         reason: Reason,
         clock: Clock,
     ) -> bool {
@@ -223,7 +216,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         now: Instant,
     ) -> Result<Option<Instant>, Reason> {
         if self.liveness.next_tick(timeout).is_some_and(|at| at <= now) {
-            let busy = self.channel.is_busy() || !self.backlog.is_empty();
+            let busy = self.channel.is_busy();
             let echo = Echo {
                 asked: self.channel.last_asked(),
                 unanswered: self.channel.awaits_echo(),
@@ -248,6 +241,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
 
     /// See [`Channel::answer`]. If the token has no slot for an accepted message, returns that
     /// message and the failure to end it with.
+    #[inline(always)]
     pub fn answer(
         &mut self,
         token: RxToken,
@@ -261,14 +255,14 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         Some((unused, Failure::blameless(Errno::EPROTO)))
     }
 
-    /// See [`Channel::item_mut`].
-    pub fn item_mut(&mut self, cookie: Cookie) -> Option<&mut Q::Node> {
-        self.channel.item_mut(cookie)
+    /// See [`Channel::tx_mut`].
+    pub fn tx_mut(&mut self, cookie: Cookie) -> Option<&mut Q::Value> {
+        self.channel.tx_mut(cookie)
     }
 
-    /// Takes a transfer that has ended.
-    pub fn pop_finished(&mut self) -> Option<Finished<Q::Node>> {
-        self.channel.pop_finished()
+    /// See [`Channel::take_finished`].
+    pub fn take_finished(&mut self) -> Q {
+        self.channel.take_finished()
     }
 
     pub(super) fn handle_timeout(
@@ -276,12 +270,6 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
         clock: Clock,
         keepalive: Option<Duration>,
     ) -> Result<Instant, Reason> {
-        let queued = self.backlog.iter().next().map(|tx| Pending {
-            role: Some(tx.request().0.into()),
-            wait: Wait::SendQueue,
-            began: tx.queued(),
-            deadline: tx.queued().after(clock.timeout),
-        });
         // While we wait for the peer's first message we cannot send a keepalive, so that wait needs
         // its own deadline in case the peer vanishes.
         let first_message = self.awaits_first_message.then(|| Pending {
@@ -290,7 +278,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
             began: self.last_alive,
             deadline: self.last_alive.after(clock.timeout),
         });
-        let urgent = [self.channel.most_urgent(), queued, first_message]
+        let urgent = [self.channel.most_urgent(), first_message]
             .into_iter()
             .flatten();
         // Anything that starts later has a deadline after this time, so a send never has to reset

@@ -53,21 +53,25 @@ impl<'a> Reader<'a> {
         self.array().copied().map(u8::from_le_bytes)
     }
 
+    #[inline(always)]
     pub(super) fn u16(&mut self) -> Option<u16> {
         let value = u16::from_le_bytes(*self.array()?);
         Some(self.order.arrange(value, u16::swap_bytes))
     }
 
+    #[inline(always)]
     pub(super) fn u32(&mut self) -> Option<u32> {
         let value = u32::from_le_bytes(*self.array()?);
         Some(self.order.arrange(value, u32::swap_bytes))
     }
 
+    #[inline(always)]
     pub(super) fn u64(&mut self) -> Option<u64> {
         let value = u64::from_le_bytes(*self.array()?);
         Some(self.order.arrange(value, u64::swap_bytes))
     }
 
+    #[inline(always)]
     pub(super) fn frag(&mut self) -> Option<Frag> {
         let len = self.u32()?;
         Some(Frag {
@@ -88,6 +92,12 @@ impl<'a> Writer<'a> {
         Self { out, at, order }
     }
 
+    /// A writer that goes on from here, and leaves this one's position alone.
+    pub(super) fn fork(&mut self) -> Writer<'_> {
+        Writer::new(self.out, self.at, self.order)
+    }
+
+    #[inline(always)]
     pub(super) fn slice(&mut self, bytes: &[u8]) -> Option<()> {
         let end = self.at.checked_add(bytes.len())?;
         self.out.get_mut(self.at..end)?.copy_from_slice(bytes);
@@ -95,14 +105,17 @@ impl<'a> Writer<'a> {
         Some(())
     }
 
+    #[inline(always)]
     pub(super) fn u16(&mut self, value: u16) -> Option<()> {
         self.slice(&self.order.arrange(value, u16::swap_bytes).to_le_bytes())
     }
 
+    #[inline(always)]
     pub(super) fn u32(&mut self, value: u32) -> Option<()> {
         self.slice(&self.order.arrange(value, u32::swap_bytes).to_le_bytes())
     }
 
+    #[inline(always)]
     pub(super) fn u64(&mut self, value: u64) -> Option<()> {
         self.slice(&self.order.arrange(value, u64::swap_bytes).to_le_bytes())
     }
@@ -130,6 +143,7 @@ pub fn checksum(bytes: impl IntoIterator<Item = u8>, signedness: Signedness) -> 
 }
 
 /// The checksum of `first` and of `spill` bytes from `more`.
+#[cold]
 pub(super) fn sum_of<'a, 'b>(
     first: impl IntoIterator<Item = &'b u8>,
     more: impl Iterator<Item = &'a [u8]>,

@@ -55,6 +55,72 @@ impl fmt::Display for Malformed {
     }
 }
 
+/// The fields that begin every message.
+struct Header {
+    version: u16,
+    code: u8,
+    credits: u8,
+    claimed: u32,
+    sum: u32,
+    src: Endpoint,
+    dst: Endpoint,
+}
+
+impl Header {
+    #[inline(always)]
+    fn read(received: &[u8]) -> Result<(Order, Self), Malformed> {
+        let short = Malformed::Short(received.len());
+        let magic = Reader::new(received, Order::Little).u32().ok_or(short)?;
+        // Each order has its own copy of the code, so that no field has to test it.
+        let (order, header) = match magic {
+            MAGIC => (Order::Little, Self::after_magic(received, Order::Little)),
+            _ if magic.swap_bytes() == MAGIC => {
+                (Order::Big, Self::after_magic(received, Order::Big))
+            }
+            _ => return Err(Malformed::Magic(magic)),
+        };
+        match header {
+            Some(header) => Ok((order, header)),
+            None => Err(Self::why_short(received, order)),
+        }
+    }
+
+    #[inline(always)]
+    fn after_magic(received: &[u8], order: Order) -> Option<Self> {
+        let mut reader = Reader::new(received.get(4..HEADER_SIZE)?, order);
+        Some(Self {
+            version: reader.u16()?,
+            code: reader.u8()?,
+            credits: reader.u8()?,
+            claimed: reader.u32()?,
+            sum: reader.u32()?,
+            src: reader.endpoint()?,
+            dst: reader.endpoint()?,
+        })
+    }
+
+    /// Another version may have a shorter header, so an unknown version is reported first.
+    #[cold]
+    fn why_short(received: &[u8], order: Order) -> Malformed {
+        let version = Reader::new(received.get(4..).unwrap_or_default(), order).u16();
+        let unknown = version.filter(|it| *it != NUMBERED && Version::from_wire(*it).is_none());
+        unknown.map_or(Malformed::Short(received.len()), Malformed::Version)
+    }
+}
+
+/// Whether `sum` is the checksum of `first` and `spill` bytes from `more`, as either kind of peer
+/// computes it.
+#[cold]
+fn sums_to<'a>(
+    sum: u32,
+    first: &[u8],
+    more: impl Iterator<Item = &'a [u8]> + Clone,
+    spill: u32,
+) -> bool {
+    let is_sum = |signedness| sum_of(first, more.clone(), spill, signedness) == sum;
+    is_sum(Signedness::Unsigned) || is_sum(Signedness::Signed)
+}
+
 impl<'a> Message<'a> {
     /// Decodes what arrived. Bytes past the message's own length are ignored.
     pub fn decode(received: &'a [u8]) -> Result<Self, Malformed> {
@@ -63,25 +129,25 @@ impl<'a> Message<'a> {
 
     /// Decodes a message that begins in `received` and continues in `more`. Only the payload of an
     /// IMMEDIATE may extend into `more`.
+    #[inline(always)]
     pub fn decode_chain<'b>(
         received: &'a [u8],
         more: impl Iterator<Item = &'b [u8]> + Clone,
     ) -> Result<Self, Malformed> {
-        let short = Malformed::Short(received.len());
-        let magic = Reader::new(received, Order::Little).u32().ok_or(short)?;
-        let order = Order::of(received, MAGIC).ok_or(Malformed::Magic(magic))?;
-
-        let mut reader = Reader::new(received.get(4..).ok_or(short)?, order);
-        let version = reader.u16().ok_or(short)?;
+        let (order, header) = Header::read(received)?;
+        let Header {
+            version,
+            code,
+            credits,
+            claimed,
+            sum,
+            src,
+            dst,
+        } = header;
         let numbered = version == NUMBERED;
         let version = Version::from_wire(version)
             .or(numbered.then_some(Version::V2))
             .ok_or(Malformed::Version(version))?;
-        let &[code, credits] = reader.array().ok_or(short)?;
-        let claimed = reader.u32().ok_or(short)?;
-        let sum = reader.u32().ok_or(short)?;
-        let src = reader.endpoint().ok_or(short)?;
-        let dst = reader.endpoint().ok_or(short)?;
 
         let bytes = received.get(..claimed as usize).unwrap_or(received);
         let spill = claimed.saturating_sub(bytes.len() as u32);
@@ -93,10 +159,9 @@ impl<'a> Message<'a> {
             }
         }
         let short = Malformed::Short(bytes.len());
-        reader.rest = bytes.get(HEADER_SIZE..).ok_or(short)?;
+        let mut reader = Reader::new(bytes.get(HEADER_SIZE..).ok_or(short)?, order);
 
-        let sums_to = |signedness| sum_of(bytes, more.clone(), spill, signedness) == sum;
-        if sum != 0 && !sums_to(Signedness::Unsigned) && !sums_to(Signedness::Signed) {
+        if sum != 0 && !sums_to(sum, bytes, more, spill) {
             return Err(Malformed::Checksum);
         }
         if src.nid == Nid::ANY {
@@ -131,6 +196,7 @@ impl<'a> Message<'a> {
 impl Body<'_> {
     /// Whether the LNet header's type and length suit this type of message. LNet relies on this
     /// check: with a mismatch it would move data in the wrong direction.
+    #[inline(always)]
     fn carries_its_header(&self, spill: u32) -> bool {
         let brings_data = |header: &LnetHeader<'_>| {
             matches!(header.kind(), Some(LnetType::Put | LnetType::Reply))
@@ -153,6 +219,7 @@ impl Body<'_> {
 }
 
 impl<'a> Reader<'a> {
+    #[inline(always)]
     fn endpoint(&mut self) -> Option<Endpoint> {
         Some(Endpoint {
             nid: Nid(self.u64()?),
@@ -174,6 +241,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads a descriptor, without validating the ranges of its fragments.
+    #[inline(always)]
     pub(super) fn unchecked_descriptor(
         &mut self,
         short: Malformed,
@@ -193,6 +261,7 @@ impl<'a> Reader<'a> {
         })
     }
 
+    #[inline(always)]
     fn descriptor(&mut self, short: Malformed) -> Result<Descriptor<'a>, Malformed> {
         let sink = self.unchecked_descriptor(short)?;
         let sane = |frag: Frag| frag.len != 0 && frag.addr.checked_add(frag.len.into()).is_some();
@@ -202,6 +271,7 @@ impl<'a> Reader<'a> {
         Ok(sink)
     }
 
+    #[inline(always)]
     fn end(&mut self, kind: Ending) -> Option<Body<'a>> {
         Some(Body::End {
             kind,
@@ -210,11 +280,14 @@ impl<'a> Reader<'a> {
         })
     }
 
+    #[inline(always)]
     fn body(&mut self, kind: Type, short: Malformed) -> Result<Body<'a>, Malformed> {
         Ok(match kind {
             Type::ConnReq => Body::ConnReq(self.params().ok_or(short)?),
-            Type::ConnAck => Body::ConnAck(self.params().ok_or(short)?, Trailer::decode(self)?),
-            Type::Noop => Body::Noop(Trailer::decode(self)?),
+            Type::ConnAck => {
+                Body::ConnAck(self.params().ok_or(short)?, Trailer::decode(self.clone())?)
+            }
+            Type::Noop => Body::Noop(Trailer::decode(self.clone())?),
             Type::EchoReq => Body::Signal(Signal::EchoReq {
                 stamp: self.u64().ok_or(short)?,
             }),

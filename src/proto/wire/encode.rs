@@ -9,11 +9,13 @@ impl Message<'_> {
     /// Writes all but [`Body::payload`] and gives the length, or `None` if `out` is too small.
     ///
     /// The length field and the checksum cover the payload, which the caller sends next.
+    #[inline(always)]
     pub fn encode(&self, out: &mut [u8]) -> Option<usize> {
         self.encode_chain(out, core::iter::empty())
     }
 
     /// As [`Message::encode`], for a payload whose last [`Message::spill`] bytes are in `more`.
+    #[inline(always)]
     pub fn encode_chain<'b>(
         &self,
         out: &mut [u8],
@@ -49,20 +51,27 @@ impl Message<'_> {
 }
 
 impl Writer<'_> {
+    #[inline(always)]
     pub(super) fn params(&mut self, params: &Params) -> Option<()> {
         self.u16(params.depth)?;
         self.u16(params.max_frags)?;
         self.u32(params.max_message)
     }
 
+    #[inline(always)]
     fn trailer(&mut self, trailer: Option<Trailer>) -> Option<()> {
-        trailer.map_or(Some(()), |trailer| trailer.encode(self))
+        if let Some(trailer) = trailer {
+            self.at = trailer.encode(self.fork())?;
+        }
+        Some(())
     }
 
+    #[inline(always)]
     fn cookie(&mut self, cookie: Cookie) -> Option<()> {
         self.slice(&cookie.0.to_le_bytes())
     }
 
+    #[inline(always)]
     fn descriptor(&mut self, sink: &Descriptor<'_>) -> Option<()> {
         self.u32(sink.key.0)?;
         self.u32(sink.frags().count() as u32)?;
@@ -72,6 +81,7 @@ impl Writer<'_> {
         })
     }
 
+    #[inline(always)]
     fn body(&mut self, body: &Body<'_>) -> Option<()> {
         match body {
             Body::ConnReq(params) => self.params(params),

@@ -41,6 +41,8 @@ pub const MAX_PAYLOAD: u32 = 1 << 20;
 pub const MAX_FRAGS: u16 = 257;
 /// The longest message we send, less any payload: a GET_REQ or PULL_REQ of one fragment.
 pub const MAX_HEAD: usize = 148;
+/// The longest message we send that has no LNet header: a NOOP with our trailer.
+pub const MAX_CONTROL: usize = 96;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
@@ -77,14 +79,18 @@ pub enum Type {
 }
 
 impl Type {
+    #[inline(always)]
     fn from_wire(code: u8) -> Option<Self> {
-        use Type::*;
-        [
-            Immediate, Noop, PutReq, PutNak, PutAck, PutDone, GetReq, GetDone, PullReq, PullDone,
-            EchoReq, EchoRep, Goodbye, ConnReq, ConnAck,
-        ]
-        .into_iter()
-        .find(|kind| *kind as u8 == code)
+        macro_rules! find {
+            ($($kind:ident)*) => {
+                $(if code == Self::$kind as u8 {
+                    return Some(Self::$kind);
+                })*
+            };
+        }
+        find!(Immediate Noop PutReq PutNak PutAck PutDone GetReq GetDone);
+        find!(PullReq PullDone EchoReq EchoRep Goodbye ConnReq ConnAck);
+        None
     }
 
     pub fn name(self) -> &'static str {
@@ -168,6 +174,7 @@ pub enum LnetType {
 pub struct LnetHeader<'a>(pub &'a [u8; LNET_HEADER_SIZE]);
 
 impl LnetHeader<'_> {
+    #[inline(always)]
     fn word(self, at: usize) -> u32 {
         let mut reader = Reader::new(self.0.get(at..).unwrap_or_default(), Order::Little);
         reader.u32().unwrap_or_default()
@@ -290,6 +297,7 @@ pub enum Body<'a> {
 }
 
 impl<'a> Body<'a> {
+    #[inline(always)]
     pub fn kind(&self) -> Type {
         match self {
             Self::ConnReq(_) => Type::ConnReq,
@@ -313,6 +321,7 @@ impl<'a> Body<'a> {
     }
 
     /// The LNet header of a request.
+    #[inline(always)]
     pub fn header(&self) -> Option<LnetHeader<'a>> {
         match *self {
             Self::Immediate { header, .. }
@@ -324,6 +333,7 @@ impl<'a> Body<'a> {
     }
 
     /// The bytes that follow what [`Message::encode`] writes.
+    #[inline(always)]
     pub fn payload(&self) -> &[u8] {
         match self {
             Self::Immediate { payload, .. } => payload,
@@ -353,4 +363,21 @@ pub struct Message<'a> {
 /// Whether the type field of these undecoded bytes says ECHO_REQ.
 pub fn is_echo_request(bytes: &[u8]) -> bool {
     bytes.get(TYPE_AT) == Some(&(Type::EchoReq as u8))
+}
+
+/// Whether these undecoded bytes begin a little-endian IMMEDIATE with no checksum, as most messages
+/// do.
+#[inline(always)]
+pub fn is_plain_immediate(bytes: &[u8]) -> bool {
+    let field = |at| {
+        bytes
+            .get(at..)
+            .and_then(<[u8]>::first_chunk)
+            .copied()
+            .map(u32::from_le_bytes)
+    };
+    bytes.len() >= PAYLOAD_AT
+        && field(0) == Some(MAGIC)
+        && bytes.get(TYPE_AT) == Some(&(Type::Immediate as u8))
+        && field(CHECKSUM_AT) == Some(0)
 }

@@ -111,13 +111,13 @@ impl Trailer {
 
     /// Decodes the rest of a message as a trailer. Returns `None` if it does not begin with
     /// [`TAG`].
-    pub(super) fn decode(reader: &mut Reader<'_>) -> Result<Option<Self>, Malformed> {
+    pub(super) fn decode(mut reader: Reader<'_>) -> Result<Option<Self>, Malformed> {
         let (Some(&TAG), Some(bits)) = (reader.array(), reader.u32()) else {
             return Ok(None);
         };
         let mut this = Self::from(Features(bits));
         while this.features.has(Features::VALUES) && !reader.rest.is_empty() {
-            this.decode_value(reader).ok_or(Malformed::Trailer)?;
+            this.decode_value(&mut reader).ok_or(Malformed::Trailer)?;
         }
         Ok(Some(this))
     }
@@ -131,7 +131,8 @@ impl Trailer {
         Some(())
     }
 
-    pub(super) fn encode(mut self, writer: &mut Writer<'_>) -> Option<()> {
+    /// Returns the position after the trailer.
+    pub(super) fn encode(mut self, mut writer: Writer<'_>) -> Option<usize> {
         writer.slice(&TAG)?;
         writer.u32(self.features.0)?;
         let listed = self.features.has(Features::VALUES);
@@ -141,6 +142,7 @@ impl Trailer {
             .try_for_each(|(kind, value)| {
                 writer.slice(&[kind, VALUE_SIZE])?;
                 writer.u32(*value)
-            })
+            })?;
+        Some(writer.at)
     }
 }

@@ -32,10 +32,6 @@ impl DeviceAttrs {
     pub(in crate::rdma) fn is_soft_roce(&self) -> bool {
         self.driver == AdapterDriver::SoftRoce
     }
-
-    pub(in crate::rdma) fn is_software(&self) -> bool {
-        self.is_soft_roce() || self.soft_iwarp
-    }
 }
 
 fn driver(id: c::rdma_driver_id) -> AdapterDriver {
@@ -59,11 +55,14 @@ pub(super) unsafe fn attrs(raw: *mut c::ib_device) -> DeviceAttrs {
     // SAFETY: The caller guarantees that `raw` is live. These calls only read it, and its node is
     // the kernel's own number.
     unsafe {
+        let driver = driver(c::o2ib_ib_driver_id(raw));
+        let soft_iwarp = c::o2ib_ib_is_iwarp(raw) && c::o2ib_ib_dma_device(raw).is_null();
         DeviceAttrs {
             limits: AdapterLimits {
                 max_wr: size(c::o2ib_ib_max_qp_wr(raw)),
                 max_cqe: size(c::o2ib_ib_max_cqe(raw)),
                 max_sge: size(c::o2ib_ib_max_send_sge(raw)),
+                software: soft_iwarp || driver == AdapterDriver::SoftRoce,
             },
             max_srq_wr: size(c::o2ib_ib_max_srq_wr(raw)),
             max_srq_sge: size(c::o2ib_ib_max_srq_sge(raw)),
@@ -78,8 +77,8 @@ pub(super) unsafe fn attrs(raw: *mut c::ib_device) -> DeviceAttrs {
             fast_registration: c::o2ib_ib_has_fast_reg(raw),
             gaps: c::o2ib_ib_has_gaps(raw),
             iwarp: c::o2ib_ib_is_iwarp(raw),
-            driver: driver(c::o2ib_ib_driver_id(raw)),
-            soft_iwarp: c::o2ib_ib_is_iwarp(raw) && c::o2ib_ib_dma_device(raw).is_null(),
+            driver,
+            soft_iwarp,
         }
     }
 }

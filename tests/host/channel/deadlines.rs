@@ -49,7 +49,7 @@ fn what_a_close_leaves_unsent_can_be_sent_again_and_blames_this_node_only_for_it
             } else {
                 Errno::ECONNABORTED
             };
-            let outcomes: Vec<_> = rig.channel.abort(loss).map(|it| it.outcome).collect();
+            let outcomes = outcomes(rig.channel.abort(loss));
             assert_eq!(
                 outcomes,
                 [Err(Failure(errno, health))],
@@ -72,7 +72,7 @@ fn a_sink_that_waits_for_data_blames_the_peer_only_for_a_timeout() {
         let mut rig = Rig::new();
         rig.begin(role);
         rig.drain();
-        let outcomes: Vec<_> = rig.channel.abort(loss).map(|it| it.outcome).collect();
+        let outcomes = outcomes(rig.channel.abort(loss));
         assert_eq!(
             outcomes,
             [Err(Failure(Errno::ECONNABORTED, health))],
@@ -87,11 +87,7 @@ fn a_close_does_not_fail_a_sink_that_has_its_data() {
     let cookie = rig.begin(Role::PutSink);
     rig.hear(0, ending(Ending::PutDone, cookie, LEN as i32))
         .unwrap();
-    let outcomes: Vec<_> = rig
-        .channel
-        .abort(Loss::Timeout)
-        .map(|it| it.outcome)
-        .collect();
+    let outcomes = outcomes(rig.channel.abort(Loss::Timeout));
     assert_eq!(outcomes, [Ok(LEN)]);
 }
 
@@ -100,7 +96,7 @@ fn a_put_source_gets_a_fresh_deadline_on_put_ack() {
     let mut rig = Rig::new();
     let cookie = rig.begin(Role::PutSource);
     rig.clock.now = seconds(40);
-    rig.hear_put_ack(cookie, Answer::Accept((), LEN));
+    rig.hear_put_ack(cookie, accept(LEN));
     assert_eq!(deadline(&rig), Some(90));
 }
 
@@ -110,8 +106,7 @@ fn a_sink_is_timed_from_when_lnet_answers() {
     let token = rig.hear_request(Request::Put).unwrap();
     assert_eq!(deadline(&rig), None);
     rig.clock.now = seconds(500);
-    rig.channel
-        .answer(token, Answer::Accept((), LEN), rig.clock);
+    rig.channel.answer(token, accept(LEN), rig.clock);
     assert_eq!(deadline(&rig), Some(550));
 }
 
@@ -156,13 +151,40 @@ fn a_transfer_is_still_watched_when_those_before_it_have_ended() {
 fn an_eager_message_gets_a_new_deadline_when_it_leaves_as_the_c_drivers_bulk_does() {
     for (len, due) in [(3976, 50), (3977, 90)] {
         let mut rig = Rig::new();
-        let queued = rig.clock;
-        assert!(rig
-            .channel
-            .submit(Request::Immediate, (), len, queued)
-            .is_ok());
+        rig.channel
+            .submit(Letter::new(Request::Immediate, len), rig.clock);
         rig.clock.now = seconds(40);
         rig.post_queued();
         assert_eq!(deadline(&rig), Some(due));
     }
+}
+
+#[test]
+fn a_refusal_has_a_deadline_until_it_completes() {
+    let mut rig = Rig::new();
+    rig.clock.now = seconds(10);
+    rig.serve(Request::Put, Answer::Decline(Ok(())));
+    rig.post_queued();
+    let pending = rig.channel.most_urgent().unwrap();
+    assert_eq!(
+        (pending.role, pending.wait, pending.deadline),
+        (None, Wait::Completion, seconds(60))
+    );
+    rig.complete();
+    assert_eq!(deadline(&rig), None);
+}
+
+#[test]
+fn a_close_ends_the_messages_of_every_queue() {
+    let mut rig = Rig::new();
+    rig.submit(Request::Immediate);
+    rig.post_queued();
+    rig.complete();
+    rig.submit(Request::Immediate);
+    (0..9).for_each(|_| rig.submit(Request::Put));
+    assert_eq!(rig.post_queued().len(), 7);
+    let [posted, queued] =
+        [Errno::EIO, Errno::ECONNABORTED].map(|errno| Err(Failure(errno, Health::RemoteDropped)));
+    let expected = [&[Ok(LEN)][..], &[posted; 7], &[queued; 3]].concat();
+    assert_eq!(outcomes(rig.channel.abort(Loss::Other)), expected);
 }

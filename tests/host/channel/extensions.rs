@@ -129,7 +129,7 @@ fn a_pull_sink_reports_after_its_reads_and_delivers_without_waiting_for_that_to_
     for own_key in [false, true] {
         let mut rig = Rig::agreed(UNNUMBERED);
         rig.device.keys_die_remotely = !own_key;
-        rig.serve(Request::Pull, Answer::Accept((), 100));
+        rig.serve(Request::Pull, accept(100));
         assert_eq!(
             (rig.post_queued(), rig.post_queued()),
             (vec![Posted::Write], vec![])

@@ -34,7 +34,7 @@ fn a_put_source_writes_what_the_sink_wants_and_then_reports() {
     let mut rig = Rig::new();
     let cookie = rig.begin(Role::PutSource);
     assert_eq!(rig.credits(), (7, 7, 0));
-    rig.hear_put_ack(cookie, Answer::Accept((), 100));
+    rig.hear_put_ack(cookie, accept(100));
     assert_eq!(
         rig.post_queued(),
         [Posted::Write, report(Ending::PutDone, 100, 0)]
@@ -98,7 +98,7 @@ fn a_declined_request_gets_its_status_and_its_credit_back() {
 fn a_get_source_owes_at_once_and_reports_after_its_last_write() {
     let mut rig = Rig::new();
     rig.device.partial_writes = 1;
-    rig.serve(Request::Get, Answer::Accept((), 100));
+    rig.serve(Request::Get, accept(100));
     assert_eq!(
         (rig.post_queued(), rig.credits()),
         (vec![Posted::Write], (8, 8, 1))
@@ -168,7 +168,7 @@ fn a_short_get_reply_is_believed_only_from_a_peer_that_announced_it() {
 fn the_greeting_goes_first_and_once() {
     let mut rig = Rig::with(with_trailers(Trailers::Heard(FULL)), Features::SHORT_GET);
     rig.submit(Request::Immediate);
-    rig.serve(Request::Get, Answer::Accept((), 100));
+    rig.serve(Request::Get, accept(100));
     let posted = rig.post_queued();
     assert_eq!(
         posted[0],
@@ -220,16 +220,56 @@ fn a_bulk_request_needs_a_reserved_credit_and_an_immediate_overtakes_it() {
 }
 
 #[test]
-fn concurrent_sends_and_requests_are_limited() {
+fn concurrent_sends_are_limited() {
     let mut rig = Rig::with(agreement(Version::V2, 16), Features::NONE);
     (0..16).for_each(|_| rig.submit(Request::Immediate));
-    assert_eq!(
-        rig.channel.submit(Request::Put, (), LEN, rig.clock),
-        Err(())
-    );
     assert_eq!(rig.post_queued().len(), 8);
     rig.complete();
     assert_eq!(rig.post_queued().len(), 8);
+}
+
+#[test]
+fn a_bulk_request_waits_for_a_slot_and_an_immediate_needs_none() {
+    let mut rig = Rig::with(agreement(Version::V2, 32), Features::NONE);
+    let first = rig.begin(Role::PutSource);
+    (0..LIMITS.requests).for_each(|_| rig.submit(Request::Put));
+    assert_eq!((rig.drain(), rig.credits()), (None, (16, 16, 0)));
+    rig.submit(Request::Immediate);
+    assert_eq!(rig.post_queued(), [Posted::Send(Outgoing::Immediate, 0)]);
+    rig.hear(0, ending(Ending::PutNak, first, 0)).unwrap();
+    assert!(
+        matches!(rig.post_queued()[..], [Posted::Send(Outgoing::PutReq(cookie), _)] if cookie != first)
+    );
+}
+
+#[test]
+fn a_completion_restores_the_message_that_it_was_posted_for() {
+    let mut rig = Rig::new();
+    for (request, len) in [
+        (Request::Immediate, 1),
+        (Request::Immediate, 2),
+        (Request::Put, 3),
+    ] {
+        rig.channel.submit(Letter::new(request, len), rig.clock);
+    }
+    rig.serve(Request::Put, Answer::Decline(Ok(())));
+    rig.post_queued();
+    rig.channel.probe();
+    rig.post_queued();
+    let restored = rig.device.uncompleted.iter().map(|&tag| {
+        let mut len = None;
+        rig.channel
+            .completed(tag, rig.clock, |it| len = Some(it.0.len));
+        (tag.op, len)
+    });
+    let expected = [
+        (Op::BareAnswer, None),
+        (Op::Immediate, Some(1)),
+        (Op::Immediate, Some(2)),
+        (Op::Send, Some(3)),
+        (Op::Noop, None),
+    ];
+    assert_eq!(restored.collect::<Vec<_>>(), expected);
 }
 
 #[test]

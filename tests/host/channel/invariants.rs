@@ -8,13 +8,17 @@ use ko2iblnd::proto::invariant::Invariant;
 impl Rig {
     fn assert_broken(mut self, invariant: Invariant, items: usize) {
         self.device = Device::default();
-        self.submit(Request::Immediate);
+        assert!(self.channel.has_queued(), "the driver would never be told");
+        let sent = self
+            .channel
+            .send_at_once(&mut self.device, Box::default(), self.clock);
+        self.channel.submit(sent.unwrap_err(), self.clock);
         assert_eq!(
             self.channel.post_queued(&mut self.device, self.clock),
             Err(invariant)
         );
         assert_eq!(self.device.posted, []);
-        assert_eq!(self.channel.abort(Loss::Other).count(), items + 1);
+        assert_eq!(self.channel.abort(Loss::Other).len(), items + 1);
     }
 }
 
@@ -33,8 +37,8 @@ fn an_invalid_request_of_any_kind_is_not_left_to_time_out() {
     type Prepare = fn(&mut Rig);
     let cases: [(Prepare, usize); 4] = [
         (|rig| rig.submit(Request::Immediate), 1),
-        (|rig| rig.serve(Request::Put, Answer::Accept((), LEN)), 1),
-        (|rig| rig.serve(Request::Get, Answer::Accept((), LEN)), 1),
+        (|rig| rig.serve(Request::Put, accept(LEN)), 1),
+        (|rig| rig.serve(Request::Get, accept(LEN)), 1),
         (|rig| _ = rig.channel.keep_alive(Duration(0), seconds(0)), 0),
     ];
     for (prepare, items) in cases {
@@ -51,10 +55,16 @@ fn an_invalid_request_of_any_kind_is_not_left_to_time_out() {
 
 #[test]
 fn a_completion_that_is_given_twice_is_noticed() {
-    for items in [0, 1] {
+    type Prepare = fn(&mut Rig);
+    let cases: [(Prepare, usize); 4] = [
+        (|rig| rig.channel.probe(), 0),
+        (|rig| rig.submit(Request::Put), 1),
+        (|rig| rig.submit(Request::Immediate), 1),
+        (|rig| rig.serve(Request::Put, Answer::Decline(Ok(()))), 0),
+    ];
+    for (prepare, items) in cases {
         let mut rig = Rig::new();
-        rig.channel.keep_alive(Duration(0), seconds(0));
-        (0..items).for_each(|_| rig.submit(Request::Put));
+        prepare(&mut rig);
         assert_eq!(rig.post_queued().len(), 1);
         rig.device.uncompleted.push_back(rig.device.uncompleted[0]);
         rig.complete();

@@ -2,7 +2,9 @@
 
 //! One channel, with the test playing its peer, LNet and the device.
 
+mod at_once;
 mod deadlines;
+mod detach;
 mod extensions;
 mod flows;
 mod invariants;
@@ -10,7 +12,10 @@ mod timing;
 mod tokens;
 mod violations;
 
-use crate::support::{agreement, lnet_header, seconds, storage, with_trailers, A, B, FULL};
+use crate::support::{
+    agreement, lnet_header, outcomes, seconds, storage, with_trailers, Letter, List, A, B, FULL,
+};
+use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::frags::{Frag, RemoteKey};
 use ko2iblnd::base::queues::PostError;
 use ko2iblnd::base::time::Duration;
@@ -42,6 +47,8 @@ struct Device {
     posted: Vec<Posted>,
     /// The number that each message showed.
     numbers: Vec<Option<u64>>,
+    /// The length of each IMMEDIATE.
+    immediates: Vec<u32>,
     uncompleted: VecDeque<Tag>,
     refusal: Option<PostError>,
     /// How many writes will leave some of their source unposted.
@@ -60,22 +67,25 @@ impl Device {
     }
 }
 
-impl Transmit<()> for Device {
+impl Transmit<Letter> for Device {
     fn send(
         &mut self,
         tag: Tag,
         envelope: Envelope<'_>,
         what: Outgoing,
-        _: Option<&mut ()>,
+        letter: Option<&mut Letter>,
     ) -> Result<(), PostError> {
         self.post(tag, Posted::Send(what, envelope.credits))?;
+        if what == Outgoing::Immediate {
+            self.immediates.push(letter.unwrap().0.len);
+        }
         let message = envelope.message(false, Body::Noop(None));
         let number = message.dst.stamp.0 - B.stamp.0;
         self.numbers.push(message.numbered.then_some(number));
         Ok(())
     }
 
-    fn rdma(&mut self, tag: Tag, _: &mut ()) -> Result<Moved, PostError> {
+    fn rdma(&mut self, tag: Tag, _: &mut Letter) -> Result<Moved, PostError> {
         self.post(tag, Posted::Write)?;
         let Some(left) = self.partial_writes.checked_sub(1) else {
             return Ok(Moved::All);
@@ -84,7 +94,7 @@ impl Transmit<()> for Device {
         Ok(Moved::Part)
     }
 
-    fn invalidate(&mut self, tag: Tag, _: &mut ()) -> Result<bool, PostError> {
+    fn invalidate(&mut self, tag: Tag, _: &mut Letter) -> Result<bool, PostError> {
         if self.keys_die_remotely {
             return Ok(false);
         }
@@ -93,9 +103,15 @@ impl Transmit<()> for Device {
 }
 
 struct Rig {
-    channel: Channel<Vec<Slot<()>>>,
+    channel: Channel<Vec<Slot<Box<Letter>>>, List<Letter>>,
     device: Device,
     clock: Clock,
+    /// What has been taken from the channel, and the test has yet to look at.
+    ended: VecDeque<Outcome>,
+}
+
+fn accept(len: u32) -> Answer<Box<Letter>> {
+    Answer::Accept(Box::default(), len)
 }
 
 fn sink() -> Descriptor<'static> {
@@ -148,6 +164,7 @@ impl Rig {
             channel: Channel::new(agreement, LIMITS, slots, ours.into(), now),
             device: Device::default(),
             clock: Clock { now, timeout },
+            ended: VecDeque::new(),
         }
     }
 
@@ -160,25 +177,31 @@ impl Rig {
     }
 
     fn submit(&mut self, request: Request) {
-        self.channel.submit(request, (), LEN, self.clock).unwrap();
+        self.channel.submit(Letter::new(request, LEN), self.clock);
     }
 
-    /// Gives what was newly posted.
+    /// Gives what was newly posted. Like the driver, it asks first whether anything is queued.
     fn post_queued(&mut self) -> Vec<Posted> {
-        self.channel
-            .post_queued(&mut self.device, self.clock)
-            .unwrap();
+        if self.channel.has_queued() {
+            self.channel
+                .post_queued(&mut self.device, self.clock)
+                .unwrap();
+        }
         std::mem::take(&mut self.device.posted)
     }
 
     fn complete(&mut self) {
         while let Some(tag) = self.device.uncompleted.pop_front() {
-            self.channel.completed(tag, self.clock);
+            self.channel.completed(tag, self.clock, |_| {});
         }
     }
 
     fn finished(&mut self) -> Option<Outcome> {
-        self.channel.pop_finished().map(|done| done.outcome)
+        let announced = self.channel.has_finished();
+        let taken = outcomes(self.channel.take_finished());
+        assert_eq!(announced, !taken.is_empty());
+        self.ended.extend(taken);
+        self.ended.pop_front()
     }
 
     /// Credits held, reserved and owed.
@@ -187,7 +210,7 @@ impl Rig {
         (credits.held(), credits.reserved(), credits.owed())
     }
 
-    fn hear(&mut self, credits: u8, body: Body<'_>) -> Result<Received<()>, Violation> {
+    fn hear(&mut self, credits: u8, body: Body<'_>) -> Result<Received<Box<Letter>>, Violation> {
         let mut message = self.channel.agreement().message(credits, false, body);
         (message.src, message.dst) = (B, A);
         self.channel.receive(&message, self.clock.now)
@@ -217,17 +240,21 @@ impl Rig {
     }
 
     /// Has the peer make a request, and LNet answer it at once.
-    fn serve(&mut self, request: Request, answer: Answer<()>) {
+    fn serve(&mut self, request: Request, answer: Answer<Box<Letter>>) {
         let token = self.hear_request(request).unwrap();
-        assert_eq!(self.channel.answer(token, answer, self.clock), None);
+        assert!(self.channel.answer(token, answer, self.clock).is_none());
     }
 
     /// Has the peer accept a PUT, and maps the source for its sink.
-    fn hear_put_ack(&mut self, source: Cookie, answer: Answer<()>) {
-        let Ok(Received::Acked(token, ())) = self.hear(0, put_ack(source)) else {
+    fn hear_put_ack(&mut self, source: Cookie, answer: Answer<Box<Letter>>) {
+        let Ok(Received::Acked(token, letter)) = self.hear(0, put_ack(source)) else {
             panic!("PUT_ACK was not taken");
         };
-        assert_eq!(self.channel.answer(token, answer, self.clock), None);
+        let answer = match answer {
+            Answer::Accept(_, len) => Answer::Accept(letter, len),
+            declined => declined,
+        };
+        assert!(self.channel.answer(token, answer, self.clock).is_none());
     }
 
     /// Begins a transfer that awaits the peer, with its SEND uncompleted, and gives our cookie.
@@ -236,7 +263,7 @@ impl Rig {
             Role::PutSource => self.submit(Request::Put),
             Role::GetSink => self.submit(Request::Get),
             Role::PullSource => self.submit(Request::Pull),
-            _ => self.serve(Request::Put, Answer::Accept((), LEN)),
+            _ => self.serve(Request::Put, accept(LEN)),
         }
         match (role, &self.post_queued()[..]) {
             (Role::PutSource, &[Posted::Send(Outgoing::PutReq(cookie), _)])

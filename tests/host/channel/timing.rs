@@ -17,7 +17,7 @@ fn with_a_c_peer_each_wait_is_charged_to_its_own_part() {
     rig.clock.now = seconds(3);
     rig.complete();
     rig.clock.now = seconds(7);
-    rig.hear_put_ack(cookie, Answer::Accept((), LEN));
+    rig.hear_put_ack(cookie, accept(LEN));
     let expected = Latency {
         local: Some(Duration::secs(1)),
         fabric: Some(Duration::secs(2)),

@@ -17,7 +17,7 @@ fn arrive(rig: &mut Rig, order: Order, body: Body<'_>) -> (RxToken, Vec<u8>) {
         .channel
         .receive(&Message::decode(&bytes).unwrap(), rig.clock.now)
     {
-        Ok(Received::Request(token) | Received::Acked(token, ())) => (token, bytes),
+        Ok(Received::Request(token) | Received::Acked(token, _)) => (token, bytes),
         other => panic!("{other:?}"),
     }
 }

@@ -57,21 +57,25 @@ fn a_ninth_request_at_depth_8_is_refused() {
 
 #[test]
 fn a_peer_that_ignores_its_reserved_credits_cannot_take_our_slots() {
-    let mut rig = Rig::new();
+    let mut rig = Rig::with(agreement(Version::V2, LIMITS.requests), Features::NONE);
     rig.device.partial_writes = u32::MAX;
     let refusal = (0..100).find_map(|_| {
         let token = match rig.hear_request(Request::Get) {
             Ok(token) => token,
             Err(violation) => return Some(violation),
         };
-        rig.channel
-            .answer(token, Answer::Accept((), LEN), rig.clock);
+        rig.channel.answer(token, accept(LEN), rig.clock);
         rig.post_queued();
         rig.complete();
         None
     });
     assert_eq!(refusal, Some(Violation::TooManyRequests));
     (0..LIMITS.requests).for_each(|_| rig.submit(Request::Put));
+    let mut posted = rig.post_queued();
+    rig.complete();
+    posted.extend(rig.post_queued());
+    posted.retain(|it| matches!(it, Posted::Send(Outgoing::PutReq(_), _)));
+    assert_eq!(posted.len(), LIMITS.requests.into());
 }
 
 #[test]
@@ -127,11 +131,7 @@ fn a_count_must_fit_the_sink_and_a_put_must_fill_it() {
             rig.hear(0, body).err(),
             Some(Violation::Count { kind, count, sink })
         );
-        let outcomes: Vec<_> = rig
-            .channel
-            .abort(Loss::Other)
-            .map(|it| it.outcome)
-            .collect();
+        let outcomes = outcomes(rig.channel.abort(Loss::Other));
         assert!(matches!(outcomes[..], [Err(_)]));
     }
 }

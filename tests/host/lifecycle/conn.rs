@@ -17,28 +17,35 @@ const PHASES: [Phase; 6] = [
     Phase::Closing,
 ];
 
-/// A send queue that takes everything and completes nothing.
+/// A send queue that completes nothing.
 #[derive(Default)]
-pub(super) struct Wire(pub(super) Vec<Outgoing>, pub(super) Vec<Tag>);
+pub(super) struct Wire {
+    pub(super) sent: Vec<Outgoing>,
+    pub(super) tags: Vec<Tag>,
+    is_full: bool,
+}
 
-impl Transmit<Box<Letter>> for Wire {
+impl Transmit<Letter> for Wire {
     fn send(
         &mut self,
         tag: Tag,
         _: Envelope<'_>,
         what: Outgoing,
-        _: Option<&mut Box<Letter>>,
+        _: Option<&mut Letter>,
     ) -> Result<(), PostError> {
-        self.0.push(what);
-        self.1.push(tag);
+        if self.is_full {
+            return Err(PostError::Full);
+        }
+        self.sent.push(what);
+        self.tags.push(tag);
         Ok(())
     }
 
-    fn rdma(&mut self, _: Tag, _: &mut Box<Letter>) -> Result<Moved, PostError> {
+    fn rdma(&mut self, _: Tag, _: &mut Letter) -> Result<Moved, PostError> {
         panic!("a letter has nothing to write")
     }
 
-    fn invalidate(&mut self, _: Tag, _: &mut Box<Letter>) -> Result<bool, PostError> {
+    fn invalidate(&mut self, _: Tag, _: &mut Letter) -> Result<bool, PostError> {
         panic!("a letter has no key")
     }
 }
@@ -48,9 +55,9 @@ impl Rig {
     fn post_queued(&mut self, count: usize) -> Vec<Outgoing> {
         let (clock, mut wire) = (self.clock(), Wire::default());
         let session = self.conns[0].open().unwrap();
-        (0..count).for_each(|_| session.submit(Box::default(), clock.now));
+        (0..count).for_each(|_| session.send(&mut wire, Box::default(), clock));
         session.post_queued(&mut wire, clock).unwrap();
-        wire.0
+        wire.sent
     }
 
     fn check(&mut self, now: Instant, keepalive: Option<Duration>) -> Result<Instant, Reason> {
@@ -234,12 +241,19 @@ fn an_idle_connection_is_looked_at_before_any_new_message_can_be_overdue() {
 }
 
 #[test]
-fn a_message_in_the_backlog_has_a_deadline_too() {
+fn a_queued_message_has_a_deadline_too() {
     let mut rig = Rig::in_phase(Phase::Established);
-    rig.conns[0]
-        .open()
-        .unwrap()
-        .submit(Box::default(), seconds(3));
+    rig.now = seconds(3);
+    let (clock, mut wire) = (
+        rig.clock(),
+        Wire {
+            is_full: true,
+            ..Wire::default()
+        },
+    );
+    let session = rig.conns[0].open().unwrap();
+    session.send(&mut wire, Box::default(), clock);
+    assert!(session.has_queued());
     assert_eq!(rig.check(seconds(52), None), Ok(seconds(53)));
     let reason = Reason::TimedOut {
         role: Some(Role::Immediate),
@@ -250,7 +264,7 @@ fn a_message_in_the_backlog_has_a_deadline_too() {
 }
 
 #[test]
-fn a_close_fails_the_backlog_along_with_what_was_posted() {
+fn a_close_fails_what_was_queued_along_with_what_was_posted() {
     let overdue = Reason::TimedOut {
         role: None,
         wait: Wait::Completion,
@@ -262,18 +276,18 @@ fn a_close_fails_the_backlog_along_with_what_was_posted() {
         (Reason::DeviceGone, Health::LocalDropped),
     ] {
         let mut rig = Rig::in_phase(Phase::Established);
-        assert_eq!(rig.post_queued(3).len(), 2);
+        assert_eq!(rig.post_queued(9).len(), 8);
         assert!(rig.conns[0].detach_session().is_none(), "it is in use");
         rig.close(0, reason);
         assert!(rig.conns[0].open().is_none());
         let detached = rig.conns[0].detach_session().unwrap();
-        let healths: Vec<_> = detached
-            .abort()
-            .map(|it| it.outcome.unwrap_err().1)
+        let healths: Vec<_> = outcomes(detached.abort())
+            .iter()
+            .map(|it| it.unwrap_err().1)
             .collect();
-        assert_eq!(healths, [health; 3]);
+        assert_eq!(healths, [health; 9]);
         assert_eq!(
-            rig.conns[0].too_late(Request::Put),
+            rig.conns[0].too_late(Role::PutSource),
             Failure(Errno::ECONNABORTED, health)
         );
     }
@@ -403,9 +417,9 @@ fn a_broken_invariant_is_reported_once_whether_or_not_it_is_the_reason_for_closi
         let (mut rig, mut wire) = (Rig::in_phase(Phase::Established), Wire::default());
         let clock = rig.clock();
         let session = rig.conns[0].open().unwrap();
-        session.submit(Box::default(), clock.now);
+        session.send(&mut wire, Box::default(), clock);
         session.post_queued(&mut wire, clock).unwrap();
-        (0..2).for_each(|_| _ = session.handle_sent(wire.1[0], clock));
+        (0..2).for_each(|_| session.handle_sent(wire.tags[0], clock, |_| {}));
         assert_eq!(
             session.post_queued(&mut wire, clock),
             Err(Reason::Broken(broken))
@@ -413,7 +427,7 @@ fn a_broken_invariant_is_reported_once_whether_or_not_it_is_the_reason_for_closi
         rig.close(0, reason);
         let detached = rig.conns[0].detach_session().unwrap();
         assert_eq!(
-            (detached.unreported(), detached.abort().count()),
+            (detached.unreported(), detached.abort().len()),
             (unreported, 1)
         );
     }
@@ -485,10 +499,28 @@ fn a_closed_connection_waits_a_while_for_the_peer_to_confirm() {
 #[test]
 fn a_restored_session_still_ends_its_messages() {
     let mut rig = Rig::in_phase(Phase::Established);
-    rig.post_queued(2);
+    let (clock, put) = (rig.clock(), Letter::new(Request::Put, 8192));
+    rig.conns[0]
+        .open()
+        .unwrap()
+        .send(&mut Wire::default(), put, clock);
+    assert_eq!(rig.post_queued(2).len(), 3);
     rig.close(0, Reason::Requested);
-    let mut detached = rig.conns[0].detach_session().unwrap();
-    assert_eq!(detached.items().count(), 2);
+    let (mut detached, mut bulk) = (rig.conns[0].detach_session().unwrap(), Vec::new());
+    detached.for_each_bulk(|letter| bulk.push(letter.0.role));
+    assert_eq!(bulk, [Role::PutSource]);
     rig.conns[0].restore_session(detached);
-    assert_eq!(rig.conns[0].detach_session().unwrap().abort().count(), 2);
+    assert_eq!(rig.conns[0].detach_session().unwrap().abort().len(), 3);
+}
+
+#[test]
+fn a_session_posts_an_immediate_message_as_it_takes_it() {
+    let mut rig = Rig::in_phase(Phase::Established);
+    let (clock, mut wire) = (rig.clock(), Wire::default());
+    let session = rig.conns[0].open().unwrap();
+    session.send(&mut wire, Box::default(), clock);
+    assert_eq!(
+        (wire.sent, session.has_queued()),
+        (vec![Outgoing::Immediate], false)
+    );
 }

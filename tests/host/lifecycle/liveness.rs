@@ -36,8 +36,9 @@ fn run(scene: Scene, count: usize) -> (Instant, usize, Option<Reason>) {
     let features = Features::ECHO;
     let mut rig = Rig::in_phase(Phase::Connecting);
     rig.establish(0, with_trailers(Trailers::Heard(features.into())), LOCAL);
+    let (clock, mut wire) = (rig.clock(), Wire::default());
     let session = rig.conns[0].open().unwrap();
-    (0..count).for_each(|_| session.submit(Box::default(), rig.now));
+    (0..count).for_each(|_| session.send(&mut wire, Box::default(), clock));
     assert_eq!(session.take_wakeup(), count > 0);
     let mut asked = 0;
     for _ in 0..1000 {
@@ -46,17 +47,17 @@ fn run(scene: Scene, count: usize) -> (Instant, usize, Option<Reason>) {
                 Ok(Some(next)) => next,
                 ended => return (rig.now, asked, ended.err()),
             };
-        let (mut wire, now) = (Wire::default(), rig.now);
+        let (mut wire, now) = (std::mem::take(&mut wire), rig.now);
         let clock = Clock {
             now,
             timeout: TIMEOUT,
         };
         session.post_queued(&mut wire, clock).unwrap();
-        for tag in wire.1.into_iter().filter(|_| scene.acknowledges) {
-            session.handle_sent(tag, clock);
+        for tag in wire.tags.into_iter().filter(|_| scene.acknowledges) {
+            session.handle_sent(tag, clock, |_| {});
         }
-        while session.pop_finished().is_some() {}
-        for what in wire.0 {
+        session.take_finished();
+        for what in wire.sent {
             let Outgoing::Signal(Signal::EchoReq { stamp }) = what else {
                 continue;
             };
@@ -182,4 +183,18 @@ fn without_a_timeout_silence_closes_nothing() {
         .2,
         None
     );
+}
+
+#[test]
+fn an_echo_is_asked_for_only_if_it_was_agreed_and_the_last_was_answered() {
+    for (features, agreed) in [(Features::ECHO, true), (Features::NONE, false)] {
+        let mut rig = Rig::in_phase(Phase::Connecting);
+        rig.establish(0, with_trailers(Trailers::Heard(features.into())), LOCAL);
+        let (clock, mut wire) = (rig.clock(), Wire::default());
+        let session = rig.conns[0].open().unwrap();
+        session.post_queued(&mut wire, clock).unwrap();
+        assert_eq!((session.ask_echo(), session.has_queued()), (agreed, agreed));
+        session.post_queued(&mut wire, clock).unwrap();
+        assert_eq!((session.ask_echo(), session.has_queued()), (false, false));
+    }
 }

@@ -7,7 +7,7 @@ mod liveness;
 mod peer;
 
 use crate::support::{
-    agreement, encoded, seconds, storage, with_trailers, List, Number, A, B, FULL,
+    agreement, encoded, outcomes, seconds, storage, with_trailers, Letter, List, Number, A, B, FULL,
 };
 use ko2iblnd::base::cm::{CmEvent, Event, Rejection};
 use ko2iblnd::base::errno::Errno;
@@ -15,7 +15,7 @@ use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::queues::Fault;
 use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::proto::channel::*;
-use ko2iblnd::proto::conn::{Action, Closed, Conn, Ends, Local, Origin, Tx};
+use ko2iblnd::proto::conn::{Action, Closed, Conn, Ends, Local, Origin};
 use ko2iblnd::proto::handshake::{Agreement, Offer, Trailers};
 use ko2iblnd::proto::outcome::{Failure, Health};
 use ko2iblnd::proto::peer::{EstablishResult, Peer};
@@ -38,24 +38,6 @@ const LOCAL: Local = Local {
     trailer: FULL,
     iwarp: false,
 };
-
-/// An immediate message, and when it was queued.
-#[derive(Debug, Default)]
-struct Letter(Instant);
-
-impl Tx for Letter {
-    fn request(&self) -> (Request, u32) {
-        (Request::Immediate, 0)
-    }
-
-    fn queued(&self) -> Instant {
-        self.0
-    }
-
-    fn set_queued(&mut self, now: Instant) {
-        self.0 = now;
-    }
-}
 
 type Machine = Conn<Vec<Slot<Box<Letter>>>, List<Letter>>;
 

@@ -31,6 +31,7 @@ pub enum Task {
     Pass(At),
     Deliver(At, RxToken, Box<Frame>),
     MapSource(At, RxToken, Box<Frame>, Item),
+    EndBatch(At),
     Keepalive(usize),
     Fault(usize),
     Boot(usize),

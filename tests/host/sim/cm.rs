@@ -6,11 +6,12 @@ use super::agenda::{Lane, Task};
 use super::fabric::Frame;
 use super::node::{At, Dialect};
 use super::{Seen, World};
-use crate::support::{storage, Number, RXE};
+use crate::support::{storage, Number};
 use ko2iblnd::base::cm::{CmEvent, Event, Rejection};
 use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::time::Duration;
 use ko2iblnd::proto::admit::{NetLimits, Policy};
+use ko2iblnd::proto::channel::{Tx, TxState};
 use ko2iblnd::proto::conn::{Action, Conn, DisconnectAction, EchoTimeout, Ends, Local, Origin};
 use ko2iblnd::proto::handshake::{Agreement, Offer, Trailers};
 use ko2iblnd::proto::peer::EstablishResult;
@@ -213,7 +214,7 @@ impl World {
         };
         let end = &mut self.links[at];
         end.qp.size(
-            sizing::queues(depth, &settings.tunables, 2, &RXE),
+            sizing::queues(depth, &settings.tunables, 2, &settings.adapter),
             &settings,
         );
         end.conn().prepare(
@@ -313,8 +314,8 @@ impl World {
         let Some(mut detached) = end.conn().detach_session() else {
             return;
         };
-        while let Some(tag) = end.qp.poll() {
-            detached.handle_sent(tag, self.agenda.clock());
+        while let Some(sent) = end.qp.poll() {
+            sent.restore(|tag, restore| detached.handle_sent(tag, self.agenda.clock(), restore));
         }
         let mut late = false;
         for packet in end.qp.arrivals.drain(..) {
@@ -328,17 +329,21 @@ impl World {
             self.saw(Seen::LateDelivery);
         }
         assert_eq!(detached.unreported(), None);
-        for done in detached.abort() {
-            let letter = self.ledger.letter(done.item.id);
-            if done.role.is_target() {
-                letter.key_is_live = false;
+        detached.for_each_bulk(|part| {
+            if part.state().role.is_target() {
+                self.ledger.letter(part.id).key_is_live = false;
             }
-            if done.outcome != letter.expected(done.role, extended) {
-                assert!(done.outcome.is_err(), "{done:?} of {letter:?}");
+        });
+        for done in detached.abort().drain() {
+            let TxState { role, outcome, .. } = *done.state();
+            let letter = self.ledger.letter(done.id);
+
+            if outcome != letter.expected(role, extended) {
+                assert!(outcome.is_err(), "{done:?} of {letter:?}");
                 self.ledger.failures += 1;
                 self.saw(Seen::Aborted);
             }
-            self.ledger.finish(done.item, done.role, done.outcome);
+            self.ledger.finish(done, role, outcome);
         }
     }
 }

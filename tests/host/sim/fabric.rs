@@ -3,7 +3,7 @@
 //! A reliable connection: a bounded, ordered send queue, and a bounded set of receive buffers.
 
 use super::agenda::{Lane, Task};
-use super::lnet::{Item, Ledger, LetterId};
+use super::lnet::{Ledger, LetterId, Part};
 use super::node::{At, Books, Settings};
 use super::{Seen, World};
 use ko2iblnd::base::frags::{Frag, RemoteKey};
@@ -77,8 +77,33 @@ enum Work {
     Invalidate,
 }
 
-struct WorkRequest {
+/// What a completion tells the driver.
+#[derive(Clone, Copy)]
+pub struct Sent {
     tag: Tag,
+    /// The message that it was posted for, and whose memory it holds.
+    owner: Option<LetterId>,
+}
+
+impl Sent {
+    /// Checks that the channel, through `handle`, gives the memory back to its owner alone.
+    pub fn restore(self, handle: impl FnOnce(Tag, &mut dyn FnMut(&mut Part))) {
+        let mut restored = None;
+        handle(self.tag, &mut |part| restored = Some(part.id));
+        match restored {
+            Some(_) => assert_eq!(restored, self.owner, "memory went to another message"),
+            // A PUT source is out of its slot while it is being mapped.
+            None => assert!(
+                matches!(self.tag.op, Op::Send | Op::BareAnswer | Op::Noop),
+                "{:?} has lost its message",
+                self.tag
+            ),
+        }
+    }
+}
+
+struct WorkRequest {
+    sent: Sent,
     slots: u32,
     /// The message whose pages it reads, or whose key it invalidates.
     letter: Option<LetterId>,
@@ -90,7 +115,7 @@ pub struct QueuePair {
     free_slots: u32,
     free_messages: u32,
     send_queue: VecDeque<WorkRequest>,
-    completions: VecDeque<(Tag, u32)>,
+    completions: VecDeque<(Sent, u32)>,
     pub arrivals: VecDeque<Packet>,
     /// Receive buffers in use: those that a credit promised, and those with free NOOPs.
     filled: [u32; 2],
@@ -116,24 +141,27 @@ impl QueuePair {
         self.completions.len()
     }
 
-    pub fn poll(&mut self) -> Option<Tag> {
-        let (tag, slots) = self.completions.pop_front()?;
+    pub fn poll(&mut self) -> Option<Sent> {
+        let (sent, slots) = self.completions.pop_front()?;
         self.free_slots += slots;
-        self.free_messages += u32::from(tag.op == Op::Send);
-        Some(tag)
+        self.free_messages += u32::from(!matches!(sent.tag.op, Op::Rdma | Op::Invalidate));
+        Some(sent)
     }
 
     /// After this the device reads nothing more.
     pub fn destroy(&mut self, ledger: &mut Ledger) {
         for request in self.send_queue.drain(..) {
-            if let Some(id) = request.letter.filter(|_| request.tag.op != Op::Invalidate) {
+            if let Some(id) = request
+                .letter
+                .filter(|_| request.sent.tag.op != Op::Invalidate)
+            {
                 ledger.letter(id).readers -= 1;
             }
         }
     }
 }
 
-/// The driver's side of [`Transmit`], for one call of `post_queued`.
+/// The driver's side of [`Transmit`], for one doorbell.
 pub struct Poster<'a> {
     pub qp: &'a mut QueuePair,
     pub books: &'a mut Books,
@@ -156,13 +184,13 @@ impl Poster<'_> {
         Ok(())
     }
 
-    fn post(&mut self, tag: Tag, slots: u32, letter: Option<LetterId>, work: Work) {
-        if let Some(id) = letter.filter(|_| tag.op != Op::Invalidate) {
+    fn post(&mut self, sent: Sent, slots: u32, letter: Option<LetterId>, work: Work) {
+        if let Some(id) = letter.filter(|_| sent.tag.op != Op::Invalidate) {
             self.ledger.letter(id).readers += 1;
         }
         self.posted += 1;
         self.qp.send_queue.push_back(WorkRequest {
-            tag,
+            sent,
             slots,
             letter,
             work,
@@ -219,13 +247,13 @@ impl Poster<'_> {
     }
 }
 
-impl Transmit<Item> for Poster<'_> {
+impl Transmit<Part> for Poster<'_> {
     fn send(
         &mut self,
         tag: Tag,
         envelope: Envelope<'_>,
         what: Outgoing,
-        item: Option<&mut Item>,
+        item: Option<&mut Part>,
     ) -> Result<(), PostError> {
         let registers = matches!(
             what,
@@ -242,10 +270,13 @@ impl Transmit<Item> for Poster<'_> {
         let kind = body.kind();
         let asks = matches!(kind, Type::PutReq | Type::GetReq | Type::PullReq);
         let is_request = asks || kind == Type::Immediate;
-        let is_free = tag.is_noop() && self.agreement.version == Version::V2;
+        let is_free = tag.op == Op::Noop && self.agreement.version == Version::V2;
         self.books.spent += u16::from(is_request || (kind == Type::Noop && !is_free));
         self.books.asked += u16::from(asks);
-        self.books.unposted -= u16::from(asks);
+        if is_request {
+            let oldest = self.books.unposted[usize::from(asks)].pop_front();
+            assert_eq!(id, oldest, "a message overtakes another of its kind");
+        }
         self.peer_books.returning += u16::from(envelope.credits);
 
         let is_done = matches!(what, Outgoing::End { kind, .. } if kind != Ending::PutNak);
@@ -261,18 +292,19 @@ impl Transmit<Item> for Poster<'_> {
             carries: id.filter(|_| is_request),
         };
         let reads = id.filter(|_| kind == Type::Immediate);
-        self.post(tag, slots, reads, Work::Send(packet));
+        self.post(Sent { tag, owner: id }, slots, reads, Work::Send(packet));
         Ok(())
     }
 
-    fn rdma(&mut self, tag: Tag, item: &mut Item) -> Result<Moved, PostError> {
+    fn rdma(&mut self, tag: Tag, item: &mut Part) -> Result<Moved, PostError> {
         let (key, rest) = item.target.as_mut().expect("a mapped source");
         assert!(rest.len > 0, "asked to write more than there is");
         let slots = rest.len.div_ceil(WRITE_SIZE).min(self.qp.free_slots.max(1));
         self.take_slots(slots)?;
         let len = rest.len.min(slots * WRITE_SIZE);
         let work = Work::Rdma(*key, Frag { len, ..*rest });
-        self.post(tag, slots, Some(item.id), work);
+        let owner = Some(item.id);
+        self.post(Sent { tag, owner }, slots, owner, work);
         rest.addr += u64::from(len);
         rest.len -= len;
         if rest.len == 0 {
@@ -282,18 +314,19 @@ impl Transmit<Item> for Poster<'_> {
         Ok(Moved::Part)
     }
 
-    fn invalidate(&mut self, tag: Tag, item: &mut Item) -> Result<bool, PostError> {
+    fn invalidate(&mut self, tag: Tag, item: &mut Part) -> Result<bool, PostError> {
+        let owner = Some(item.id);
         // Only on iWARP has a sink that reads a key of its own.
         if item.pulls {
             if self.iwarp {
                 self.take_slots(1)?;
-                self.post(tag, 1, None, Work::Invalidate);
+                self.post(Sent { tag, owner }, 1, None, Work::Invalidate);
             }
             return Ok(self.iwarp);
         }
         if !item.invalidated {
             self.take_slots(1)?;
-            self.post(tag, 1, Some(item.id), Work::Invalidate);
+            self.post(Sent { tag, owner }, 1, owner, Work::Invalidate);
         }
         Ok(!item.invalidated)
     }
@@ -319,7 +352,7 @@ impl World {
         }
         let qp = &mut self.links[at].qp;
         let request = qp.send_queue.pop_front().unwrap();
-        qp.completions.push_back((request.tag, request.slots));
+        qp.completions.push_back((request.sent, request.slots));
         self.agenda
             .soon(at.side, Lane::Completions, Task::Complete(at));
 

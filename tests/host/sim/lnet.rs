@@ -6,9 +6,7 @@ use super::node::pick;
 use fastrand::Rng;
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::base::frags::{Frag, RemoteKey};
-use ko2iblnd::base::time::Instant;
-use ko2iblnd::proto::channel::{Request, Role};
-use ko2iblnd::proto::conn::Tx;
+use ko2iblnd::proto::channel::{Role, Tx, TxState};
 use ko2iblnd::proto::outcome::{Failure, Health, Outcome};
 use ko2iblnd::proto::wire::{LnetHeader, LnetType};
 
@@ -52,23 +50,18 @@ pub struct Part {
     pub invalidated: bool,
     /// It is a sink that reads.
     pub pulls: bool,
-    pub request: (Request, u32),
-    queued: Instant,
+    state: TxState,
 }
 
 pub type Item = Box<Part>;
 
 impl Tx for Part {
-    fn request(&self) -> (Request, u32) {
-        self.request
+    fn state(&self) -> &TxState {
+        &self.state
     }
 
-    fn queued(&self) -> Instant {
-        self.queued
-    }
-
-    fn set_queued(&mut self, now: Instant) {
-        self.queued = now;
+    fn state_mut(&mut self) -> &mut TxState {
+        &mut self.state
     }
 }
 
@@ -79,8 +72,7 @@ impl Part {
             target: None,
             invalidated: false,
             pulls: false,
-            request: (Request::Immediate, 0),
-            queued: Instant::PAST,
+            state: TxState::new(Role::Immediate, 0),
         })
     }
 }

@@ -12,6 +12,7 @@
 //! |---|---|
 //! | Credits are conserved, and no invariant is broken, after every step | `transfer` |
 //! | Every message finds a buffer; a write or a read finds a live key | `fabric` |
+//! | Messages of one kind leave in order; a completion goes to its own message | `fabric` |
 //! | No honest message is refused; a connection ends only if a fault touched it | `cm` |
 //! | Deadlines are kept; a node uses one life of its peer; a disconnect loses no message | `cm` |
 //! | A close loses no IMMEDIATE that has arrived | `cm` |
@@ -56,7 +57,9 @@ enum Seen {
     AnswerBeforeCompletion,
     RemoteInvalidation,
     ShortGet,
-    Backlog,
+    SentAtOnce,
+    Queued,
+    Batch,
     Drain,
     Timeout,
     HandshakeTimeout,
@@ -156,6 +159,7 @@ impl World {
             Task::Pass(at) => self.pass(at),
             Task::Deliver(at, token, frame) => self.deliver(at, token, &frame),
             Task::MapSource(at, token, frame, item) => self.map_source(at, token, &frame, item),
+            Task::EndBatch(at) => self.end_batch(at),
             Task::Keepalive(side) => self.keep_alive(side),
             Task::Fault(side) => self.inject(side),
             Task::Boot(side) => self.boot(side),

@@ -4,10 +4,10 @@
 
 use super::cm::Signal;
 use super::fabric::QueuePair;
-use super::lnet::{Item, Part};
-use crate::support::{List, Number, FULL, MODULE, RXE, UNSET};
+use super::lnet::{Item, LetterId, Part};
+use crate::support::{List, Number, FULL, MLX5, MODULE, RXE, UNSET};
 use fastrand::Rng;
-use ko2iblnd::base::fifo::Fifo;
+use ko2iblnd::base::queues::AdapterLimits;
 use ko2iblnd::base::time::Instant;
 use ko2iblnd::proto::channel::{Channel, QueueCounts, Slot};
 use ko2iblnd::proto::conn::{self, Conn};
@@ -37,6 +37,7 @@ pub enum Dialect {
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     pub tunables: Tunables,
+    pub adapter: AdapterLimits,
     pub dialect: Dialect,
     pub order: Order,
     pub summed: bool,
@@ -71,6 +72,7 @@ impl Settings {
         let few = Features::SHORT_GET.with(Features::REMOTE_INVALIDATE);
         Self {
             tunables: UNSET.resolve(&module).unwrap(),
+            adapter: pick(rng, &[RXE, MLX5]),
             dialect: match rng.u8(..8) {
                 0 => Dialect::Version1,
                 1 => Dialect::Plain,
@@ -116,7 +118,7 @@ impl Node {
             settings,
             host: Host {
                 local,
-                max_depth: sizing::max_depth(&settings.tunables, &RXE),
+                max_depth: sizing::max_depth(&settings.tunables, &settings.adapter),
             },
             up: true,
             peer: None,
@@ -133,7 +135,7 @@ impl Node {
         };
         self.settings.tunables = UNSET.resolve(&module).unwrap();
         self.settings.send_slots = u32::MAX;
-        self.host.max_depth = sizing::max_depth(&self.settings.tunables, &RXE);
+        self.host.max_depth = sizing::max_depth(&self.settings.tunables, &self.settings.adapter);
     }
 }
 
@@ -176,8 +178,8 @@ pub struct Books {
     pub returning: u16,
     /// Requests posted whose answers' buffers have yet to be released.
     pub asked: u16,
-    /// Requests submitted and not yet posted.
-    pub unposted: u16,
+    /// Messages submitted and not yet posted, oldest first: immediate ones, and bulk requests.
+    pub unposted: [VecDeque<LetterId>; 2],
 }
 
 #[derive(Default)]
@@ -194,6 +196,8 @@ pub struct End {
     pub visible: [usize; 2],
     /// It is in the run queue.
     pub scheduled: bool,
+    /// The passes that are still giving LNet a batch of messages, and will post afterwards.
+    pub batches: u32,
 }
 
 impl End {
@@ -221,7 +225,7 @@ impl End {
         self.conn.as_ref()?.session()
     }
 
-    pub fn channel(&self) -> Option<&Channel<Slots>> {
+    pub fn channel(&self) -> Option<&Channel<Slots, List<Part>>> {
         self.session().map(Session::channel)
     }
 
@@ -232,9 +236,7 @@ impl End {
     /// Whether it needs no timer to get anywhere.
     pub fn is_quiet(&self) -> bool {
         match self.session() {
-            Some(session) => {
-                session.channel().most_urgent().is_none() && session.backlog().is_empty()
-            }
+            Some(session) => session.channel().most_urgent().is_none(),
             None => self.conn.is_none() || self.is_closing(),
         }
     }
@@ -277,6 +279,7 @@ impl Link {
             if !self.injured {
                 assert_eq!(channel.credits().reserved(), channel.agreement().depth);
                 assert!(channel.credits().may_spend(), "credits never came back");
+                assert!(!channel.has_finished(), "no pass took a finished message");
                 assert!(end.qp.is_idle(), "a buffer was never posted again");
             }
         }

@@ -152,7 +152,7 @@ impl World {
                     ..
                 } => {
                     assert!(self.troubled, "no connection was made in time");
-                    assert_eq!(waited, Duration::millis(22_500));
+                    assert_eq!(waited, Duration::secs(35));
                     self.ledger.fail_unsent(tx, failure);
                 }
                 Action::Dial(offer) => self.dial(side, offer),

@@ -12,29 +12,26 @@ use ko2iblnd::proto::reason::Reason;
 struct Pass<'a> {
     world: &'a mut World,
     at: At,
-    finished: bool,
+    /// The messages that it has collected for LNet.
+    collected: u32,
 }
 
 impl Steps for Pass<'_> {
-    fn poll_one(&mut self) -> Result<Polled, Reason> {
-        match &mut self.world.links[self.at].visible {
-            [0, 0] => Ok(Polled::Empty),
-            [0, arrivals] => {
-                *arrivals -= 1;
-                self.world.receive(self.at)
-            }
-            [sends, _] => {
-                *sends -= 1;
-                self.world.complete(self.at);
-                Ok(Polled::Handled)
-            }
+    fn retire_sends(&mut self) {
+        for _ in 0..std::mem::take(&mut self.world.links[self.at].visible[0]) {
+            self.world.complete(self.at);
         }
     }
 
-    fn finish_one(&mut self) -> bool {
-        let finished = self.world.finish_one(self.at);
-        self.finished |= finished;
-        finished
+    fn receive_one(&mut self) -> Result<Polled, Reason> {
+        let arrivals = &mut self.world.links[self.at].visible[1];
+        if *arrivals == 0 {
+            return Ok(Polled::Empty);
+        }
+        *arrivals -= 1;
+        let polled = self.world.receive(self.at)?;
+        self.collected += u32::from(polled == Polled::Collected);
+        Ok(polled)
     }
 
     fn post_queued(&mut self) -> Result<(), Reason> {
@@ -63,9 +60,16 @@ impl World {
         let mut steps = Pass {
             world: self,
             at,
-            finished: false,
+            collected: 0,
         };
-        let (ran, finished) = (pass::run(&mut steps), steps.finished);
+        let (ran, collected) = (pass::run(&mut steps), steps.collected);
+        for item in self.links[at].open().unwrap().take_finished().drain() {
+            self.finish(at, item);
+        }
+        if collected > 1 {
+            self.links[at].batches += 1;
+            self.agenda.soon(at.side, Lane::Lnet, Task::EndBatch(at));
+        }
         let full = match ran {
             Ok(full) => full,
             Err(reason) => return self.close(at, reason),
@@ -76,11 +80,16 @@ impl World {
         let end = &mut self.links[at];
         end.scheduled = false;
         let (empty, session) = (end.qp.has_nothing_to_poll(), end.open().unwrap());
-        if full || (finished && !session.backlog().is_empty()) {
+        if full {
             self.schedule(at);
         } else if let (true, Err(reason)) = (empty, session.handle_empty()) {
             self.close(at, reason);
         }
         self.audit(at.peer());
+    }
+
+    pub(super) fn end_batch(&mut self, at: At) {
+        self.links[at].batches -= 1;
+        self.post_queued(at);
     }
 }

@@ -9,10 +9,11 @@ use super::lnet::{Fate, Item, Ledger};
 use super::node::{At, Session};
 use super::{Seen, World};
 use ko2iblnd::base::errno::Errno;
-use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::frags::{Frag, RemoteKey};
 use ko2iblnd::base::time::Duration;
-use ko2iblnd::proto::channel::{Answer, Bulk, Delivery, Received, Request, Role, RxToken, Stall};
+use ko2iblnd::proto::channel::{
+    Answer, Bulk, Delivery, Received, Request, Role, RxToken, Stall, Tx, TxState,
+};
 use ko2iblnd::proto::conn::pass::Polled;
 use ko2iblnd::proto::outcome::Failure;
 use ko2iblnd::proto::phase::Side;
@@ -42,15 +43,22 @@ impl World {
         let request = send
             .route(end.channel().unwrap().negotiated(), direct_get)
             .expect("a route");
-        item.request = match request {
-            Request::Get => (request, letter.len),
-            _ => (request, letter.payload_len()),
-        };
-        end.books.unposted += u16::from(request != Request::Immediate);
-        end.open()
-            .expect("a sender finds no closing connection")
-            .submit(item, self.agenda.now);
-        self.post_queued(at);
+        let len = send.len_as(request);
+        *item.state_mut() = TxState::new(request.into(), len);
+        end.books.unposted[usize::from(request != Request::Immediate)].push_back(item.id);
+        assert!(end.is_established(), "a sender finds a closing connection");
+        let clock = self.agenda.clock();
+        let mut at_once = false;
+        self.ring_doorbell(at, |session, poster| {
+            session.send(poster, item, clock);
+            at_once = poster.posted > 0;
+            assert!(at_once || session.has_queued(), "a message is left unseen");
+        });
+        self.saw(if at_once {
+            Seen::SentAtOnce
+        } else {
+            Seen::Queued
+        });
     }
 
     fn post<R>(&mut self, at: At, work: impl FnOnce(&mut Session, &mut Poster<'_>) -> R) -> R {
@@ -81,18 +89,32 @@ impl World {
 
     /// Posts what can leave.
     pub(super) fn post_queued(&mut self, at: At) {
-        if !self.links[at].is_established() {
+        let Some(session) = self.links[at].open() else {
             return;
+        };
+        if session.has_queued() {
+            return self.ring_doorbell(at, |_, _| {});
         }
+        assert!(!session.take_wakeup(), "the check for silence is not begun");
+        self.audit(at);
+        self.audit(at.peer());
+    }
+
+    /// Gives the device whatever `stage` posts, followed by what can leave of the queues.
+    fn ring_doorbell(&mut self, at: At, stage: impl FnOnce(&mut Session, &mut Poster<'_>)) {
         let link = &self.links[at.link];
         let (extended, end) = (link.extended, &link.ends[at.side]);
         let side = end.conn.as_ref().unwrap().side();
         let must_listen = self.iwarp && extended && side == Side::Accepted && !end.has_polled;
         let clock = self.agenda.clock();
         let (stall, posted, seen) = self.post(at, |session, poster| {
-            let stall = session
-                .post_queued(poster, clock)
-                .expect("no broken invariant");
+            stage(session, poster);
+            let stall = match session.has_queued() {
+                true => session
+                    .post_queued(poster, clock)
+                    .expect("no broken invariant"),
+                false => None,
+            };
             (stall, poster.posted, poster.seen)
         });
         assert!(!must_listen || posted == 0, "an iWARP acceptor spoke first");
@@ -104,27 +126,20 @@ impl World {
             self.agenda
                 .wake_by(&mut end.timer, tick, Task::ConnTimer(at));
         }
-        let backlog = !session.backlog().is_empty();
         self.post_send(at, posted);
         let stalled = (stall == Some(Stall::Began)).then_some(Seen::CreditStall);
-        for seen in [seen, stalled, backlog.then_some(Seen::Backlog)]
-            .into_iter()
-            .flatten()
-        {
+        for seen in [seen, stalled].into_iter().flatten() {
             self.saw(seen);
         }
         self.audit(at);
         self.audit(at.peer());
     }
 
-    /// Gives LNet back one transfer that has ended, and says whether there was one.
-    pub(super) fn finish_one(&mut self, at: At) -> bool {
+    /// Gives LNet back a transfer that has ended.
+    pub(super) fn finish(&mut self, at: At, item: Item) {
         let extended = self.links[at.link].extended;
-        let (end, peer) = self.links[at.link].both(at.side);
-        let Some(done) = end.open().unwrap().pop_finished() else {
-            return false;
-        };
-        let letter = self.ledger.letter(done.item.id);
+        let (peer, done) = (&mut self.links[at.peer()], *item.state());
+        let letter = self.ledger.letter(item.id);
         let expected = letter.expected(done.role, extended);
         assert_eq!(done.outcome, expected, "{:?} of {letter:?}", done.role);
         match (done.role, done.outcome) {
@@ -135,8 +150,7 @@ impl World {
             (Role::GetSink, Ok(len @ 1..)) if len < letter.len => self.saw(Seen::ShortGet),
             _ => {}
         }
-        self.ledger.finish(done.item, done.role, done.outcome);
-        true
+        self.ledger.finish(item, done.role, done.outcome);
     }
 
     /// Every one of an end's credits is in exactly one place.
@@ -156,22 +170,19 @@ impl World {
         );
         // A request takes its reserved credit at some time before it is posted.
         let accounted = credits.reserved() + books.asked;
-        let backlog = end.session().unwrap().backlog().iter();
-        let unseen = backlog
-            .filter(|item| item.request.0 != Request::Immediate)
-            .count() as u16;
+        let unposted = books.unposted[1].len() as u16;
         assert!(
-            accounted <= depth && depth <= accounted + books.unposted - unseen,
+            accounted <= depth && depth <= accounted + unposted,
             "reserved credits are not conserved: {credits:?}, {books:?}"
         );
     }
 
     pub(super) fn complete(&mut self, at: At) {
         let (end, clock) = (&mut self.links[at], self.agenda.clock());
-        let tag = end.qp.poll().unwrap();
+        let sent = end.qp.poll().unwrap();
         let session = end.open().unwrap();
         session.handle_activity(clock.now);
-        session.handle_sent(tag, clock);
+        sent.restore(|tag, restore| session.handle_sent(tag, clock, restore));
     }
 
     pub(super) fn receive(&mut self, at: At) -> Result<Polled, Reason> {
@@ -182,9 +193,6 @@ impl World {
         let packet = end.qp.arrivals.pop_front().unwrap();
         let message = packet.frame.message();
         end.books.returning -= u16::from(message.credits);
-        if let (Some(_), Body::End { cookie, .. }) = (packet.invalidates, message.body) {
-            session.item_mut(cookie).unwrap().invalidated = true;
-        }
         let (kind, uncompleted) = (message.body.kind(), end.qp.uncompleted());
         let received = match session.handle_message(&message, self.agenda.now) {
             Err(reason @ Reason::Goodbye(cause)) => {
@@ -197,6 +205,9 @@ impl World {
         match received {
             Received::Goodbye(_) => panic!("a goodbye is a reason to close"),
             Received::Handled => {
+                if let (Some(_), Body::End { cookie, .. }) = (packet.invalidates, message.body) {
+                    session.tx_mut(cookie).unwrap().invalidated = true;
+                }
                 end.books.asked -= u16::from(matches!(
                     kind,
                     Type::PutNak | Type::GetDone | Type::PullDone
@@ -223,7 +234,7 @@ impl World {
                 }
             }
         }
-        Ok(Polled::Job)
+        Ok(Polled::Collected)
     }
 
     pub(super) fn deliver(&mut self, at: At, token: RxToken, frame: &Frame) {
@@ -273,7 +284,11 @@ impl World {
     pub(super) fn map_source(&mut self, at: At, token: RxToken, frame: &Frame, mut item: Item) {
         if !self.links[at].is_established() {
             self.ledger.failures += 1;
-            let failure = self.links[at].conn.as_ref().unwrap().too_late(Request::Put);
+            let failure = self.links[at]
+                .conn
+                .as_ref()
+                .unwrap()
+                .too_late(Role::PutSource);
             return self.ledger.finish(item, Role::PutSource, Err(failure));
         }
         let answer = if self.ledger.letter(item.id).fate == Fate::Unsendable {
@@ -284,7 +299,7 @@ impl World {
             );
             Answer::Decline(Err(Errno::EMSGSIZE))
         } else {
-            item.target = target(&token, frame, item.request.1);
+            item.target = target(&token, frame, item.state().len);
             let len = item.target.unwrap().1.len;
             Answer::Accept(item, len)
         };
@@ -294,9 +309,14 @@ impl World {
 
     fn answer(&mut self, at: At, token: RxToken, answer: Answer<Item>) {
         self.repost(at, false);
+        // A credit alone can wait for the end of a batch.
+        let can_wait = self.links[at].batches > 0 && !token.needs_reply();
         let session = self.links[at].open().unwrap();
         let unused = session.answer(token, answer, self.agenda.clock());
         assert!(unused.is_none(), "{unused:?} was given back");
+        if can_wait {
+            return self.saw(Seen::Batch);
+        }
         self.post_queued(at);
     }
 

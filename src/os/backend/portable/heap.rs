@@ -36,10 +36,13 @@ pub(crate) fn shared<T>(init: impl PinInit<T>) -> Option<Arc<T>> {
 }
 
 pub(crate) fn vec_for<T>(capacity: usize) -> Option<KVVec<T>> {
+    if capacity == 0 {
+        return Some(KVVec::new());
+    }
     let size = size::<T>(capacity)?;
     // SAFETY: The allocator only requires a context that may sleep, as this module does.
     let room = NonNull::new(unsafe { c::o2ib_kvmalloc(size) })?;
-    // SAFETY: It is fresh from `kvmalloc`, and fits that many.
+    // SAFETY: It is fresh from `kvmalloc`, and fits that many, which is not 0.
     Some(unsafe { KVVec::in_room(room.cast(), capacity) })
 }
 

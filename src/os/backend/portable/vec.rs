@@ -12,10 +12,10 @@ use core::slice;
 ///
 /// # Invariants
 ///
-/// `room` owns a block from `kvmalloc` that fits `capacity` items, or is `None` and `capacity` is
-/// 0. The first `len` of them are valid.
+/// `room` owns a block from `kvmalloc` that fits `capacity` items, or dangles if `capacity` is 0.
+/// The first `len` of them are valid.
 pub(crate) struct KVVec<T> {
-    room: Option<NonNull<T>>,
+    room: NonNull<T>,
     len: usize,
     capacity: usize,
     _owns: PhantomData<T>,
@@ -29,7 +29,7 @@ unsafe impl<T: Sync> Sync for KVVec<T> {}
 impl<T> KVVec<T> {
     pub(crate) const fn new() -> Self {
         Self {
-            room: None,
+            room: NonNull::dangling(),
             len: 0,
             capacity: 0,
             _owns: PhantomData,
@@ -38,10 +38,10 @@ impl<T> KVVec<T> {
 
     /// # Safety
     ///
-    /// `room` owns a block from `kvmalloc` that fits `capacity` items.
+    /// `room` owns a block from `kvmalloc` that fits `capacity` items, which is not 0.
     pub(super) unsafe fn in_room(room: NonNull<T>, capacity: usize) -> Self {
         Self {
-            room: Some(room),
+            room,
             len: 0,
             capacity,
             _owns: PhantomData,
@@ -61,7 +61,7 @@ impl<T> KVVec<T> {
     }
 
     fn start(&self) -> *mut T {
-        self.room.unwrap_or(NonNull::dangling()).as_ptr()
+        self.room.as_ptr()
     }
 }
 
@@ -85,7 +85,9 @@ impl<T> DerefMut for KVVec<T> {
 
 impl<T> Drop for KVVec<T> {
     fn drop(&mut self) {
-        let Some(room) = self.room else { return };
+        let Some(room) = (self.capacity > 0).then_some(self.room) else {
+            return;
+        };
         // SAFETY: The vector owns its first `len` items, which are valid and are not used again.
         unsafe { ptr::slice_from_raw_parts_mut(room.as_ptr(), self.len).drop_in_place() };
         // SAFETY: `room` is a block from `kvmalloc` that the vector owns, and is not used again.
