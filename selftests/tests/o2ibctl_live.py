@@ -7,10 +7,11 @@ import time
 import monitoring
 from bed import NO_GUESTS, TOP, host, test, wait_for
 from install import scratch
+from lustre.network import Shaper
 from peer import listing
 from standin import attach, start
 
-from ._standin import exchange, load, netem, stop
+from ._standin import exchange, load, stop
 
 MANY = 10_000
 
@@ -74,6 +75,7 @@ def commands(bed):
 @test(timeout=900)
 def doctor(bed):
     """Real mistakes give their findings."""
+    link = Shaper(bed[1])
     tool = monitoring.Tool(bed[0])
     a, b = (attach(bed, guest) for guest in bed)
     a.load().up()
@@ -91,7 +93,7 @@ def doctor(bed):
     a.guest.sh("ip address flush dev eth1")
 
     jobs = load(a, b)
-    with netem(b, "loss 5%"):
+    with link("loss 5%"):
         wait_for(lambda: "warning: rxe0 port 1 is counting" in problems(), "lost packets")
     stop(jobs)
 

@@ -6,12 +6,12 @@ from errno import EHOSTUNREACH, EIO, ENOENT
 from operator import itemgetter
 
 from bed import parallel, test, wait_for
+from lustre.network import Shaper
 from standin import Health, Node, nid, start
 
 from ._standin import (
     causes,
     exchange,
-    netem,
     on_both_fabrics,
     refusal,
     reset,
@@ -171,6 +171,7 @@ def persistent_peers(bed):
 @test()
 def keepalive(bed):
     """An idle connection stays while its peer lives, and is closed once it is dead."""
+    link = Shaper(bed[1])
     a, b = start(bed, keepalive=1, timeout=3)
     a.reach(b.nid)
     packets = "/sys/class/net/eth0/statistics/tx_packets"
@@ -179,7 +180,7 @@ def keepalive(bed):
     assert 2 <= int(a.guest.read(packets)) - before < 30
     assert len(a.connections()) == 1
     assert not a.state("history")["history"]
-    with netem(b, "loss 100%"):
+    with link("loss 100%"):
         wait_connections(a, 0)
         wait_for(lambda: a.counters().peer_downs, "a peer-down notice")
     exchange(a, b)
@@ -188,10 +189,11 @@ def keepalive(bed):
 @test()
 def deleting_a_peer_fails_its_sends(bed):
     """Messages that wait for a connection fail with EIO, and the peer can be reached again."""
+    link = Shaper(bed[1])
     a, b = start(bed)
     a.reach(b.nid)
     reset(a, b)
-    with netem(b, "loss 100%"):
+    with link("loss 100%"):
         job = a.send(b.nid, "put", 10, count=3, depth=3)
         a.del_peer(b.nid)
         report = job.wait(10)
@@ -202,6 +204,7 @@ def deleting_a_peer_fails_its_sends(bed):
 @test()
 def both_dial_at_once(bed):
     """Requests that cross are both accepted: nothing fails, and one connection is spare."""
+    there, back = map(Shaper, bed)
     a, b = start(bed)
     a.reach(b.nid)
 
@@ -212,7 +215,7 @@ def both_dial_at_once(bed):
 
     def cross(milliseconds):
         reset(a, b)
-        with netem(a, f"delay {milliseconds}ms"), netem(b, f"delay {milliseconds}ms"):
+        with there(f"delay {milliseconds}ms"), back(f"delay {milliseconds}ms"):
             reports = parallel(lambda n: n[0].put(n[1].nid, 100), ((a, b), (b, a)))
             assert all(report.check() for report in reports)
             return sides(a) == sides(b) == ["dialled", "accepted"]

@@ -2,9 +2,10 @@
 """The extensions between two of our nodes, on both fabrics."""
 
 import time
-from contextlib import contextmanager
+from functools import partial
 
 from bed import parallel, test, wait_for
+from lustre.network import Shaper
 from peer import Feature, listing
 from standin import EAGER_LIMIT, MIB, Shape, start
 from strict import Adapter, on_profiles
@@ -15,7 +16,6 @@ from ._standin import (
     counter,
     exchange,
     load,
-    netem,
     on_both_fabrics,
     reset,
     stop,
@@ -48,10 +48,11 @@ def eager(bed):
 @test()
 def crossings(bed):
     """A PUT of 4 to 32 KiB and its ACK cross the fabric twice, and four times without features."""
+    there, back = map(Shaper, bed)
     a, b = start(bed)
     for expected in 2, 4:
         exchange(a, b)
-        with netem(a, f"delay {DELAY}s"), netem(b, f"delay {DELAY}s"):
+        with there(f"delay {DELAY}s"), back(f"delay {DELAY}s"):
             for size in 4096, 32768:
                 (outcome,) = a.put(b.nid, size, count=2).check().outcomes
                 assert round(outcome.fastest / DELAY) == expected
@@ -94,24 +95,23 @@ def pull_strictly(bed):
     _pull(bed)
 
 
-@contextmanager
-def dead(node):
-    with netem(node, "loss 100%"):
-        yield
+def dead(guest):
+    return partial(Shaper(guest), "loss 100%")
 
 
-def frozen(node):
-    return Adapter(node.guest).masked()
+def frozen(guest):
+    return Adapter(guest).masked
 
 
 @test(adapter="mlx5", cases={"dead": dead, "frozen": frozen})
 def noticed(bed, fault):
     """With work outstanding a peer is given up within echo_timeout, if the site sets that."""
+    afflicted = fault(bed[1])
     a, b = start(bed)
     for limit in 5, 1:
         a.tune(echo_timeout=limit)
         exchange(a, b)
-        with fault(b):
+        with afflicted():
             (outcome,) = a.get(b.nid, 50_000, patience=60).outcomes
             assert outcome.status
             assert outcome.slowest <= limit

@@ -16,7 +16,6 @@ from ._standin import (
     fault_test,
     flowing,
     load,
-    netem,
     reset,
     stop,
     wait_connections,
@@ -77,12 +76,13 @@ def net_deleted_under_load(bed, parameters):
 @fault_test()
 def shutdown_while_connecting(bed, parameters):
     """Shutdown waits for no timeout of the connection manager, nor for a dead peer."""
+    link = Shaper(bed[1])
     a = attach(bed, bed[0]).load(persistent_peers=f"{nid(bed[1].ip)},10.0.0.99@o2ib", **parameters)
     b = attach(bed, bed[1]).load(**parameters)
     b.up()
     a.up()
     wait_connections(a, 1)
-    with netem(b, "loss 100%"):
+    with link("loss 100%"):
         assert a.down() < 3
         a.up()
         wait_for(lambda: a.resources()["queue_pairs"], "an attempt")
@@ -94,11 +94,12 @@ def shutdown_while_connecting(bed, parameters):
 @fault_test()
 def peer_dies_with_full_queues(bed, parameters):
     """Everything is flushed and finalised; the peer's new life replaces its old."""
+    link = Shaper(bed[1])
     a, b = start(bed, up=False, timeout=3, **parameters)
     a.up(peer_credits=64)
     b.up(peer_credits=64)
     a.reach(b.nid)
-    with netem(b, "loss 100%"):
+    with link("loss 100%"):
         report = a.run(b.nid, "mix", 16384, count=150, depth=150, greedy=True)
         assert report.failed == 150
         # Those sent after the close wait for a new connection, for at most 15 s.
@@ -108,7 +109,7 @@ def peer_dies_with_full_queues(bed, parameters):
     exchange(a, b)
 
     # This time a never hears that b went.
-    with netem(b, "loss 100%"):
+    with link("loss 100%"):
         b.down()
     b.up()
     assert len(a.connections()) == 1

@@ -5,9 +5,10 @@ import json
 from errno import ECONNABORTED, ECONNREFUSED
 
 from bed import parallel, test, wait_for
+from lustre.network import Shaper
 from standin import MIB, Health, Shape, start
 
-from ._standin import SMP, counter, exchange, fault_test, netem, reset, wait_closed
+from ._standin import SMP, counter, exchange, fault_test, reset, wait_closed
 
 
 @fault_test(always_both=True, **SMP)
@@ -154,10 +155,11 @@ def slow_connect(bed, parameters):
 @fault_test()
 def bad_network(bed, parameters):
     """Loss, delay, reordering and duplicates fail no operation, and leave the data intact."""
+    there, back = map(Shaper, bed)
     # Reordered like this, a message of many packets can need more than the usual five retries.
     a, b = start(bed, retry_count=7, **parameters)
     a.reach(b.nid)
-    with netem(a, "delay 2ms 1ms reorder 10% loss 1%"), netem(b, "delay 1ms duplicate 1%"):
+    with there("delay 2ms 1ms reorder 10% loss 1%"), back("delay 1ms duplicate 1%"):
 
         def lost_some():
             a.run(b.nid, "mix", 65536, count=20, depth=4, patience=60).check()
@@ -193,8 +195,9 @@ def unequal_mtus(bed, parameters):
 @test()
 def retransmissions(bed):
     """A lost packet fails nothing, even with registrations queued behind it."""
+    link = Shaper(bed[0])
     a, b = start(bed)
     a.reach(b.nid)
-    with netem(a, "loss 5% seed 1"):
+    with link("loss 5% seed 1"):
         a.get(b.nid, 8192, count=80, depth=8, patience=60).check()
     assert not a.state("history")["history"]
