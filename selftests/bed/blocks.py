@@ -11,7 +11,7 @@ from .util import BedError, host
 
 SOURCE = Path(__file__).with_name("count_blocks.c")
 USED = struct.Struct("Q")
-BLOCK = struct.Struct("QQII")
+BLOCK = struct.Struct("QQIIQ")
 
 
 class Block(NamedTuple):
@@ -20,6 +20,8 @@ class Block(NamedTuple):
     instructions: int
     atomics: int
     """Its instructions that have a lock prefix."""
+    target: int
+    """The address of the direct call or long jump that ends it, or 0."""
 
 
 def arguments(table: Path) -> list[str]:

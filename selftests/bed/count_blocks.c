@@ -12,6 +12,8 @@
 
 #define MAX_BLOCKS (1 << 22)
 #define LOCK_PREFIX 0xf0
+#define CALL_REL32 0xe8
+#define JMP_REL32 0xe9
 
 /* Debian does not package qemu-plugin.h. These are as in QEMU 10. */
 int qemu_plugin_version = 4;
@@ -21,11 +23,13 @@ void qemu_plugin_register_vcpu_tb_exec_cb(void *tb, void (*cb)(unsigned int, voi
 uint64_t qemu_plugin_tb_vaddr(void *tb);
 size_t qemu_plugin_tb_n_insns(void *tb);
 void *qemu_plugin_tb_get_insn(void *tb, size_t index);
+uint64_t qemu_plugin_insn_vaddr(void *insn);
 size_t qemu_plugin_insn_data(void *insn, void *dest, size_t len);
 
 struct block {
 	uint64_t address, runs;
 	uint32_t instructions, atomics;
+	uint64_t target;
 };
 
 static struct {
@@ -36,6 +40,20 @@ static struct {
 static void executed(unsigned int cpu, void *block)
 {
 	((struct block *)block)->runs++;
+}
+
+/* Returns where @insn leads if it is a direct call or a long jump, and otherwise 0. */
+static uint64_t target_of(void *insn)
+{
+	struct __attribute__((packed)) {
+		uint8_t opcode;
+		int32_t distance;
+	} code;
+
+	if (qemu_plugin_insn_data(insn, &code, sizeof(code)) != sizeof(code) ||
+	    (code.opcode != CALL_REL32 && code.opcode != JMP_REL32))
+		return 0;
+	return qemu_plugin_insn_vaddr(insn) + sizeof(code) + code.distance;
 }
 
 static void translated(uint64_t id, void *tb)
@@ -54,6 +72,7 @@ static void translated(uint64_t id, void *tb)
 		qemu_plugin_insn_data(qemu_plugin_tb_get_insn(tb, i), &first, 1);
 		block->atomics += first == LOCK_PREFIX;
 	}
+	block->target = target_of(qemu_plugin_tb_get_insn(tb, block->instructions - 1));
 	table->used++;
 	qemu_plugin_register_vcpu_tb_exec_cb(tb, executed, 0, block);
 }

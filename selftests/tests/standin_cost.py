@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The driver's own instructions stay under a ceiling. A host's speed does not change them."""
+"""The driver's own instructions stay under a ceiling, and steady traffic allocates nothing."""
 
 from bed import test
 from commands.bench import own
@@ -13,13 +13,18 @@ CEILINGS = {
     "get-64k": 24_000,
     "put-1m": 95_000,
     "get-1m": 80_000,
+    # With 32 in flight, the host's speed decides how many completions share a wake-up.
+    "put-256-x32": 9_000,
+    "put-4k-x32": 9_000,
 }
 
 
 @test(kernel="plain", profiled=True)
 def instructions(bed):
-    costs = own.measure(bed, [End("standin", "peer_credits=32")] * 2)
+    costs = own.measure(bed, [End("standin", "peer_credits=32")] * 2, list(CEILINGS))
     bed.note(", ".join(f"{name} {cost.instructions:,.0f}" for name, cost in costs.items()))
     for name, cost in costs.items():
         # Far fewer would mean that the count has lost sight of the driver.
         assert CEILINGS[name] / 4 < cost.instructions <= CEILINGS[name], (name, cost)
+    allocating = {name: cost.allocators for name, cost in costs.items() if cost.allocations}
+    assert not allocating, allocating

@@ -23,7 +23,7 @@ def _footprints(bed: Bed, plan: Plan, results: Results) -> None:
     for _ in range(min(plan.rounds, FOOTPRINT_ROUNDS)):
         for name, end in plan.ends.items():
             say(f"footprint of {name}")
-            results.add(results.footprint, name, footprint(bed, end))
+            results.add(results.footprint, name, footprint(bed, end, plan.rest_seconds))
     for name in sorted(plan.ends.keys() & {"c", "rust"}):
         say(f"deep queues of {name}")
         results.depths[name] = {credits: depth(bed, plan.ends[name], credits) for credits in DEPTHS}
@@ -36,10 +36,12 @@ def _costs(system: kernels.System, plan: Plan, results: Results) -> None:
         with session("bench", system, hardware) as bed:
             for row in (row for row in plan.rows if row != "c-tuned"):
                 say(f"counting for {row}: {name}")
+                ends = plan.rows[row]
                 if name == "own":
-                    results.add_own(row, own.measure(bed, plan.rows[row]))
+                    results.add_own(row, own.measure(bed, ends, plan.operations))
                 else:
-                    results.costs.setdefault(name, {})[row] = measures[name](bed, plan.rows[row])
+                    found = measures[name](bed, ends, plan.operations)
+                    results.costs.setdefault(name, {})[row] = found
 
 
 def _setup(bed: Bed, plan: Plan) -> dict[str, object]:
@@ -49,15 +51,22 @@ def _setup(bed: Bed, plan: Plan) -> dict[str, object]:
     core = "the stand-in core: with no Lustre (LUSTRE=), this driver is measured alone"
     if system.lustre:
         core = f"Lustre {system.lustre_version}"
-    return {
+    fabric = f"strict adapter {bed.adapter}" if bed[0].adapter else bed.fabric
+    setup: dict[str, object] = {
         "host": f"{model}, {os.process_cpu_count()} CPUs",
-        "guests": f"two {how} {cpus}-CPU guests, Linux {system.kernel.release}, {bed.fabric}",
+        "guests": f"two {how} {cpus}-CPU guests, Linux {system.kernel.release}, {fabric}",
         "core": core,
         **{
             f"options of {row}": " | ".join(dict.fromkeys(end.options for end in ends))
             for row, ends in plan.rows.items()
         },
+        **{f"options of footprint {name}": end.options for name, end in plan.ends.items()},
     }
+    if plan.ends and plan.rest_seconds:
+        setup["rest after load"] = f"{plan.rest_seconds} s"
+    if plan.workloads and plan.delay_ms:
+        setup["delay for rates"] = f"{plan.delay_ms} ms each way"
+    return setup
 
 
 def main() -> None:
@@ -67,7 +76,7 @@ def main() -> None:
     for end in plan.everyone():
         builds.modules_directory(system, end.driver)
     cpus = number("CPUS", 1)
-    with session("bench", system, Hardware(cpus, memory=2048)) as bed:
+    with session("bench", system, Hardware(cpus, memory=plan.footprint_mib)) as bed:
         results = Results(_setup(bed, plan))
         _footprints(bed, plan, results)
     out = bed.logs
@@ -75,7 +84,10 @@ def main() -> None:
     results.save(out)
     if plan.workloads:
         say(f"results so far are kept in {out}")
-        with sessions("bench", system, Hardware(cpus), len(plan.rows)) as beds:
+        with (
+            sessions("bench", system, Hardware(cpus), len(plan.rows)) as beds,
+            rates.delayed(beds, plan.delay_ms),
+        ):
             for done in rates.measure(beds, plan, results):
                 results.setup["samples"] = f"{done} rounds of {plan.milliseconds} ms"
                 results.save(out)

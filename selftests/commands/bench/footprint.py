@@ -2,14 +2,18 @@
 """What connections cost in memory and time, and how deep they can be."""
 
 import re
+import time
 from dataclasses import replace
 
-from bed import Bed, Guest, wait_for
+from bed import Bed, BedError, Guest, wait_for
 
+from .operations import DEPTH, over
 from .rigs import End, rig
 from .sampling import free_kib
 
 TIMED = 100
+LOAD = 8
+"""Operations for each connection. Both drivers use a peer's connections in turn."""
 TRACING = "/sys/kernel/tracing"
 CM_EVENTS = f"{TRACING}/events/rdma_cma"
 
@@ -22,10 +26,8 @@ def _with(end: End, options: str) -> End:
 def _established(guest: Guest, count: int) -> list[float]:
     """Return the times of the guest's first connection event and of each connection made."""
     events = re.findall(r" (\d+\.\d+): (cm_\w+): (.*)", guest.read(f"{TRACING}/trace"))
-    made = [
-        time for time, name, text in events if name == "cm_event_done" and "ESTABLISHED" in text
-    ]
-    return [float(time) for time in (events[0][0], *made)] if len(made) >= count else []
+    made = [at for at, name, text in events if name == "cm_event_done" and "ESTABLISHED" in text]
+    return [float(at) for at in (events[0][0], *made)] if len(made) >= count else []
 
 
 def _trace(guest: Guest, *, on: bool) -> None:
@@ -34,8 +36,15 @@ def _trace(guest: Guest, *, on: bool) -> None:
         guest.write(f"{CM_EVENTS}/{event}/enable", str(int(on)))
 
 
-def footprint(bed: Bed, end: End) -> dict[str, float]:
-    """Measure the server's memory, idle and connected, and the time that the client dials for."""
+def _connections(guest: Guest) -> int:
+    return guest.sh("rdma resource show cm_id", 300).count(" state CONNECT ")
+
+
+def footprint(bed: Bed, end: End, rest: int) -> dict[str, float]:
+    """Measure the time that the client dials for, and the server's memory.
+
+    That is taken when idle, when connected and, unless `rest` is 0, so many seconds after load.
+    """
     client, server = bed
     pair = rig(bed, [_with(end, f"conns_per_peer={end.connections}")] * 2)
     # Tracing allocates its buffers when first used.
@@ -43,6 +52,10 @@ def footprint(bed: Bed, end: End) -> dict[str, float]:
     unused = free_kib(server)
     pair.up()
     idle = free_kib(server)
+    # The load's own buffers and threads are there from now on, and so count in no difference.
+    operations = over(pair)
+    operations.reserve(DEPTH)
+    unconnected = free_kib(server)
     bed.each(lambda guest: _trace(guest, on=True))
     pair.connect()
     what = f"{end.connections} connections"
@@ -52,12 +65,19 @@ def footprint(bed: Bed, end: End) -> dict[str, float]:
     )
     connected = free_kib(server)
     bed.each(lambda guest: _trace(guest, on=False))
-    pair.close()
-    return {
+    figures = {
         "idle_interface_kib": unused - idle,
-        "per_connection_kib": (idle - connected) / accepted,
+        "per_connection_kib": (unconnected - connected) / accepted,
         "connect_100_ms": 1000 * (times[TIMED] - times[0]),
     }
+    if rest:
+        operations.mix(LOAD * end.connections)
+        time.sleep(rest)
+        figures["after_load_kib"] = (unconnected - free_kib(server)) / accepted
+        if (left := _connections(server)) < accepted:
+            raise BedError(f"only {left} of {accepted} connections outlasted the load")
+    operations.close()
+    return figures
 
 
 def depth(bed: Bed, end: End, credits: int) -> int | None:

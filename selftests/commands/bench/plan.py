@@ -9,10 +9,13 @@ from bed.kernels import System
 from bed.util import choices, number, setting
 from lustre import filesystem
 
+from .operations import OPERATIONS
 from .rigs import WORKLOADS, End
 
 # On rxe the C driver cannot connect at twice this depth.
 C_TUNED = "peer_credits=64 peer_credits_hiw=32 credits=1024 ntx=2048 fmr_pool_size=2048"
+# There are not 1,000 privileged ports.
+UNPRIVILEGED = "use_privileged_port=0"
 
 
 class Plan:
@@ -25,14 +28,16 @@ class Plan:
             "rust": ours,
             "rust-srq": End(driver, f"{ours.options} use_srq=1"),
             "rust-rq": End(driver, f"{ours.options} use_srq=0"),
-            # There are not that many privileged ports.
-            "rust-1000": End(driver, f"{ours.options} use_privileged_port=0", 1000),
+            "rust-1000": End(driver, f"{ours.options} {UNPRIVILEGED}", 1000),
         }
         if system.lustre:
             c, tuned = End("c", both), End("c", setting("C_TUNED", C_TUNED))
             rows = {"c-c": (c, c), "control": (c, c), "c-tuned": (tuned, tuned), **rows}
             rows |= {"rust-c": (ours, c), "c-rust": (c, ours)}
             self.ends = {"c": c, **self.ends}
+            # It takes guests of 8 GiB, so it runs only when named. Its handshakes take minutes.
+            if "c-1000" in setting("FOOTPRINT", ""):
+                self.ends["c-1000"] = End("c", f"{both} {UNPRIVILEGED} timeout=600", 1000)
             # It costs a build and a pair of guests, so it runs only when named.
             if "portable" in setting("ROWS", ""):
                 rows["portable"] = (End("rust-portable", ours.options),) * 2
@@ -44,12 +49,16 @@ class Plan:
         self.workloads = choices("WORKLOADS", possible) if self.rows else []
         self.rounds = number("ROUNDS", 16)
         self.milliseconds = number("SAMPLE_MS", 1000)
+        self.delay_ms = number("DELAY_MS", 0, least=0)
+        self.rest_seconds = number("REST_S", 60, least=0)
+        self.operations = choices("OPERATIONS", OPERATIONS)
         self.profile = setting("PROFILE", "0", ("0", "1")) == "1"
         # Whoever names workloads is tuning them, and has no use for the rest.
         os.environ.setdefault("FOOTPRINT", "none" if setting("WORKLOADS", "") else "*")
         os.environ.setdefault("COSTS", "none" if setting("WORKLOADS", "") else "*")
         self.costs = choices("COSTS", ("instructions", "own", "crossings")) if self.rows else []
         self.ends = {name: self.ends[name] for name in choices("FOOTPRINT", self.ends)}
+        self.footprint_mib = 8192 if "c-1000" in self.ends else 2048
         if not (self.workloads or self.ends or self.costs):
             raise BedError("ROWS, WORKLOADS, COSTS and FOOTPRINT leave nothing to measure")
 

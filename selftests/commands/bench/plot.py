@@ -13,6 +13,7 @@ from .results import Estimate, Results, spread
 FOOTPRINT = {
     "idle_interface_kib": "Idle interface, KiB",
     "per_connection_kib": "Memory per connection, KiB",
+    "after_load_kib": "The same after load, KiB",
     "connect_100_ms": "100 connections, ms",
 }
 
@@ -48,8 +49,9 @@ def draw(results: Results, path: Path) -> None:
     os.environ["MPLCONFIGDIR"] = str(CACHE / "python/plot-settings")
     from matplotlib.figure import Figure
 
-    layout = [["rates"] * len(FOOTPRINT)] if results.rates else []
-    layout += [list(FOOTPRINT)] if results.footprint else []
+    footprint = results.footprint_figures()
+    layout = [["rates"] * max(len(footprint), 1)] if results.rates else []
+    layout += [footprint] if footprint else []
     figure = Figure(figsize=(11, 3.5 * len(layout)), layout="constrained")
     figure.suptitle(str(results.setup["guests"]))
     for name, axes in figure.subplot_mosaic(layout).items():

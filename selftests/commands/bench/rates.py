@@ -8,22 +8,26 @@ drops the packets of a guest that it pauses.
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import batched, cycle, islice
 from random import Random
 
 from bed import Bed, BedError, parallel
 from bed.util import say
+from lustre.network import Shaper
 
 from .plan import Plan
 from .profile import Profile, profile
 from .results import Results, spread
-from .rigs import MIB, WORKLOADS, End, Workload, rig
+from .rigs import MIB, WORKLOADS, End, Rig, Workload, rig
 from .sampling import DRIVER_COUNTERS, MESSAGE_COUNTERS, Sample, Sampler
 
 ROUNDS_PER_LOAD = 4
 """Then the rows change guests and load their drivers afresh, so that no luck lasts."""
 WARM_UP = 0.2
+DELAY_STRETCH = 4
+"""A delayed link is slower, so its samples and their warm-up take so many times as long."""
 
 
 def _figures(workload: Workload, rate: float, samples: Sequence[Sample]) -> dict[str, float]:
@@ -51,17 +55,17 @@ class Row:
     def __init__(self, name: str, bed: Bed, ends: Sequence[End]) -> None:
         self.name, self.bed = name, bed
         self._samplers = bed.each(Sampler)
-        self.rig = rig(bed, ends)
+        self.rig: Rig = rig(bed, ends)
         self.rig.up()
         if not self.rig.connect():
             raise BedError(f"the nodes of row {name} cannot connect")
 
-    def _watch(self, seconds: float) -> list[Sample]:
-        time.sleep(WARM_UP)
-        return parallel(lambda sampler: sampler(seconds), self._samplers)
+    def _watch(self, seconds: float, stretch: int = 1) -> list[Sample]:
+        time.sleep(WARM_UP * stretch)
+        return parallel(lambda sampler: sampler(seconds * stretch), self._samplers)
 
-    def turn(self, workload: Workload, seconds: float) -> dict[str, float]:
-        return _figures(workload, *self.rig.measure(partial(self._watch, seconds)))
+    def turn(self, workload: Workload, seconds: float, stretch: int) -> dict[str, float]:
+        return _figures(workload, *self.rig.measure(partial(self._watch, seconds, stretch)))
 
     def profile(self) -> list[Profile]:
         profiles: list[Profile] = []
@@ -82,13 +86,23 @@ def _race(rows: Sequence[Row], name: str, rounds: Sequence[int], plan: Plan, out
     workload = WORKLOADS[name]
     # The usual time holds too few of the largest transfers.
     seconds = plan.milliseconds / 1000 * (2 if workload.size == MIB else 1)
+    stretch = DELAY_STRETCH if plan.delay_ms else 1
     parallel(lambda row: row.rig.prepare(workload), rows)
     for each in rounds:
         for row in Random(each).sample(rows, len(rows)):
-            out.add(out.rates[name], row.name, row.turn(workload, seconds))
+            out.add(out.rates[name], row.name, row.turn(workload, seconds, stretch))
     if plan.profile and not workload.files and rounds[-1] == plan.rounds - 1:
         out.profiles[name] = {row.name: row.profile() for row in rows}
     parallel(lambda row: row.rig.check(), rows)
+
+
+@contextmanager
+def delayed(beds: Sequence[Bed], milliseconds: int) -> Iterator[None]:
+    """Delay each packet, in either direction. The guests must have no traffic yet."""
+    with ExitStack() as stack:
+        for guest in (guest for bed in beds for guest in bed) if milliseconds else ():
+            stack.enter_context(Shaper(guest)(f"delay {milliseconds}ms"))
+        yield
 
 
 def measure(beds: Sequence[Bed], plan: Plan, results: Results) -> Iterator[int]:

@@ -15,6 +15,13 @@ from .sampling import DRIVER_COUNTERS
 
 BASELINE = "c-c"
 RESAMPLES = 2000
+ALLOCATIONS = "the module's own allocations"
+FOOTPRINT = {
+    "idle_interface_kib": "idle interface, KiB",
+    "per_connection_kib": "per connection, KiB",
+    "after_load_kib": "the same after load",
+    "connect_100_ms": "100 connections, ms",
+}
 
 type Series = dict[str, dict[str, list[float]]]
 """For each row, for each figure, its value in each round."""
@@ -70,6 +77,8 @@ class Results:
     """By measure, row and operation."""
     functions: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
     """The module's own instructions, by row, operation and function."""
+    allocators: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
+    """The module's own allocations, likewise."""
     depths: dict[str, dict[int, int | None]] = field(default_factory=dict)
     profiles: dict[str, dict[str, list[Profile]]] = field(default_factory=dict)
     """By workload and row: the client's, then the server's."""
@@ -80,9 +89,17 @@ class Results:
             series.setdefault(row, {}).setdefault(name, []).append(value)
 
     def add_own(self, row: str, costs: dict[str, Cost]) -> None:
-        for measure in ("instructions", "atomics"):
-            figures = {name: getattr(cost, measure) for name, cost in costs.items()}
-            self.costs.setdefault(f"the module's own {measure}", {})[row] = figures
+        for name, cost in costs.items():
+            figures = {
+                "the module's own instructions": cost.instructions,
+                "the client's part of them": cost.by_node[0],
+                "the server's part of them": cost.by_node[1],
+                "the module's own atomics": cost.atomics,
+                ALLOCATIONS: cost.allocations,
+            }
+            for measure, value in figures.items():
+                self.costs.setdefault(measure, {}).setdefault(row, {})[name] = value
+        self.allocators[row] = {name: cost.allocators for name, cost in costs.items()}
         self.functions[row] = {name: cost.functions for name, cost in costs.items()}
 
     def ratios(self, workload: str) -> dict[str, Estimate]:
@@ -111,15 +128,20 @@ class Results:
             )
         return _table(workload, lines)
 
+    def footprint_figures(self) -> list[str]:
+        """Return the names of those that were measured."""
+        return [name for name in FOOTPRINT if any(name in row for row in self.footprint.values())]
+
     def _footprint_table(self) -> str:
-        lines = [["", "idle interface, KiB", "per connection, KiB", "100 connections, ms"]]
-        base = self.footprint.get("c")
+        names = self.footprint_figures()
+        lines = [["", *(FOOTPRINT[name] for name in names)]]
         for row, figures in self.footprint.items():
-            cells = {name: spread(values) for name, values in figures.items()}
+            cells = {name: spread(figures[name]) for name in names}
             lines.append([row, *(cell.format(0) for cell in cells.values())])
-            if base and row != "c":
+            against = "c-1000" if row == "rust-1000" and "c-1000" in self.footprint else "c"
+            if (base := self.footprint.get(against)) and row.startswith("rust"):
                 lines.append(
-                    ["  C over this"]
+                    [f"  {against} over this"]
                     + [
                         f"{spread(base[name]).median / cell.median:.1f}" if cell.median > 0 else "-"
                         for name, cell in cells.items()
@@ -129,11 +151,12 @@ class Results:
 
     def _cost_table(self, measure: str) -> str:
         rows = self.costs[measure]
-        base = rows.get(BASELINE) if measure != "crossings" else None
+        base = rows.get(BASELINE) if measure not in ("crossings", ALLOCATIONS) else None
+        digits = 3 if measure == ALLOCATIONS else 0
 
         def cell(row: str, name: str) -> str:
             share = f" ({rows[row][name] / base[name]:.2f})" if base and row != BASELINE else ""
-            return f"{rows[row][name]:,.0f}{share}"
+            return f"{rows[row][name]:,.{digits}f}{share}"
 
         names = next(iter(rows.values()))
         lines = [["", *rows], *([name, *(cell(row, name) for row in rows)] for name in names)]
@@ -164,7 +187,7 @@ class Results:
             "\nMedians, with quartiles; a ratio is taken within each round and has its 90% "
             "interval.\nRows are client-server; `control` is c-c again. Context switches are "
             "both guests' together.\nWRs, doorbells, CQEs and wake-ups are per message sent or "
-            "received by this driver."
+            "received by this driver.\nAn operation whose name ends in -x32 has 32 in flight."
         )
         return "\n".join(parts)
 

@@ -164,6 +164,9 @@ class OverStandin:
             return standin.Node(guest).load(**dict(each.split("=", 1) for each in options))
 
         self.nodes = bed.each(load)
+        # An unchecked buffer repeats one page. With the strict adapter, the kernel's DMA debugging
+        # warns when a device may write to a page that is mapped twice.
+        self.shape = standin.Shape(unchecked=not bed[0].adapter)
 
     def up(self) -> None:
         parallel(standin.Node.up, self.nodes)
@@ -176,15 +179,14 @@ class OverStandin:
 
     def measure(self, watch: Watch) -> tuple[float, list[Sample]]:
         (client, server), workload = self.nodes, self._workload
-        unchecked = standin.Shape(unchecked=True)
         traffic = client.send(
             server.nid,
             "get" if workload.kind == "read" else "put",
             workload.size,
             depth=workload.concurrency,
             seconds=3600,
-            local=unchecked,
-            remote=unchecked,
+            local=self.shape,
+            remote=self.shape,
         )
         samples = watch()
         return traffic.stop().check().rate, samples
@@ -196,5 +198,5 @@ class OverStandin:
         parallel(standin.Node.unload, self.nodes)
 
 
-def rig(bed: Bed, ends: Sequence[End]) -> Rig:
+def rig(bed: Bed, ends: Sequence[End]) -> OverLnet | OverStandin:
     return OverStandin(bed, ends) if ends[0].driver == "standin" else OverLnet(bed, ends)
