@@ -108,12 +108,3 @@ def counting_calls(node, *functions):
     for name, hits, _ in map(str.split, guest.read(f"{TRACING}/kprobe_profile").splitlines()):
         calls[name] = int(hits)
     guest.write(f"{TRACING}/kprobe_events", "")
-
-
-@contextmanager
-def netem(node, rule):
-    """Disturb the packets that a node sends."""
-    node.guest.sh(f"tc qdisc add dev eth0 root netem {rule}")
-    yield
-    node.guest.sh("tc qdisc del dev eth0 root")
-    node.guest.revive_soft_roce()

@@ -7,15 +7,15 @@ from commands.bench.rigs import End
 
 # For both nodes together. Lower a ceiling when a change leaves room under it.
 CEILINGS = {
-    "put-256": 18_000,
-    "put-4k": 18_000,
-    "put-16k": 19_500,
-    "get-64k": 24_000,
-    "put-1m": 95_000,
-    "get-1m": 80_000,
+    "put-256": 7_000,
+    "put-4k": 7_300,
+    "put-16k": 7_800,
+    "get-64k": 11_500,
+    "put-1m": 35_000,
+    "get-1m": 29_000,
     # With 32 in flight, the host's speed decides how many completions share a wake-up.
-    "put-256-x32": 9_000,
-    "put-4k-x32": 9_000,
+    "put-256-x32": 7_000,
+    "put-4k-x32": 7_300,
 }
 
 

@@ -114,7 +114,8 @@ def noticed(bed, fault):
         with afflicted():
             (outcome,) = a.get(b.nid, 50_000, patience=60).outcomes
             assert outcome.status
-            assert outcome.slowest <= limit
+            # The host tests hold the exact time. A busy host adds to it, but `timeout` is 50 s.
+            assert outcome.slowest <= limit + 5
             # A dead adapter may also exhaust ours' retries, if those are few.
             expected = {"peer_frozen"} if fault is frozen else {"echo_timeout", "transport_error"}
             assert causes(a)[-1] in expected

@@ -4,10 +4,11 @@
 import time
 
 from bed import test, wait_for
+from lustre.network import Shaper
 from standin import MIB, Shape, start
 from strict import Adapter, on_profiles
 
-from ._standin import SMP, causes, netem
+from ._standin import SMP, causes
 from ._strict import GATHER_ENTRIES, PROMPT
 
 HOLES = Shape(offset=100, fragment=3000, holes=True)
@@ -43,9 +44,10 @@ def gather_limit(bed):
 @on_profiles(("mlx5", "hfi1"))
 def retransmissions(bed):
     """Lost packets fail nothing, with registrations and unsignalled writes queued behind them."""
+    link = Shaper(bed[0])
     a, b = start(bed, max_eager=0)
     a.reach(b.nid)
-    with netem(a, "loss 5% seed 1"):
+    with link("loss 5% seed 1"):
         a.get(b.nid, 8192, count=80, depth=8, patience=60).check()
         a.put(b.nid, 8192, count=20, depth=8, patience=60).check()
     assert Adapter(bed[0]).state().replays_skipped

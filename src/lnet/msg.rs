@@ -64,7 +64,8 @@ impl Msg {
         if !core::mem::take(&mut self.may_reply) {
             return Err(Errno::EINVAL);
         }
-        // SAFETY: The interface is live, and the message is an unrouted GET.
+        // SAFETY: The interface is live, and `may_reply` said that the message is an unrouted GET
+        // that has no reply yet.
         let reply = unsafe { c::o2ib_shim_create_reply(ni.raw(), self.raw.as_ptr()) };
         self.reply = NonNull::new(reply);
         self.reply.map(drop).ok_or(Errno::EIO)
@@ -136,6 +137,7 @@ impl Drop for Msg {
 }
 
 // SAFETY: LNet keeps the pages until the message is finalised, which consumes or drops it.
+// `buf` never changes, so `pages` always gives the same ones.
 unsafe impl PageOwner for Msg {
     #[inline(always)]
     fn pages(&self) -> Pages<'_> {

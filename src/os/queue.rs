@@ -161,15 +161,20 @@ impl<T> Drop for Queue<T> {
     #[inline(always)]
     fn drop(&mut self) {
         if !self.is_empty() {
-            Self::clear(self.head.take());
+            // SAFETY: We own the links from the head on, and give them up.
+            unsafe { Self::clear(self.head.take()) };
         }
     }
 }
 
 impl<T> Queue<T> {
-    /// Frees the links from `head` on, which a queue has given up.
+    /// Frees the links from `head` on.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns them, and does not use them again.
     #[cold]
-    fn clear(head: Option<NonNull<ListNode<T>>>) {
+    unsafe fn clear(head: Option<NonNull<ListNode<T>>>) {
         let (tail, len) = (ptr::null_mut(), 0);
         Self { head, tail, len }.drain().for_each(drop);
     }

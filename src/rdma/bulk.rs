@@ -67,7 +67,7 @@ pub(crate) struct Bulk<O: PageOwner> {
 }
 
 // SAFETY: Any thread may unmap. The work requests point only to the region, to their gather lists
-// and to each other, all of which move with it.
+// and to each other. A `Bulk` is always boxed, so none of those moves when it changes threads.
 unsafe impl<O: PageOwner> Send for Bulk<O> {}
 
 impl<O: PageOwner> Bulk<O> {
@@ -135,7 +135,9 @@ impl<O: PageOwner> Bulk<O> {
     /// Prepares the registration of what is mapped.
     fn register(&mut self, access: Access) -> Result {
         let region = self.region.as_mut().ok_or(Errno::EINVAL)?;
-        region.map(&self.pd, &mut self.mapping, access, &mut self.registration)?;
+        // SAFETY: Our mapping is for `pd`. A queue owns a `Bulk` while it has a request for its
+        // region, so `&mut self` shows that none has.
+        unsafe { region.map(&self.pd, &mut self.mapping, access, &mut self.registration) }?;
         self.key = Key::Unposted;
         Ok(())
     }
@@ -187,6 +189,7 @@ impl<O: PageOwner> Bulk<O> {
     /// # Safety
     ///
     /// The list is unmapped, and holds the owner's pages or the bounce pages, which allow `access`.
+    /// They are the owner's if `gpu`.
     unsafe fn map_and_register(&mut self, access: Access, gpu: bool) -> Result {
         // SAFETY: The caller guarantees that the list is unmapped and allows this access. Its memory
         // stays until `unload` has unmapped it.
@@ -278,7 +281,8 @@ impl<O: PageOwner> Bulk<O> {
     pub(crate) fn revoke_key(&mut self) -> bool {
         if let (Key::Live, Some(region)) = (self.key, &mut self.region) {
             // After an error the region's state is unknown, so it is destroyed, not invalidated.
-            // SAFETY: A queue owns a `Bulk` for as long as it holds a request for it.
+            // SAFETY: A running queue owns a `Bulk` for as long as it holds a request for it, so
+            // `&mut self` shows that none does.
             if unsafe { region.destroy() } || self.pd.pairs.is_drained() {
                 self.region = None;
                 self.key_died();
@@ -299,7 +303,8 @@ impl<O: PageOwner> Bulk<O> {
         if self.is_live() && !self.revoke_key() {
             self.leak();
         }
-        // SAFETY: No key is live, and no queue owns this `Bulk`, so the device has finished.
+        // SAFETY: It was mapped for `O` and `pd`. No queue owns this `Bulk`, and either no key is live
+        // or `leak` has left nothing to unmap, so the device has finished.
         unsafe { self.mapping.unmap::<O>(&self.pd) };
         let copied = match self.bounce.is_empty() && self.loopback.is_none() {
             true => Ok(()),
@@ -316,7 +321,7 @@ impl<O: PageOwner> Bulk<O> {
     #[cold]
     fn free_blocks(&mut self, filled: u32) -> Result {
         if let Some((mut mapping, _source)) = self.loopback.take() {
-            // SAFETY: `write_from` mapped it, and no queue owns this `Bulk`.
+            // SAFETY: `write_from` mapped it for `O` and `pd`, and no queue owns this `Bulk`.
             unsafe { mapping.unmap::<O>(&self.pd) };
         }
         let bounce = replace(&mut self.bounce, BoxedSlice::empty());

@@ -133,7 +133,7 @@ impl Dma {
         }
         if !self.is_lost() {
             // SAFETY: The list was not empty, so the adapter is registered, and this is its
-            // mapping.
+            // mapping. The caller guarantees that the device has finished with the block.
             unsafe { c::o2ib_ib_dma_unmap_single(list.device, addr, size, direction) };
         }
         self.device.resources.pinned_bytes.sub(size);
@@ -212,7 +212,8 @@ impl<const DIRECTION: c::dma_data_direction> DmaBlock<DIRECTION> {
     pub(super) fn part_mut(&mut self, offset: usize, len: usize) -> Option<&mut [u8]> {
         let start = self.bytes.as_ptr().wrapping_add(offset);
         self.holds(offset, len).then(|| {
-            // SAFETY: The range is within the block, which we own, and is borrowed exclusively.
+            // SAFETY: The range is within the block, which we own, and is borrowed exclusively. A
+            // send queue, the only owner of a posted block that calls this, asks only for free cells.
             unsafe { core::slice::from_raw_parts_mut(start, len) }
         })
     }

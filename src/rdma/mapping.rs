@@ -123,7 +123,8 @@ impl Mapping {
         }
         self.gpu = mapped > 0;
         if !self.gpu {
-            // SAFETY: The adapter is open, and the list is filled with live memory.
+            // SAFETY: The adapter is open, the list has its end mark, and the caller guarantees that its
+            // memory allows this access until it is unmapped.
             let status = unsafe {
                 c::o2ib_ib_dma_map_sg(pd.open.raw(), list.as_mut_ptr(), count, self.direction)
             };

@@ -2,8 +2,9 @@
 
 //! Safe verbs and connection management. Nothing here knows of LNet.
 //!
-//! Whatever a device can reach is owned by the queue it was posted to, and comes back with its
-//! completion or when the queue pair is destroyed. Objects hold references to those that must
+//! Whatever a posted work request names is owned by its queue, and comes back with its completion
+//! or when the queue pair is destroyed. Pages that a peer can reach stay in their [`Bulk`] until
+//! their key is dead. Objects hold references to those that must
 //! outlive them, and dropping one waits for its callbacks.
 
 mod bulk;

@@ -57,6 +57,7 @@ impl<N> RecvPage<N> {
     #[inline(always)]
     pub(crate) fn bytes(&self) -> &[u8] {
         // SAFETY: The block has `RECV_PAGE_SIZE` bytes, and `received` keeps `len` within that.
+        // A queue owns the page while the device can write it, and does not call this.
         unsafe { self.block.bytes().get_unchecked(..self.len) }
     }
 

@@ -72,9 +72,13 @@ impl Region {
         self.gaps
     }
 
-    /// Maps `mapping`, which is for `pd`, into the region under a new key, and makes `registration`
-    /// register that. `EMSGSIZE` means that the mapping has gaps.
-    pub(super) fn map(
+    /// Maps `mapping` into the region under a new key, and makes `registration` register that.
+    /// `EMSGSIZE` means that the mapping has gaps.
+    ///
+    /// # Safety
+    ///
+    /// `mapping` is mapped for `pd`, and no posted request names the region.
+    pub(super) unsafe fn map(
         &mut self,
         pd: &Arc<Pd>,
         mapping: &mut Mapping,
@@ -86,8 +90,8 @@ impl Region {
         let entries = mapping.entries();
         let count = entries.len() as i32;
         fault::point()?;
-        // SAFETY: We own the region, no request uses it, and the entries are mapped for its
-        // adapter.
+        // SAFETY: We own the region, which is in `pd`. The caller guarantees that no request uses it,
+        // and that the entries are mapped for that domain's adapter.
         let taken = unsafe {
             c::ib_map_mr_sg(
                 raw,

@@ -233,8 +233,12 @@ impl<T, O: PageOwner> SendQueue<T, O> {
     }
 
     /// Takes a bulk transfer for an operation, and links its preamble.
+    ///
+    /// # Safety
+    ///
+    /// The caller puts the result in the ring before anything is posted.
     #[inline(never)]
-    fn link_preamble(&mut self, bulk: &mut Option<KBox<Bulk<O>>>) -> Option<KBox<Bulk<O>>> {
+    unsafe fn link_preamble(&mut self, bulk: &mut Option<KBox<Bulk<O>>>) -> Option<KBox<Bulk<O>>> {
         let mut bulk = bulk.take()?;
         // SAFETY: The requests are in the box or its lists, which the caller puts in the ring.
         bulk.take_preamble(|request| unsafe { self.chain.link(request, MIDWAY) });
@@ -286,9 +290,11 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         let buffer = memory.buffer.as_mut().ok_or(Invalid)?;
         let request = buffer.request(self.pd.live_dma(), len).ok_or(Invalid)?;
         let memory = TxMemory {
-            bulk: (preamble > 0)
-                .then(|| self.link_preamble(&mut memory.bulk))
-                .flatten(),
+            bulk: match preamble {
+                0 => None,
+                // SAFETY: `push_send` below puts the operation in the ring.
+                _ => unsafe { self.link_preamble(&mut memory.bulk) },
+            },
             buffer: memory.buffer.take(),
         };
         let (kind, requests) = (Kind::Buffer, requests as u16);
@@ -336,7 +342,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
             .ok_or(Invalid)?;
 
         // Go through the base pointer, so that the chain's pointers to other cells stay valid.
-        // SAFETY: The index is in range, and the cell is free, so nothing points to it.
+        // SAFETY: `oldest_cell` and `cells_used` are below `cells.len()`, so `cell_after` is too. The
+        // cell is free, so nothing points to it.
         let Cell { request, gather } = unsafe { &mut *self.cells.as_mut_ptr().add(index) };
         *gather = block
             .sync_for_device(self.pd.live_dma(), offset, len)
@@ -348,7 +355,11 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         request.ex.invalidate_rkey = ManuallyDrop::new(options.invalidate.map_or(0, |key| key.0));
         self.cells_used = self.cells_used.wrapping_add(1);
         let memory = TxMemory {
-            bulk: (preamble > 0).then(|| self.link_preamble(bulk)).flatten(),
+            bulk: match preamble {
+                0 => None,
+                // SAFETY: `push_send` below puts the operation in the ring.
+                _ => unsafe { self.link_preamble(bulk) },
+            },
             buffer: None,
         };
         let (kind, requests) = (Kind::Cell, requests as u16);
@@ -393,7 +404,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
         if core::mem::take(&mut self.invalidating) {
             self.chain.signal_last();
         }
-        let mut bulk = self.link_preamble(bulk).ok_or(Invalid)?;
+        // SAFETY: `push_bulk` below puts it in the ring.
+        let mut bulk = unsafe { self.link_preamble(bulk) }.ok_or(Invalid)?;
         let mut left = count;
         let direction = bulk.take_requests(count, |request| {
             left = left.wrapping_sub(1);
@@ -512,7 +524,8 @@ impl<T, O: PageOwner> SendQueue<T, O> {
             buffer.sent(self.pd.live_dma());
         } else if kind == Kind::Cell {
             let (block, offset) = place_of(self.oldest_cell);
-            // SAFETY: `oldest_cell` is in range, and its request has been posted.
+            // SAFETY: `oldest_cell` is always below `cells.len()`. Its request has been posted, so the
+            // chain no longer points to it.
             let len = unsafe {
                 (*self.cells.as_mut_ptr().add(self.oldest_cell))
                     .gather

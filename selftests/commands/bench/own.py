@@ -15,6 +15,8 @@ from .rigs import MIB, End
 FUNCTIONS = 25
 ALLOCATOR = re.compile(r"(?<!de)(?<!mem)(?<!is_vm)alloc|k(mem|str)n?dup|get_(free|zeroed)_page")
 """The kernel's functions that allocate. A native build also frees through one of them."""
+PROBE = "o2ib_get_unreserved_page"
+"""Takes a page and frees it, at most once a millisecond, to learn whether memory is short."""
 RUNS = 3
 """The most runs of an operation. Pools may still grow in the earlier ones."""
 
@@ -37,7 +39,8 @@ class Cost:
 
     @property
     def allocations(self) -> float:
-        return sum(self.allocators.values())
+        """The calls that are made for messages, and so not the probe's."""
+        return sum(calls for name, calls in self.allocators.items() if name != PROBE)
 
 
 def _is_driver(symbol: Symbol, end: End) -> bool:

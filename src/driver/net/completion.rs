@@ -29,7 +29,9 @@ pub(crate) struct Jobs {
     /// Transfers to finalise, and the pools that they return to.
     finished: Queue<Transfer>,
     pools: Option<Arc<Pools>>,
-    /// Requests for LNet, and PUT_ACKs.
+    /// PUT_ACKs. They go before the requests, so that their sources never wait behind LNet.
+    acks: Queue<RecvPage<RxContext>>,
+    /// Requests for LNet.
     messages: Queue<RecvPage<RxContext>>,
     /// The work of mapping their pages, in [`BYTES_PER_JOB`].
     mapping: usize,
@@ -97,6 +99,9 @@ impl Connection for Conn {
 
     #[inline(always)]
     fn run(this: &Arc<Self>, jobs: &mut Jobs) {
+        while let Some(rx) = jobs.acks.pop() {
+            this.start_writes(rx);
+        }
         if let Some(pools) = jobs.pools.take() {
             while let Some(transfer) = jobs.finished.pop() {
                 this.finish(transfer, Some(&pools));
@@ -203,12 +208,17 @@ impl Pass<'_> {
                 }
             }
             (Received::Acked(token, source), _) => {
-                (token, rx.context.source.insert(source).state().len)
+                let jobs = (source.state().len / BYTES_PER_JOB).wrapping_add(1);
+                self.jobs.mapping = self.jobs.mapping.wrapping_add(jobs as usize);
+                (rx.context.token, rx.context.source) = (Some(token), Some(source));
+                self.jobs.acks.push(rx);
+                return Ok(Polled::Collected);
             }
             _ => {
                 if let Body::End { cookie, .. } = message.body {
                     let invalidation = guard.transport.qp.invalidation(&mut rx);
-                    if let Some(transfer) = guard.session.tx_mut(cookie) {
+                    let transfer = guard.session.tx_mut(cookie);
+                    if let Some(transfer) = transfer.filter(|it| it.state().role.is_target()) {
                         transfer.invalidation = invalidation;
                     }
                 }

@@ -56,13 +56,16 @@ impl SessionGuard<'_> {
 }
 
 impl Conn {
-    /// Gives LNet a request, or starts the writes that a PUT_ACK asks for. May sleep, and may call
-    /// the driver.
+    /// Starts the writes that a PUT_ACK asks for. May sleep, and may call the driver.
+    pub(super) fn start_writes(&self, mut rx: Rx) {
+        if let Some(source) = rx.context.source.take() {
+            self.start(rx, Start::Acked(source));
+        }
+    }
+
+    /// Gives LNet a request. May sleep, and may call the driver.
     #[inline(always)]
     pub(super) fn deliver(this: &Arc<Self>, mut rx: Rx) {
-        if let Some(source) = rx.context.source.take() {
-            return this.start(rx, Start::Acked(source));
-        }
         let Some(&header) = header(&rx) else {
             return;
         };

@@ -9,7 +9,7 @@ use crate::driver::report::stats::Count;
 use crate::driver::settings;
 use crate::driver::transfer::{self, Class, Pools, Transfer};
 use crate::lnet::Outbound;
-use crate::os::Node;
+use crate::os::{reclaim, Node};
 use crate::proto::channel::{Clock, Envelope, Moved, Outgoing, Request, Stall, Tag, Transmit, Tx};
 use crate::proto::outcome::Failure;
 use crate::proto::reason::Reason;
@@ -275,11 +275,7 @@ impl Conn {
             ))
         });
         let Some((mut transfer, request, len)) = pooled else {
-            return self
-                .net
-                .new_transfer(outbound)
-                .into_iter()
-                .for_each(|it| self.send_or_dispatch(it));
+            return self.send_unpooled(outbound);
         };
         transfer.load(outbound);
         match request {
@@ -290,6 +286,30 @@ impl Conn {
             // These register their pages, which needs the pools with no lock held.
             Request::Get | Request::Pull => self.send_or_dispatch(transfer),
         }
+    }
+
+    /// Sends a message for which no idle transfer has the right buffer. If memory is short it will
+    /// go by RDMA, for which a small buffer does.
+    #[cold]
+    fn send_unpooled(&self, outbound: Outbound<'_>) {
+        let take_small = || {
+            let mut state = self.state.lock();
+            state
+                .session_guard(self)?
+                .transport
+                .pools
+                .take(Class::SMALL)
+        };
+        let transfer = match reclaim::is_short().then(take_small).flatten() {
+            Some(mut transfer) => {
+                transfer.load(outbound);
+                Some(transfer)
+            }
+            None => self.net.new_transfer(outbound),
+        };
+        transfer
+            .into_iter()
+            .for_each(|it| self.send_or_dispatch(it));
     }
 
     fn send_or_dispatch(&self, transfer: Node<Transfer>) {

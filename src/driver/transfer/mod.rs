@@ -35,7 +35,8 @@ pub(super) fn in_use() -> usize {
     IN_USE.get()
 }
 
-/// Up to this many transfers may allocate from the kernel's reserves. Each needs at most 30 KiB.
+/// Up to this many transfers may allocate from the kernel's reserves. Each needs 4 KiB for its buffer,
+/// and up to 68 KiB for the lists of a 1 MiB transfer in many fragments.
 /// With more, the node is a busy server or router, and the next fails if memory has run out.
 const RESERVED_TRANSFERS: usize = 512;
 
@@ -59,7 +60,7 @@ impl Class {
     const COUNT: usize = Self::SIZES.len();
     /// No buffer, for answering a peer's request.
     pub(super) const NONE: Self = Self(0);
-    const SMALL: Self = Self(1);
+    pub(super) const SMALL: Self = Self(1);
 
     /// The class for sending `request`, which moves `len` bytes.
     #[inline(always)]
@@ -192,7 +193,7 @@ impl Transfer {
     /// of zeroes reads as an ACK's, and so it never fails with a reply.
     pub(super) fn load_answer(&mut self, msg: Msg) -> u32 {
         self.state = TxState::new(Role::PutSink, msg.pages().len());
-        (self.header, self.msg) = ([0; LNET_HEADER_SIZE], Some(msg));
+        (self.header, self.vmflush, self.msg) = ([0; LNET_HEADER_SIZE], false, Some(msg));
         self.state.len
     }
 
@@ -285,7 +286,13 @@ impl Transfer {
     fn bulk(&mut self, pools: &Pools) -> Result<&mut Bulk<Msg>> {
         let bulk = match &mut self.memory.bulk {
             Some(bulk) => bulk,
-            none => none.insert(reclaim::with_reserves(|| Bulk::new(&pools.pd))?),
+            none => {
+                // A PUT's source was admitted with its request, and its peer is now waiting.
+                if self.state.role != Role::PutSource {
+                    admit(self.vmflush)?;
+                }
+                none.insert(reclaim::with_reserves(|| Bulk::new(&pools.pd))?)
+            }
         };
         bulk.load(&mut self.msg);
         Ok(bulk)
@@ -368,8 +375,11 @@ impl Transfer {
         if let (Ok(_), Err(errno)) = (*outcome, copied) {
             *outcome = Err(Failure::blameless(errno));
         }
-        if let (Some(pools), Some(region)) = (pools, region) {
-            pools.keep_region(region);
+        match (pools, region) {
+            (Some(pools), Some(region)) => pools.keep_region(region),
+            // Its region was destroyed to revoke the key.
+            (Some(pools), None) if self.state.role.is_target() => pools.note_missing_region(),
+            _ => {}
         }
     }
 

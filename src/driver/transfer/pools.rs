@@ -36,7 +36,7 @@ pub(crate) struct Pools {
     regions: SpinLock<[Idle<Region>; 2]>,
     /// The number of regions that are never freed.
     floor: AtomicUsize,
-    /// Transfers that have gone without a region since the last [`Pools::replenish`].
+    /// Regions that were lacking or were destroyed since the last [`Pools::replenish`].
     misses: AtomicUsize,
     quota: Quota,
     in_use: &'static Gauge,
@@ -129,9 +129,14 @@ impl Pools {
     pub(super) fn spare_region(&self) -> Option<Node<Region>> {
         let idle = self.idle_region(false);
         if idle.is_none() {
-            self.misses.fetch_add(1, Relaxed);
+            self.note_missing_region();
         }
         idle
+    }
+
+    /// Has [`Pools::replenish`] make one more region.
+    pub(super) fn note_missing_region(&self) {
+        self.misses.fetch_add(1, Relaxed);
     }
 
     pub(super) fn keep_region(&self, region: Node<Region>) {
@@ -141,8 +146,7 @@ impl Pools {
             .push_front(region);
     }
 
-    /// Allocates a region for each time that [`Pools::spare_region`] had none, up to `floor` of
-    /// them.
+    /// Allocates the regions that have been noted as missing, up to `floor` of them.
     pub(crate) fn replenish(&self) -> Result {
         self.make_regions(self.misses.swap(0, Relaxed).min(self.floor.load(Relaxed)))
     }

@@ -42,7 +42,8 @@ pub(crate) fn vec_for<T>(capacity: usize) -> Option<KVVec<T>> {
     let size = size::<T>(capacity)?;
     // SAFETY: The allocator only requires a context that may sleep, as this module does.
     let room = NonNull::new(unsafe { c::o2ib_kvmalloc(size) })?;
-    // SAFETY: It is fresh from `kvmalloc`, and fits that many, which is not 0.
+    // SAFETY: It is fresh from `kvmalloc`, and fits that many, which is not 0. `size` has checked
+    // the alignment.
     Some(unsafe { KVVec::in_room(room.cast(), capacity) })
 }
 

@@ -38,7 +38,8 @@ impl<T> KVVec<T> {
 
     /// # Safety
     ///
-    /// `room` owns a block from `kvmalloc` that fits `capacity` items, which is not 0.
+    /// `room` owns a block from `kvmalloc` that is aligned for `T` and fits `capacity` items, which
+    /// is not 0.
     pub(super) unsafe fn in_room(room: NonNull<T>, capacity: usize) -> Self {
         Self {
             room,
