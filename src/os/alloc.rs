@@ -3,7 +3,7 @@
 //! Fallible allocation. Every function here may sleep.
 
 use super::backend::heap;
-use super::{fault, Arc, KBox, KVVec, PinInit, Result, UniqueArc};
+use super::{fault, Arc, KBox, KVVec, PinInit, Result, UniqueArc, PAGE_SIZE};
 use crate::base::errno::Errno;
 use crate::bindings as c;
 use core::mem::MaybeUninit;
@@ -92,7 +92,8 @@ impl<T> DerefMut for BoxedSlice<T> {
 ///
 /// # Invariants
 ///
-/// `start` owns `size` initialised bytes from `kmalloc`.
+/// `start` owns `size` initialised bytes, from the page allocator if that is one page and otherwise
+/// from `kmalloc`.
 pub(crate) struct Block {
     start: NonNull<u8>,
     size: usize,
@@ -107,7 +108,13 @@ impl Block {
     pub(crate) fn new(size: usize, node: NumaNode) -> Result<Self> {
         fault::point()?;
         // SAFETY: A `NumaNode` is a node that the kernel knows, or `NUMA_NO_NODE`.
-        let start = unsafe { c::o2ib_kzalloc_node(size, node.0) };
+        let start = unsafe {
+            // One block that stays in use would keep a whole slab of freed ones.
+            match size {
+                PAGE_SIZE => c::o2ib_get_zeroed_page_node(node.0),
+                _ => c::o2ib_kzalloc_node(size, node.0),
+            }
+        };
         let start = NonNull::new(start.cast()).ok_or(Errno::ENOMEM)?;
         Ok(Self { start, size })
     }
@@ -135,8 +142,14 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        // SAFETY: We own the pointer, which is from `kmalloc`, and do not use it again.
-        unsafe { c::kfree(self.as_ptr().cast()) };
+        // SAFETY: We own the pointer, which is from the allocator for this size, and do not use it
+        // again.
+        unsafe {
+            match self.size {
+                PAGE_SIZE => c::o2ib_free_page(self.as_ptr() as _),
+                _ => c::kfree(self.as_ptr().cast()),
+            }
+        }
     }
 }
 

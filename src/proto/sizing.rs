@@ -150,8 +150,7 @@ pub fn schedulers(nscheds: i32, cpus: u32, devices: u32) -> u32 {
     wanted.min(cpus)
 }
 
-/// The memory regions that one connection can use at once: for each credit, one for a source, one
-/// for a PUT's sink and one for a GET's.
+/// The memory regions to make ahead of need: one for each credit, and at least 32.
 pub fn regions(depth: u16) -> usize {
-    usize::from(depth).saturating_mul(3)
+    usize::from(depth).max(32)
 }

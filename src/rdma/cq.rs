@@ -277,15 +277,16 @@ impl<H: Owner> Cq<H> {
         let _ = (0..=self.entries as usize / BATCH).any(|_| self.catch_up());
     }
 
-    /// Passes `visit` the owner of each of its queue pairs, with no lock held.
-    pub(crate) fn for_each_owner(&self, mut visit: impl FnMut(&H)) {
+    /// Passes `visit` the owner of each of its queue pairs, with no lock held, until it returns
+    /// `true`.
+    pub(crate) fn any_owner(&self, mut visit: impl FnMut(&H) -> bool) -> bool {
         let after = |key: u64| {
             let state = self.state.lock();
             let later = state.members.iter().filter(|it| it.0 > key);
             let (key, completions) = later.min_by_key(|it| it.0)?;
             Some((*key, completions.owner.clone()))
         };
-        core::iter::successors(after(0), |(key, _)| after(*key)).for_each(|it| visit(&it.1));
+        core::iter::successors(after(0), |(key, _)| after(*key)).any(|it| visit(&it.1))
     }
 
     /// Arms the CQ, so that its next completion calls [`Notify::completion`]. Returns `true` if

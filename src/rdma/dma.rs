@@ -161,7 +161,7 @@ impl<const DIRECTION: c::dma_data_direction> DmaBlock<DIRECTION> {
     pub(super) fn new(live: LiveDma<'_>, size: usize, node: NumaNode) -> Result<Self> {
         let (room, bytes) = (alloc::box_for()?, Block::new(size, node)?);
         fault::point()?;
-        // SAFETY: The adapter is registered, and the bytes are from `kmalloc`. They are unmapped
+        // SAFETY: The adapter is registered, and the bytes are in the kernel's linear map. They are unmapped
         // before they are freed.
         let (addr, error) = unsafe {
             let addr =

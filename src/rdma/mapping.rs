@@ -83,7 +83,7 @@ impl Mapping {
         self.begin(blocks.len())?;
         for (entry, block) in self.list.iter_mut().zip(blocks) {
             *entry = Plain::zero();
-            // SAFETY: The entry is initialised, and the range is a block from `kmalloc`.
+            // SAFETY: The entry is initialised, and the range is a block in the kernel's linear map.
             unsafe { c::o2ib_sg_set_buf(entry, block.as_ptr().cast(), block.size() as u32) };
         }
         self.count = blocks.len();

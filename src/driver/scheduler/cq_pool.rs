@@ -101,10 +101,9 @@ impl<'a, C: Connection> Group<'a, C> {
         self.srq.refill(floor, users, || self.poll())
     }
 
-    /// Passes `visit` each connection that uses the SRQ.
-    pub(super) fn for_each_conn(&self, mut visit: impl FnMut(&C)) {
-        self.cqs()
-            .for_each(|shared| shared.cq.for_each_owner(&mut visit));
+    /// Passes `visit` each connection that uses the SRQ, until it returns `true`.
+    pub(super) fn any_conn(&self, mut visit: impl FnMut(&C) -> bool) -> bool {
+        self.cqs().any(|shared| shared.cq.any_owner(&mut visit))
     }
 }
 

@@ -12,8 +12,10 @@ use crate::os::{self, Arc, Fifo, Running, Wakeup};
 
 /// How long an SRQ must be little used before its target shrinks.
 const SHRINK_PERIOD: Duration = Duration::secs(10);
-/// The time between rounds of echoes that use up an SRQ's excess receives.
-const ECHO_PERIOD: Duration = Duration::millis(20);
+/// The time between rounds of echoes that use up an SRQ's excess receives, and the most in a round.
+/// More at once would look like a burst to a peer's SRQ, and make that grow.
+const ECHO_PERIOD: Duration = Duration::millis(10);
+const ECHOES_PER_ROUND: u32 = 4;
 
 impl<C: Connection> NetCpt<C> {
     /// Refills each of the partition's SRQs, after lowering its target if `shrink`. Whatever fails
@@ -23,16 +25,20 @@ impl<C: Connection> NetCpt<C> {
         for group in Group::each(&self.cqs.lock()) {
             // Only a message frees a posted receive. If traffic has left an excess since the last
             // call, the connections are idle, so have their peers send some.
-            let mut excess = group.srq.excess();
-            if excess > 0 {
-                group.for_each_conn(|conn| {
-                    if excess > 0 && conn.ask_echo() {
-                        (excess, asked) = (excess.wrapping_sub(1), true);
+            let mut wanted = group.srq.excess().min(ECHOES_PER_ROUND);
+            if wanted > 0 {
+                group.any_conn(|conn| {
+                    if conn.ask_echo() {
+                        (wanted, asked) = (wanted.wrapping_sub(1), true);
                     }
+                    wanted == 0
                 });
             }
             if group.srq.take_error() {
-                group.for_each_conn(C::probe);
+                group.any_conn(|conn| {
+                    conn.probe();
+                    false
+                });
             }
             if shrink {
                 group.srq.shrink();
