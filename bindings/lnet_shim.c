@@ -458,6 +458,26 @@ bool o2ib_shim_inject_error(struct o2ib_msg *msg, enum o2ib_health *health)
 	return true;
 }
 
+void o2ib_shim_routes(struct o2ib_msg *handle, struct o2ib_routes *routes)
+{
+	struct lnet_msg *msg = lnet_msg_of(handle);
+	struct list_head *each;
+
+	*routes = (struct o2ib_routes){};
+	lnet_net_lock(msg->msg_tx_cpt);
+	if (msg->msg_txni) {
+		list_for_each(each, &msg->msg_txni->ni_net->net_ni_list)
+			routes->local_nis++;
+	}
+	if (msg->msg_txpeer && msg->msg_txpeer->lpni_peer_net)
+		routes->peer_nis = msg->msg_txpeer->lpni_peer_net->lpn_peer->lp_nnis;
+	if (msg->msg_target_is_router) {
+		list_for_each(each, &the_lnet.ln_routers)
+			routes->routers++;
+	}
+	lnet_net_unlock(msg->msg_tx_cpt);
+}
+
 bool o2ib_shim_inject_short_map(void)
 {
 	return CFS_FAIL_CHECK(FAIL_LOC_SHORT_MAP);

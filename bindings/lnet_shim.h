@@ -175,6 +175,15 @@ struct o2ib_msg *o2ib_shim_create_reply(struct o2ib_ni *ni, struct o2ib_msg *get
 void o2ib_shim_set_reply_len(struct o2ib_ni *ni, struct o2ib_msg *reply, u32 len);
 /* Whether a drop rule fails this send, and then with which health status. */
 bool o2ib_shim_inject_error(struct o2ib_msg *msg, enum o2ib_health *health);
+/* The ways in which LNet could reach the next hop of @msg, which came from o2ib_drv_send(). */
+struct o2ib_routes {
+	u32 local_nis;
+	u32 peer_nis;
+	u32 routers; /* those that this node knows, or 0 if the next hop is none */
+};
+
+/* The caller holds no spinlock. */
+void o2ib_shim_routes(struct o2ib_msg *msg, struct o2ib_routes *routes);
 /* Whether fail_loc 0xf201 asks for this registration to come up short. */
 bool o2ib_shim_inject_short_map(void);
 

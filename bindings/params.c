@@ -44,7 +44,7 @@ struct o2ib_param_values o2ib_params = {
 	.max_handshakes = 131072,
 	.max_peer_connections = 1024,
 	.max_peer_handshakes = 512,
-	.features = 0xef,
+	.features = 0x1ef,
 	.max_eager = 36864,
 	.version = O2IB_VERSION,
 	.commit = O2IB_COMMIT,
@@ -95,6 +95,8 @@ PARAM(max_peer_handshakes, uint, 0644,
 PARAM(features, uint, 0644, "mask of the extensions to offer on new connections (0: none)");
 PARAM(max_eager, uint, 0644, "largest message on new connections, in bytes (4096 to 36864)");
 PARAM(echo_timeout, uint, 0644, "seconds of silence that close a connection (0: none do)");
+PARAM(resume_timeout, int, 0644,
+      "seconds to hold a broken connection's messages (0: never, -1: a quarter of timeout)");
 
 #ifdef O2IB_FAULTS
 PARAM(fail_nth, uint, 0644, "fail the Nth next allocation or verb");

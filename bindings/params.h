@@ -42,6 +42,7 @@ struct o2ib_param_values {
 	unsigned int features;
 	unsigned int max_eager;
 	unsigned int echo_timeout;
+	int resume_timeout;
 	/* These two are set by the build. */
 	const char *version;
 	const char *commit;

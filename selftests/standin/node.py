@@ -161,6 +161,10 @@ class Node:
         state = self.state("resources")
         return dict(state.get("resources", state))
 
+    def cut(self, peer: str) -> None:
+        """Fail the queue pairs of the connections to a peer."""
+        self.guest.write(f"{DEBUGFS}/cut", peer)
+
     def inject(self, what: Literal["cm", "listener", "device"], event: int) -> None:
         """Deliver a made-up event through the driver's fault hook."""
         self.guest.write(f"{DEBUGFS}/inject", f"{what} {event}")

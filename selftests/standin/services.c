@@ -123,6 +123,16 @@ u32 o2ib_shim_dev_prio(struct device *dev, u32 dev_idx)
 	return 100 + dev_idx;
 }
 
+static unsigned int standin_peer_nis = 1;
+module_param(standin_peer_nis, uint, 0644);
+MODULE_PARM_DESC(standin_peer_nis, "how many interfaces every peer is said to have");
+
+void o2ib_shim_routes(struct o2ib_msg *msg, struct o2ib_routes *routes)
+{
+	standin_needs_thread();
+	*routes = (struct o2ib_routes){ .local_nis = 1, .peer_nis = READ_ONCE(standin_peer_nis) };
+}
+
 bool o2ib_shim_inject_error(struct o2ib_msg *msg, enum o2ib_health *health)
 {
 	standin_needs_thread();

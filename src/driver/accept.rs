@@ -3,12 +3,12 @@
 //! Accepting or rejecting connection requests, as [`crate::proto::admit`] decides.
 
 use super::monitor::Address;
-use super::net::{Conn, Net};
+use super::net::{Conn, Net, Peer};
 use super::report::history::CloseRecord;
 use crate::base::cm::Event;
 use crate::base::time::Duration;
 use crate::os::{params, Arc};
-use crate::proto::admit::{NetLimits, Policy, Refused};
+use crate::proto::admit::{Asked, NetLimits, Policy, Refused};
 use crate::proto::handshake::{Host, Refusal};
 use crate::proto::nid::Nid;
 use crate::proto::phase::{Phase, Side};
@@ -26,6 +26,9 @@ impl Acceptor for Address {
         }
         let reject = refused.reject();
         request.id.reject(&reject.encode());
+        if refusal == Refusal::NotYet {
+            return;
+        }
         if let Some(net) = refused.net.or_else(|| this.nets().next()) {
             let by_address = Nid::new(net.local.nid.net(), *request.source().ip());
             net.record(CloseRecord {
@@ -77,13 +80,27 @@ fn accept(address: &Address, request: &ConnRequest<'_>) -> Result<(), Refused<Ar
         (net, limits)
     });
     let admitted = policy.admit(request.data, request.source().port(), &mut nets)?;
-    let peer = admitted.net.find(admitted.agreement.peer.nid);
-    let (connections, handshakes) = peer.map_or((0, 0), |peer| {
+    let peer = admitted.net.find(admitted.asked.peer());
+    let (connections, handshakes) = peer.as_ref().map_or((0, 0), |peer| {
         (peer.connections.get(), peer.summary().attempts)
     });
     if let Err(refusal) = policy.admit_peer(connections, handshakes) {
         return Err(admitted.refuse(refusal));
     }
-    Conn::accept(&admitted.net, request, admitted.host, admitted.agreement)
+    let (agreement, resumes) = match admitted.asked {
+        Asked::New(agreement) => (agreement, None),
+        Asked::Resume {
+            peer: from,
+            token,
+            theirs,
+        } => {
+            let judge = |peer: Arc<Peer>| peer.judge_resumption(&admitted.net, from, token, theirs);
+            match peer.map_or(Err(Refusal::Stale), judge) {
+                Ok(agreement) => (agreement, Some((token, theirs))),
+                Err(refusal) => return Err(admitted.refuse(refusal)),
+            }
+        }
+    };
+    Conn::accept(&admitted.net, request, admitted.host, agreement, resumes)
         .map_err(|errno| admitted.refuse(Refusal::NoResources(errno)))
 }

@@ -11,6 +11,7 @@ use crate::proto::channel::Clock;
 use crate::proto::conn::EchoTimeout;
 use crate::proto::dial;
 use crate::proto::nid::Nid;
+use crate::proto::resume;
 use crate::proto::route::DirectGet;
 use crate::proto::tunables::{self, BadValue, Tunables};
 use crate::proto::wire::{Features, MAX_MESSAGE};
@@ -89,7 +90,16 @@ pub(super) fn echo_timeout() -> EchoTimeout {
 
 /// The features to offer on a new connection.
 pub(super) fn features() -> Features {
-    Features(params::features()).within(Features::ALL)
+    let features = Features(params::features()).within(Features::ALL);
+    match params::resume_timeout() {
+        0 => features.without(Features::RESUME),
+        _ => features,
+    }
+}
+
+/// The longest that a broken connection's session is held.
+pub(super) fn hold_limit() -> Duration {
+    resume::hold_limit(params::resume_timeout(), timeout())
 }
 
 /// The largest message for a connection that offers `features`.

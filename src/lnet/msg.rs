@@ -8,6 +8,7 @@ use crate::base::errno::Errno;
 use crate::bindings as c;
 use crate::os::{PageOwner, Pages, Result};
 use crate::proto::outcome::{Failure, Health, Outcome};
+use crate::proto::resume::Routes;
 use core::ptr::NonNull;
 
 const HEALTH: [(Health, c::o2ib_health); 11] = [
@@ -79,6 +80,23 @@ impl Msg {
         let fails = unsafe { c::o2ib_shim_inject_error(self.raw.as_ptr(), &mut code) };
         let known = || HEALTH.iter().find(|(_, known)| *known == code);
         Some(Failure(Errno::EINVAL, fails.then(known)??.0))
+    }
+
+    /// The ways in which LNet could reach the next hop of a message that it has asked us to send.
+    /// The caller must hold no spinlock.
+    pub(crate) fn routes(&self) -> Routes {
+        let mut raw = c::o2ib_routes {
+            local_nis: 0,
+            peer_nis: 0,
+            routers: 0,
+        };
+        // SAFETY: The message is live, and the pointer is valid for the call.
+        unsafe { c::o2ib_shim_routes(self.raw.as_ptr(), &mut raw) };
+        Routes {
+            local_interfaces: raw.local_nis,
+            peer_interfaces: raw.peer_nis,
+            routers: (raw.routers > 0).then_some(raw.routers),
+        }
     }
 
     /// Gives the message and its pages back to LNet. May sleep, and may call the driver.

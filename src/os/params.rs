@@ -34,6 +34,7 @@ numbers! {
     use_privileged_port: i32, wrq_sge: u32, tos: i32, use_srq: i32, busy_poll: u32,
     direct_get: i32, max_connections: u32, max_handshakes: u32, max_peer_connections: u32,
     max_peer_handshakes: u32, features: u32, max_eager: u32, echo_timeout: u32,
+    resume_timeout: i32,
 }
 
 strings!(ipif_name, persistent_peers, version, commit);

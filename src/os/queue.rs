@@ -168,6 +168,16 @@ impl<T> Drop for Queue<T> {
 }
 
 impl<T> Queue<T> {
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        let mut next = self.head;
+        core::iter::from_fn(move || {
+            // SAFETY: We own the link, `self` is borrowed exclusively, and each link is visited once.
+            let link = unsafe { next?.as_mut() };
+            next = link.next;
+            Some(&mut link.value)
+        })
+    }
+
     /// Frees the links from `head` on.
     ///
     /// # Safety

@@ -2,9 +2,9 @@
 
 //! Deciding whether a listener accepts a connection request, and for which of its nets.
 
-use super::handshake::{Agreement, Host, Refusal};
-use super::nid::Nid;
-use super::wire::{Message, Reject, Version};
+use super::handshake::{self, Agreement, Host, Refusal};
+use super::nid::{Endpoint, Nid};
+use super::wire::{Message, Position, Reject, Token, Version};
 
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
@@ -37,7 +37,34 @@ pub struct NetLimits {
 pub struct Admitted<N> {
     pub net: N,
     pub host: Host,
-    pub agreement: Agreement,
+    pub asked: Asked,
+}
+
+/// What a connection request is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Asked {
+    New(Agreement),
+    /// To resume a session, if the peer has one with this token.
+    Resume {
+        peer: Endpoint,
+        token: Token,
+        theirs: Position,
+    },
+}
+
+impl Asked {
+    pub fn peer(&self) -> Nid {
+        match self {
+            Self::New(Agreement { peer, .. }) | Self::Resume { peer, .. } => peer.nid,
+        }
+    }
+
+    pub fn version(&self) -> Version {
+        match self {
+            Self::New(agreement) => agreement.version,
+            Self::Resume { .. } => Version::V2,
+        }
+    }
 }
 
 /// A connection request to reject, with its peer and net if they were identified.
@@ -54,9 +81,9 @@ impl<N> Admitted<N> {
     pub fn refuse(self, refusal: Refusal) -> Refused<N> {
         Refused {
             refusal,
-            peer: Some(self.agreement.peer.nid),
+            peer: Some(self.asked.peer()),
             net: Some(self.net),
-            version_and_host: Some((self.agreement.version, self.host)),
+            version_and_host: Some((self.asked.version(), self.host)),
         }
     }
 }
@@ -92,11 +119,7 @@ impl Policy {
             find(request.dst.nid, nets).map_err(|refusal| unplaced(peer, refusal))?;
         let host = limits.host;
         match self.judge(&request, &limits) {
-            Ok(agreement) => Ok(Admitted {
-                net,
-                host,
-                agreement,
-            }),
+            Ok(asked) => Ok(Admitted { net, host, asked }),
             Err(refusal) => Err(Refused {
                 refusal,
                 peer,
@@ -118,11 +141,18 @@ impl Policy {
         Ok(())
     }
 
-    fn judge(&self, request: &Message<'_>, net: &NetLimits) -> Result<Agreement, Refusal> {
+    fn judge(&self, request: &Message<'_>, net: &NetLimits) -> Result<Asked, Refusal> {
         if !net.active {
             return Err(Refusal::Early(request.dst.nid));
         }
-        let agreement = net.host.judge(request)?;
+        let asked = match handshake::resumption(request) {
+            Some((token, theirs)) => Asked::Resume {
+                peer: request.src,
+                token,
+                theirs,
+            },
+            None => Asked::New(net.host.judge(request)?),
+        };
         if !net.same_device {
             return Err(Refusal::WrongDevice);
         }
@@ -132,7 +162,7 @@ impl Policy {
         if net.handshakes >= self.max_handshakes {
             return Err(Refusal::Limit("max_handshakes"));
         }
-        Ok(agreement)
+        Ok(asked)
     }
 }
 

@@ -4,10 +4,11 @@
 
 use super::nid::{Endpoint, Incarnation, Nid};
 use super::wire::{
-    Body, Features, Malformed, Message, Order, Params, Reject, Trailer, Type, Version, Why,
-    MAX_FRAGS, MAX_MESSAGE,
+    Body, Features, Malformed, Message, Order, Params, Position, Reject, Token, Trailer, Type,
+    Version, Why, MAX_FRAGS, MAX_MESSAGE, RESUMING,
 };
 use crate::base::errno::Errno;
+use crate::base::time::Duration;
 use core::fmt;
 
 /// The queue depth of protocol version 1, which cannot be negotiated.
@@ -86,6 +87,9 @@ pub enum Refusal {
     Limit(&'static str),
     WrongDevice,
     NoResources(Errno),
+    /// The session that the request names is not ready to be resumed by it, but may be by a later
+    /// one.
+    NotYet,
 }
 
 impl fmt::Display for Refusal {
@@ -115,6 +119,7 @@ impl fmt::Display for Refusal {
             Self::Limit(name) => write!(f, "{name} reached"),
             Self::WrongDevice => f.write_str("arrived on another RDMA device"),
             Self::NoResources(errno) => write!(f, "out of resources ({errno})"),
+            Self::NotYet => f.write_str("its session is not ready to resume"),
         }
     }
 }
@@ -157,6 +162,7 @@ impl Refusal {
         let why = match self {
             Self::Early(_) => Why::EARLY,
             Self::Stale => Why::CONN_STALE,
+            Self::NotYet => Why::CONN_RACE,
             Self::Depth { theirs, ours } if negotiable && theirs > ours => Why::MSG_QUEUE_SIZE,
             Self::Frags { theirs, ours } if negotiable && theirs > ours => Why::RDMA_FRAGS,
             Self::Limit(_) | Self::WrongDevice | Self::NoResources(_) => Why::NO_RESOURCES,
@@ -211,7 +217,59 @@ impl Host {
     }
 }
 
+/// The session that a CONNREQ asks to resume, and its sender's position.
+pub fn resumption(request: &Message<'_>) -> Option<(Token, Position)> {
+    match (request.version, request.credits, request.body) {
+        (Version::V2, RESUMING, Body::ConnReq(params)) => {
+            Some((Token(request.dst.stamp.0), params.into()))
+        }
+        _ => None,
+    }
+}
+
+/// An attempt to resume a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Redial {
+    pub token: Token,
+    pub agreement: Agreement,
+    pub ours: Position,
+    /// The time allowed for each phase of the attempt.
+    pub patience: Duration,
+}
+
+impl Redial {
+    /// Builds the CONNREQ. The token takes the place of the peer's incarnation, so any driver that
+    /// does not know it refuses the request as stale.
+    pub fn request(&self, summed: bool) -> Message<'static> {
+        let mut request = self
+            .agreement
+            .message(RESUMING, summed, Body::ConnReq(self.ours.into()));
+        request.dst.stamp = Incarnation(self.token.0);
+        request
+    }
+
+    /// Checks the peer's CONNACK, and returns the position in it.
+    pub fn judge(&self, bytes: &[u8]) -> Result<Position, Refusal> {
+        let reply = Message::decode(bytes).map_err(Refusal::Malformed)?;
+        let (Version::V2, RESUMING, Body::ConnAck(params, _)) =
+            (reply.version, reply.credits, reply.body)
+        else {
+            return Err(Refusal::Unexpected(reply.body.kind()));
+        };
+        let (theirs, Agreement { local, peer, .. }) = (Position::from(params), self.agreement);
+        if (reply.src, reply.dst, theirs.epoch) != (peer, local, self.ours.epoch) {
+            return Err(Refusal::Stale);
+        }
+        Ok(theirs)
+    }
+}
+
 impl Agreement {
+    /// Builds the CONNACK that resumes this agreement's session.
+    pub fn accept_resumption(&self, ours: Position, summed: bool) -> Message<'static> {
+        self.message(RESUMING, summed, Body::ConnAck(ours.into(), None))
+    }
+
     /// Addresses `body` to the peer.
     pub fn message<'a>(&self, credits: u8, summed: bool, body: Body<'a>) -> Message<'a> {
         let (src, dst) = (self.local, self.peer);

@@ -21,6 +21,7 @@ pub mod outcome;
 pub mod peer;
 pub mod phase;
 pub mod reason;
+pub mod resume;
 pub mod route;
 pub mod sizing;
 pub mod tunables;

@@ -4,6 +4,11 @@
 
 use super::wire::{Features, Trailer, MAX_EAGER, MAX_MESSAGE};
 
+/// Resuming needs the token, the count of messages, and a way to tell a close from a break.
+const RESUME_NEEDS: Features = Features::VALUES
+    .with(Features::SEQUENCE)
+    .with(Features::GOODBYE);
+
 /// The result of negotiation. Both sides compute the same one, with inbound and outbound swapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Negotiated {
@@ -22,7 +27,10 @@ impl Negotiated {
     };
 
     pub fn negotiate(ours: &Trailer, theirs: &Trailer) -> Self {
-        let features = ours.features.within(theirs.features).within(Features::ALL);
+        let mut features = ours.features.within(theirs.features).within(Features::ALL);
+        if !features.has(RESUME_NEEDS) || (ours.token, theirs.token) == (0, 0) {
+            features = features.without(Features::RESUME);
+        }
         let largest = if features.has(Features::EAGER.with(Features::VALUES)) {
             MAX_EAGER
         } else {

@@ -103,6 +103,8 @@ pub enum Action<Q: Fifo> {
 pub struct Summary {
     pub connections: usize,
     pub attempts: usize,
+    /// A session with the peer has broken, and is waiting to be resumed.
+    pub held: bool,
     pub waiting: usize,
     pub oldest: Duration,
     pub persistent: bool,
@@ -117,13 +119,14 @@ pub struct Summary {
 }
 
 /// The values that [`Summary::state`] returns.
-pub const STATES: [&str; 4] = ["connected", "connecting", "backing_off", "idle"];
+pub const STATES: [&str; 5] = ["connected", "connecting", "backing_off", "idle", "held"];
 
 impl Summary {
     pub fn state(&self) -> &'static str {
-        let [connected, connecting, backing_off, idle] = STATES;
+        let [connected, connecting, backing_off, idle, held] = STATES;
         match (self.connections, self.attempts) {
             (1.., _) => connected,
+            _ if self.held => held,
             (0, 1..) => connecting,
             (0, 0) if self.is_listed() => backing_off,
             (0, 0) => idle,
@@ -132,12 +135,16 @@ impl Summary {
 
     /// Whether it has no connection because of an error.
     pub fn is_down(&self) -> bool {
-        self.connections == 0 && self.last_reason.is_some_and(Reason::is_error)
+        self.connections == 0 && !self.held && self.last_reason.is_some_and(Reason::is_error)
     }
 
     /// Whether `lctl` should list the peer. Unlisted records are kept only for their back-off.
     pub fn is_listed(&self) -> bool {
-        self.connections > 0 || self.attempts > 0 || self.waiting > 0 || self.persistent
+        self.connections > 0
+            || self.attempts > 0
+            || self.waiting > 0
+            || self.persistent
+            || self.held
     }
 }
 
@@ -156,6 +163,8 @@ pub struct Peer<C, Q> {
     /// If `failure` is due to an attempt that got no answer, when that wait began.
     silent_since: Option<Instant>,
     report_down: bool,
+    /// See [`Peer::set_holding`].
+    holding: bool,
     wakeup: bool,
     persistent: bool,
     retired: bool,
@@ -186,6 +195,7 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
         Summary {
             connections: self.open.len(),
             attempts: self.pending.len(),
+            held: self.holding,
             waiting: self.waiting.len(),
             oldest: now.since(self.waiting_since().unwrap_or(now)),
             persistent: self.persistent,
@@ -200,6 +210,41 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
     /// Keeps the peer connected from now on, whether or not a message is waiting.
     pub fn persist(&mut self) {
         (self.persistent, self.wakeup) = (true, true);
+    }
+
+    /// Says whether a session is [waiting to be resumed](super::resume). While one is, the peer is
+    /// neither dialled anew nor reported down, and new messages wait. Call it before the
+    /// [`Peer::close`] that begins a hold.
+    pub fn set_holding(&mut self, holding: bool) {
+        self.wakeup |= holding != self.holding;
+        self.holding = holding;
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.holding
+    }
+
+    /// Reports the peer down, if a hold that began for this `reason` has found no sign of it and
+    /// nothing else has.
+    pub fn handle_lost_hold(&mut self, reason: Reason) {
+        self.report_down |= reason.is_error() && self.open.is_empty() && !self.holding;
+    }
+
+    /// Has [`Peer::take_wakeup`] return `true`.
+    pub fn wake(&mut self) {
+        self.wakeup = true;
+    }
+
+    /// Whether the peer should have a connection, even if a held session has nothing to settle.
+    pub fn wants_connection(&self) -> bool {
+        self.persistent || !self.waiting.is_empty()
+    }
+
+    /// The peer's incarnation, if it has a connection.
+    pub fn incarnation(&self) -> Option<Incarnation> {
+        self.incarnation
+            .filter(|_| !self.open.is_empty())
+            .map(|(stamp, _)| stamp)
     }
 
     /// Postpones the expiry of the record. Returns `false` if it has already retired.
@@ -282,12 +327,13 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
             return EstablishResult::Broken(Invariant::Membership);
         };
         conn.establish(now);
-        if conn.side() == Side::Dialled {
+        if conn.side() == Side::Dialled && !conn.is_resumption() {
             self.dialler.succeeded();
         }
         self.connects = self.connects.saturating_add(self.open.is_empty().into());
         self.open.push(member);
         (self.incarnation, self.report_down) = (incarnation, false);
+        self.wakeup |= self.holding;
         EstablishResult::Dispatch(core::mem::take(&mut self.waiting))
     }
 
@@ -319,7 +365,11 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
             self.pending.remove(is_it);
         }
         self.last_alive = self.last_alive.max(closed.last_alive);
-        self.ended(reason, closed.reaction, closed.after, now, random);
+        if closed.is_retry {
+            (self.last_used, self.wakeup) = (now, true);
+        } else {
+            self.ended(reason, closed.reaction, closed.after, now, random);
+        }
         Some(closed)
     }
 
@@ -406,7 +456,7 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
     }
 
     fn need(&self) -> Option<Need> {
-        if self.retired || !self.open.is_empty() {
+        if self.retired || self.holding || !self.open.is_empty() {
             None
         } else if !self.waiting.is_empty() {
             Some(Need::Demand)
@@ -428,7 +478,7 @@ impl<C: Fifo<Value: Member>, Q: Fifo<Value: Tx>> Peer<C, Q> {
     }
 
     fn is_unconnected(&self) -> bool {
-        self.open.is_empty() && self.pending.is_empty() && !self.dialler.is_busy()
+        self.open.is_empty() && self.pending.is_empty() && !self.dialler.is_busy() && !self.holding
     }
 
     /// When the record may be removed, if it is idle and stays so.

@@ -3,7 +3,7 @@
 //! Why a connection or an attempt ended, and what that means for LNet, the log and the next
 //! attempt.
 
-use super::channel::{Loss, Role, Violation, Wait};
+use super::channel::{Loss, Role, Unresumable, Violation, Wait};
 use super::handshake::{Offer, Reaction, Refusal};
 use super::invariant::Invariant;
 use super::outcome::{Failure, Health};
@@ -69,6 +69,8 @@ pub enum Reason {
     QueueError(u32),
     /// The named local step failed.
     Local(&'static str, Errno),
+    /// The session could not be moved to this connection.
+    NotResumed(Unresumable),
     /// A bug of ours.
     Broken(Invariant),
 }
@@ -104,6 +106,7 @@ const FIRST_ERROR: u32 = 5;
 /// its own.
 pub const NEGOTIATION: usize = 18;
 
+const EVENT_QP_FATAL: u32 = 1;
 const WC_FLUSHED: u32 = 5;
 const WC_RETRY_EXCEEDED: u32 = 12;
 const WC_RNR_RETRY_EXCEEDED: u32 = 13;
@@ -182,7 +185,9 @@ impl Reason {
                 wait: Wait::Answer, ..
             } => 13,
             Self::BadAccept(_) | Self::Protocol(_) | Self::Unparsable(_) => 14,
-            Self::Completion(_) | Self::QueueError(_) => 15,
+            Self::NotResumed(Unresumable::Violation(_)) => 14,
+            Self::NotResumed(Unresumable::Local(_)) => 16,
+            Self::Completion(_) | Self::QueueError(_) | Self::NotResumed(_) => 15,
             Self::Local(..) | Self::Broken(_) => 16,
             Self::Silent {
                 acknowledged: false,
@@ -226,6 +231,27 @@ impl Reason {
                 | Self::QueueError(_)
                 | Self::Mtu { .. }
         )
+    }
+
+    /// Whether an established connection has broken in a way that a new one may mend: neither side
+    /// chose to close it, neither broke a rule, and no completion was lost.
+    pub fn is_break(self) -> bool {
+        matches!(
+            self,
+            Self::PeerClosed
+                | Self::Completion(WC_FLUSHED | WC_RETRY_EXCEEDED)
+                | Self::QueueError(EVENT_QP_FATAL)
+        )
+    }
+
+    /// Whether another attempt to resume a session may follow one that has ended for this reason.
+    pub fn allows_another_attempt(self) -> bool {
+        match self {
+            Self::Rejected(reject) => matches!(reject.why, Why::CONN_RACE | Why::NO_RESOURCES),
+            Self::Refused(refusal) => refusal == Refusal::NotYet,
+            Self::ConnectError(_) | Self::StaleConnection | Self::Local(..) => true,
+            _ => self.is_silence() || self.is_break(),
+        }
     }
 
     /// Whether messages that arrived before the close should still reach LNet.
@@ -421,6 +447,7 @@ impl fmt::Display for Reason {
             Self::Completion(status) => write!(f, "{} (status {status})", completion_text(*status)),
             Self::QueueError(event) => write!(f, "queue pair failed (event {event})"),
             Self::Local(step, errno) => write!(f, "cannot {step} ({errno})"),
+            Self::NotResumed(why) => write!(f, "cannot resume after a break: {why}"),
             Self::Broken(invariant) => write!(f, "BUG: {invariant}"),
         }
     }

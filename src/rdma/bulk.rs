@@ -291,6 +291,45 @@ impl<O: PageOwner> Bulk<O> {
         !self.is_live()
     }
 
+    pub(crate) fn owner(&self) -> Option<&O> {
+        self.owner.as_ref()
+    }
+
+    /// Replaces a region whose registration was posted to a queue pair that has stopped, and may or
+    /// may not have been carried out, and prepares the same registration under a new key. `region`
+    /// is told whether the new one must support gaps. May sleep.
+    pub(crate) fn renew_key(
+        &mut self,
+        region: impl FnOnce(bool) -> Result<Node<Region>>,
+    ) -> Result {
+        let old = self
+            .region
+            .as_mut()
+            .filter(|_| self.mapping.is_mapped())
+            .ok_or(Errno::EINVAL)?;
+        let new = region(old.takes_gaps())?;
+        // SAFETY: A running queue owns a `Bulk` for as long as it holds a request for it, so
+        // `&mut self` shows that none does.
+        if !unsafe { old.destroy() } {
+            return Err(Errno::EIO);
+        }
+        (self.key, self.region) = (Key::Idle, Some(new));
+        self.register(self.registration.access)
+            .inspect_err(|_| self.requests.clear())
+    }
+
+    /// Makes its writes or reads unposted again, after their queue pair has stopped. `region` is as
+    /// for [`Bulk::renew_key`]. May sleep.
+    pub(crate) fn rewind(&mut self, region: impl FnOnce(bool) -> Result<Node<Region>>) -> Result {
+        let is_in_doubt = self.key == Key::Registering;
+        if is_in_doubt {
+            self.renew_key(region)?;
+        }
+        self.requests
+            .rewind(is_in_doubt.then_some(self.registration.local_key));
+        Ok(())
+    }
+
     /// Unmaps the pages, and copies the first `filled` bytes from any bounce pages. Moves the owner
     /// to `to`, and returns the result of that copy and any region that can be reused. May sleep.
     ///

@@ -97,6 +97,17 @@ impl Locked<'_> {
         })
     }
 
+    /// Moves any queue pair to the error state, as a fault of the adapter would. Sleeps.
+    pub(crate) fn fail_qp(&self) -> Result {
+        // SAFETY: The identifier is live. `Qp::destroy` clears this field under the handler's lock,
+        // which we hold, before it destroys the queue pair.
+        let qp = NonNull::new(unsafe { (*self.raw()).qp }).ok_or(Errno::ENOENT)?;
+        let mut attr = c::ib_qp_attr::zero();
+        attr.qp_state = c::IB_QPS_ERR;
+        // SAFETY: The queue pair is live while we hold the handler's lock.
+        check(unsafe { c::ib_modify_qp(qp.as_ptr(), &mut attr, c::IB_QP_STATE as i32) })
+    }
+
     pub(crate) fn connect<H: Owner>(&self, qp: &Qp<H>, params: ConnParams, data: &[u8]) -> Result {
         self.handshake(qp, params, data, c::rdma_connect_locked)
     }

@@ -93,6 +93,14 @@ impl Requests {
         Ok(())
     }
 
+    /// Makes every work request unposted again. If `lkey` is given, they use that from now on.
+    pub(super) fn rewind(&mut self, lkey: Option<u32>) {
+        (self.posted, self.gathered) = (0, 0);
+        if let Some(lkey) = lkey {
+            self.gather.iter_mut().for_each(|entry| entry.lkey = lkey);
+        }
+    }
+
     /// The number of work requests that have yet to be given to a send queue.
     pub(super) fn remaining(&self) -> u32 {
         self.count.saturating_sub(self.posted) as u32

@@ -552,6 +552,9 @@ impl<T, O: PageOwner> SendQueue<T, O> {
     pub(super) unsafe fn abandon(&mut self) -> Option<(T, TxMemory<O>)> {
         (self.chain, self.broken) = (Chain::EMPTY, true);
         let operation = self.ring.abandon()?;
+        if let Some(buffer) = &operation.memory.buffer {
+            buffer.sent(self.pd.live_dma());
+        }
         Some((operation.tag, operation.memory))
     }
 

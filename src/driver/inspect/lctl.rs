@@ -58,11 +58,12 @@ pub(crate) fn debug_peer(net: &Net, nid: Nid) -> Result<u32> {
     Ok(references)
 }
 
-/// Closes established connections, and says whether there were any.
+/// Closes established connections and ends the holds of broken ones, and says whether there were any.
 pub(crate) fn disconnect(net: &Net, nid: Nid) -> bool {
     let mut found = false;
     for peer in named(net, nid) {
         found |= peer.close(Reason::Requested, |conn| conn.established_mtu().is_some());
+        found |= peer.end_holds(net, Reason::Requested);
     }
     found
 }

@@ -4,6 +4,7 @@
 //!
 //! Each file takes one object's lock at a time, copies what it needs, and formats it afterwards.
 
+mod cut;
 #[cfg(o2ib_faults)]
 mod inject;
 pub(super) mod lctl;
@@ -49,6 +50,7 @@ pub(super) fn publish(monitor: &Arc<Monitor>) -> Result<Dir> {
     for (name, show) in FILES {
         dir.add(name, false, View(monitor.clone(), show))?;
     }
+    dir.add("cut", true, cut::Cut(monitor.clone()))?;
     #[cfg(o2ib_faults)]
     dir.add("inject", true, inject::Inject(monitor.clone()))?;
     Ok(dir)

@@ -200,6 +200,10 @@ fn show_peer(item: &mut Record<'_>, (net, peer): &(Arc<Net>, Arc<Peer>)) -> Resu
     item.text("nid", peer.nid)?;
     item.text("local", net.local.nid)?;
     item.field("state", summary.state())?;
+    item.maybe(
+        "held_seconds",
+        peer.broke_at().map(|at| os::now().since(at)),
+    )?;
     item.fields([
         ("down", summary.is_down()),
         ("persistent", summary.persistent),

@@ -76,6 +76,9 @@ impl Address {
             net.conns
                 .iter()
                 .for_each(|conn| conn.close(Reason::DeviceGone));
+            for peer in net.peer_timers.iter() {
+                peer.end_holds(&net, Reason::DeviceGone);
+            }
         }
     }
 

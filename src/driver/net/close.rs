@@ -3,8 +3,9 @@
 //! Closing a connection, the first step of teardown: stop using it, record why, and queue it for
 //! the closer or a reaper. Nothing here sleeps.
 
-use super::conn::{Conn, SessionGuard};
-use crate::base::time::Duration;
+use super::conn::{Conn, Machine, SessionGuard};
+use super::peer;
+use crate::base::time::{Duration, Instant};
 use crate::driver::report::history::CloseRecord;
 use crate::driver::report::stats::Count;
 use crate::os;
@@ -51,6 +52,9 @@ impl Conn {
                 let said = guard.send_goodbye(reason);
                 state.teardown.goodbye = said.then(|| now.after(GOODBYE_TIMEOUT));
             }
+            if state.machine.reason().is_none() {
+                self.tell_session(peer, &state.machine, reason, now);
+            }
             let closed =
                 peer.machine
                     .close(self.number, &mut state.machine, reason, now, random)?;
@@ -59,7 +63,9 @@ impl Conn {
             drop(state);
             // Record the close under the peer's lock, before `connd` can fail a message because of
             // it.
-            self.record(&closed);
+            if !closed.is_retry {
+                self.record(&closed);
+            }
             Some((closed.stage, timer, reap_item))
         });
         let Some((stage, timer, Some(reap_item))) = closed else {
@@ -71,6 +77,23 @@ impl Conn {
             self.net.reaper.stop(reap_item);
         } else {
             self.net.reaper.destroy(reap_item);
+        }
+    }
+
+    /// Tells the session that the connection has, or was dialled for, that it is closing.
+    fn tell_session(
+        &self,
+        peer: &mut peer::State,
+        machine: &Machine,
+        reason: Reason,
+        now: Instant,
+    ) {
+        if let Some(session) = peer.sessions.owned_by(self) {
+            let resumable = machine.session().is_some_and(|it| it.is_resumable());
+            session.machine.handle_close(reason, resumable, now);
+            self.peer.note_holds(peer);
+        } else if let Some(session) = machine.redialled().and_then(|it| peer.sessions.named(it)) {
+            session.machine.handle_failed_attempt(reason);
         }
     }
 

@@ -8,6 +8,7 @@
 
 use super::peer::Peer;
 use super::Net;
+use crate::base::errno::Errno;
 use crate::base::queues::Queues;
 use crate::base::time::Instant;
 use crate::base::timer_wheel::TimerId;
@@ -30,7 +31,7 @@ pub(crate) static CONNECTIONS: Gauge = Gauge::new();
 static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
 
 type Slots = BoxedSlice<Slot<Node<Transfer>>>;
-type Machine = conn::Conn<Slots, Queue<Transfer>>;
+pub(super) type Machine = conn::Conn<Slots, Queue<Transfer>>;
 type Session = conn::Session<Slots, Queue<Transfer>>;
 pub(super) type DetachedSession = conn::DetachedSession<Slots, Queue<Transfer>>;
 
@@ -74,6 +75,8 @@ pub(super) struct Progress {
     /// try next.
     pub(super) failed_attempts: u8,
     pub(super) retry_at: Option<Instant>,
+    /// Its session has been kept for a new connection, since the reaper last took it.
+    pub(super) held: bool,
     pub(super) qp_released: bool,
 }
 
@@ -148,6 +151,8 @@ pub(crate) struct Conn {
     pub(super) counters: Counters,
     /// One more than the `enum ib_event_type` with which the queue pair failed, or 0.
     pub(super) fault: AtomicU32,
+    /// The [`crate::proto::wire::Token`] of the session that it has or had, or 0.
+    pub(super) token: AtomicU64,
     _counted: Counted,
     pub(crate) peer: Arc<Peer>,
     /// The last field, because the net's shutdown may finish as soon as this is dropped.
@@ -201,6 +206,7 @@ impl Conn {
             run_entry: RunQueueEntry::new(),
             counters: net.counters.clone(),
             fault: AtomicU32::new(0),
+            token: AtomicU64::new(0),
             _counted: CONNECTIONS.count(),
             peer: peer.clone(),
             net: net.clone(),
@@ -287,6 +293,25 @@ impl Conn {
             self.counters.add(Count::Wakeups, 1);
             self.peer.net_cpt.queue.push(item);
         }
+    }
+
+    /// Fails the queue pair of an established connection. Sleeps.
+    pub(crate) fn cut(&self) -> Result {
+        let mut state = self.state.lock();
+        // Poll first: bnxt_re reports as flushed whatever it has completed and we have yet to poll.
+        let is_established = state
+            .session_guard(self)
+            .map(|it| it.transport.qp.catch_up())
+            .is_some();
+        let id = state.id.clone().filter(|_| is_established);
+        drop(state);
+        id.ok_or(Errno::ENOENT)?.locked(|id| id.fail_qp())?;
+        // An idle queue pair would have no completion to show its failure.
+        self.with_session(|guard, _| {
+            guard.session.probe();
+            Ok(())
+        });
+        Ok(())
     }
 
     #[cfg(o2ib_faults)]

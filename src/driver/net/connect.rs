@@ -5,7 +5,7 @@
 //! Each step runs with the `cm_id`'s handler lock held.
 
 use super::cm::{failed, local, Outcome};
-use super::conn::Conn;
+use super::conn::{Conn, Transport};
 use super::peer::Peer;
 use super::qp_setup::READS;
 use super::Net;
@@ -13,10 +13,9 @@ use crate::base::errno::Errno;
 use crate::driver::settings;
 use crate::os::{self, params, reclaim, Arc};
 use crate::proto::conn::{Call, Origin};
-use crate::proto::handshake::Offer;
+use crate::proto::handshake::{Offer, Redial};
 use crate::proto::phase::Phase;
 use crate::proto::reason::Reason;
-use crate::proto::wire::Trailer;
 use crate::rdma::{CmId, Locked};
 use core::net::SocketAddrV4;
 use core::ops::RangeInclusive;
@@ -30,6 +29,15 @@ impl Conn {
     /// Starts an outgoing attempt. An error means that none was created, so no close will follow.
     /// Sleeps.
     pub(crate) fn dial(net: &Arc<Net>, peer: &Arc<Peer>, offer: Offer) -> Outcome {
+        Self::start_attempt(net, peer, Origin::Dialled(offer))
+    }
+
+    /// As [`Conn::dial`], to resume a session.
+    pub(super) fn redial(net: &Arc<Net>, peer: &Arc<Peer>, redial: Redial) -> Outcome {
+        Self::start_attempt(net, peer, Origin::Redialled(redial))
+    }
+
+    fn start_attempt(net: &Arc<Net>, peer: &Arc<Peer>, origin: Origin) -> Outcome {
         let iwarp = net
             .dev
             .adapter()
@@ -39,7 +47,7 @@ impl Conn {
             .iwarp;
         // Do not wait long for memory: this is connd, which also runs every connection's timers.
         let made = reclaim::unless_exhausted(|| {
-            Self::new(net, peer, Origin::Dialled(offer), |this| {
+            Self::new(net, peer, origin, |this| {
                 CmId::new(&net.dev.namespace, this)
             })
         });
@@ -90,8 +98,15 @@ impl Conn {
     pub(super) fn connect(this: &Arc<Self>, id: &Locked<'_>, offer: Offer) -> Outcome {
         this.began(Phase::Connecting);
         let (local, peer) = (this.net.local, this.peer.nid);
-        let request =
-            |ours: &Trailer| offer.request(local, peer, ours.features, settings::summed());
+        let request = |it: &Transport| {
+            Ok(offer.request(local, peer, it.trailer.features, settings::summed()))
+        };
         Self::handshake(this, id, offer.depth, READS, request)
+    }
+
+    pub(super) fn reconnect(this: &Arc<Self>, id: &Locked<'_>, redial: Redial) -> Outcome {
+        this.began(Phase::Connecting);
+        let request = |_: &Transport| Ok(redial.request(settings::summed()));
+        Self::handshake(this, id, redial.agreement.depth, READS, request)
     }
 }

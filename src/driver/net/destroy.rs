@@ -8,7 +8,9 @@ use crate::base::time::{Duration, Instant};
 use crate::driver::settings;
 use crate::lnet::log::log;
 use crate::os::{self, Arc, Fifo};
+use crate::proto::channel::Received;
 use crate::proto::wire::Message;
+use crate::rdma::Pd;
 
 /// The delay before another attempt to drain or destroy a queue pair, or to destroy a region.
 const RETRY_DELAY: Duration = Duration::millis(500);
@@ -17,10 +19,14 @@ const RETRY_DELAY: Duration = Duration::millis(500);
 const MAX_DESTROY_ATTEMPTS: u8 = 3;
 
 impl Conn {
-    /// Whether [`Conn::reap`] must still wait: for its next attempt, or for the peer to confirm the
-    /// disconnect.
+    /// Whether [`Conn::reap`] must still wait: for the end of a hold, for its next attempt, or for the
+    /// peer to confirm the disconnect.
     pub(super) fn is_waiting(&self, now: Instant) -> bool {
         let state = self.state.lock();
+        if state.teardown.held {
+            drop(state);
+            return self.is_held();
+        }
         match state.teardown.retry_at {
             Some(at) => now < at,
             None => {
@@ -36,20 +42,30 @@ impl Conn {
     pub(super) fn reap(this: &Arc<Self>) -> bool {
         this.disconnect();
         this.adopt_early_messages();
+        let holds = this.is_stopping();
         let mut state = this.state.lock();
         let (transport, detached) = (state.transport.take(), state.machine.detach_session());
         let failed_attempts = state.teardown.failed_attempts;
-        state.teardown.retry_at = None;
+        (state.teardown.retry_at, state.teardown.held) = (None, false);
         drop(state);
         if let Some(mut transport) = transport {
             let mut detached = detached;
-            let drained = Self::drain(this, &mut transport, &mut detached) || failed_attempts > 0;
-            if !(drained && this.release(&mut transport, &mut detached, failed_attempts)) {
+            let drained =
+                Self::drain(this, &mut transport, &mut detached, holds) || failed_attempts > 0;
+            let stopped = drained && this.stop(&mut transport, &mut detached, failed_attempts);
+            if stopped && holds && !transport.pools.pd.is_lost() {
+                if let Some(detached) = detached {
+                    this.hold(transport, detached);
+                    return false;
+                }
+            }
+            if !(stopped && this.revoke(&transport, &mut detached, failed_attempts)) {
                 this.try_later(transport, detached);
                 return false;
             }
             this.finish_messages(transport, detached);
         }
+        this.forget_session();
         if !core::mem::replace(&mut this.state.lock().teardown.qp_released, true) {
             this.net.connections.sub(1);
         }
@@ -90,10 +106,14 @@ impl Conn {
         state.teardown.retry_at = Some(os::now().after(RETRY_DELAY));
     }
 
-    /// Destroys the queue pair and revokes every key, so that the adapter can no longer access any
-    /// message's pages. Returns `true` if that is done or they have been leaked, and `false` to try
-    /// again later.
-    fn release(
+    /// Whether teardown must go on even if that leaks memory.
+    fn cannot_wait(&self, pd: &Pd) -> bool {
+        pd.device().is_being_removed() || self.net.is_closing()
+    }
+
+    /// Destroys the queue pair, and gives the session the operations that never completed. Returns
+    /// `true` if that is done or they have been leaked, and `false` to try again later.
+    fn stop(
         &self,
         transport: &mut Transport,
         detached: &mut Option<DetachedSession>,
@@ -101,7 +121,7 @@ impl Conn {
     ) -> bool {
         let (qp, pd) = (&mut transport.qp, &transport.pools.pd);
         let (local, peer) = (self.net.local.nid, self.peer.nid);
-        let cannot_wait = pd.device().is_being_removed() || self.net.is_closing();
+        let cannot_wait = self.cannot_wait(pd);
         if !qp.destroy() {
             if failed_attempts == MAX_DESTROY_ATTEMPTS {
                 log!(Error, "{local}: the RDMA device will not stop the queue pair to {peer}, so its messages cannot end; reset the adapter");
@@ -118,15 +138,26 @@ impl Conn {
             qp.leak();
             self.net.shared.monitor.wake();
         }
-        let Some(detached) = detached else {
-            return true;
-        };
-        while let Some((tag, memory)) = qp.abandon() {
-            if let Some(transfer) = detached.tx_of(tag) {
-                transfer.memory.restore(memory);
+        if let Some(detached) = detached {
+            while let Some((tag, memory)) = qp.abandon() {
+                detached.interrupted(tag, |it| it.memory.restore(memory));
             }
         }
-        if Self::revoke_keys(detached) || (pd.is_lost() && cannot_wait) {
+        true
+    }
+
+    /// Revokes every key, so that the adapter can no longer access any message's pages. Returns `true`
+    /// if that is done or they have been leaked, and `false` to try again later.
+    fn revoke(
+        &self,
+        transport: &Transport,
+        detached: &mut Option<DetachedSession>,
+        failed_attempts: u8,
+    ) -> bool {
+        let (local, peer, pd) = (self.net.local.nid, self.peer.nid, &transport.pools.pd);
+        if detached.as_mut().map_or(true, Self::revoke_keys)
+            || (pd.is_lost() && self.cannot_wait(pd))
+        {
             return true;
         }
         if failed_attempts >= MAX_DESTROY_ATTEMPTS && !pd.is_sealed() {
@@ -145,12 +176,13 @@ impl Conn {
     }
 
     /// Drains the queue pair: records the sends that completed, and queues the received messages
-    /// for LNet. Returns whether every work request has completed or been flushed. Sleeps, and may
+    /// for LNet: only the IMMEDIATEs, unless it `holds` the session. Returns whether every work request has completed or been flushed. Sleeps, and may
     /// call the driver.
     fn drain(
         this: &Arc<Self>,
         transport: &mut Transport,
         detached: &mut Option<DetachedSession>,
+        holds: bool,
     ) -> bool {
         let qp = &mut transport.qp;
         let drained = qp.drain();
@@ -160,12 +192,23 @@ impl Conn {
                     detached.handle_sent(tag, settings::clock(), |it| it.memory.restore(memory));
                 }
             }
-            while let Some(rx) = qp.next_received() {
+            while let Some(mut rx) = qp.next_received() {
                 let detached = detached.as_mut().filter(|_| !this.net.is_closing());
-                let message = || Message::decode_chain(rx.bytes(), rx.more());
-                match detached.and_then(|it| it.handle_message(message(), settings::clock())) {
-                    Some(token) => Self::queue_late(this, rx, token),
-                    None => qp.discard(rx),
+                let (message, clock) = (
+                    Message::decode_chain(rx.bytes(), rx.more()),
+                    settings::clock(),
+                );
+                let received = detached.and_then(|it| match holds {
+                    true => it.handle_held_message(message, clock),
+                    false => it.handle_message(message, clock).map(Received::Request),
+                });
+                match received {
+                    Some(Received::Request(token)) => Self::queue_late(this, rx, token),
+                    Some(Received::Acked(token, source)) => {
+                        rx.context.source = Some(source);
+                        Self::queue_late(this, rx, token);
+                    }
+                    _ => qp.discard(rx),
                 }
             }
             qp.take_fault();

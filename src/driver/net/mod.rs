@@ -12,12 +12,15 @@ mod conn;
 mod connect;
 mod destroy;
 mod disconnect;
+mod hold;
 mod loopback;
 mod peer;
 mod peer_hash;
 mod qp_setup;
 mod reaper;
+mod resume;
 mod rx;
+mod sessions;
 mod status;
 mod tx;
 

@@ -6,6 +6,7 @@
 //! is closing. Whatever calls LNet is left to `connd`, through the peer's timer.
 
 use super::conn::Conn;
+use super::sessions::Sessions;
 use super::{Net, NetCpt};
 use crate::base::time::{Duration, Instant};
 use crate::base::timer_wheel::TimerId;
@@ -33,6 +34,7 @@ impl Member for Arc<Conn> {
 
 pub(super) struct State {
     pub(super) machine: peer::Peer<Queue<Arc<Conn>>, Queue<Transfer>>,
+    pub(super) sessions: Sessions,
     /// `None` once the record has left the net.
     timer: Option<TimerId>,
     /// The traffic of the peer's closed connections, and the messages that failed without a
@@ -61,6 +63,7 @@ impl Peer {
     pub(super) fn new(net: &Net, nid: Nid, net_cpt: &Arc<NetCpt>) -> Result<Arc<Self>> {
         let state = State {
             machine: peer::Peer::new(os::now()),
+            sessions: Sessions::default(),
             timer: None,
             past_traffic: TrafficStats::default(),
             path: None,
@@ -107,7 +110,18 @@ impl Peer {
         net: &Net,
         transfer: Node<Transfer>,
     ) -> core::result::Result<(), Node<Transfer>> {
-        match self.handle(net, |state| state.machine.send(transfer, os::now)) {
+        let is_holding = self.state.lock().machine.is_holding();
+        let has_other_route = is_holding && transfer.has_other_route();
+        let send = |state: &mut State| {
+            if has_other_route
+                && state.machine.is_holding()
+                && !core::mem::replace(&mut state.sessions.has_other_route, true)
+            {
+                state.machine.wake();
+            }
+            state.machine.send(transfer, os::now)
+        };
+        match self.handle(net, send) {
             Route::Via(conn, transfer) => conn.send_transfer(transfer),
             Route::Queued => Ok(()),
             Route::Retired(transfer) => Err(transfer),
@@ -147,6 +161,7 @@ impl Peer {
     pub(crate) fn clear(&self, net: &Net, reason: Reason) {
         self.handle(net, |state| state.machine.begin_clear(reason));
         self.close(reason, |_| true);
+        self.end_holds(net, reason);
         if let Some((messages, failure)) = self.handle(net, |state| state.machine.end_clear()) {
             self.fail_all(net, messages, failure);
         }
@@ -207,6 +222,7 @@ impl Peer {
 
     /// Does whatever is due, and sets the timer again. For `connd`.
     pub(crate) fn visit(this: &Arc<Self>, net: &Arc<Net>) {
+        Self::visit_holds(this, net);
         let next = || {
             let config = Self::config(net);
             this.state.lock().machine.poll(&config, os::now())
@@ -240,7 +256,11 @@ impl Peer {
     fn set_timer(&self, net: &Net) {
         let config = Self::config(net);
         let state = self.state.lock();
-        if let (Some(timer), Some(at)) = (state.timer, state.machine.poll_timeout(&config)) {
+        let times = [
+            state.machine.poll_timeout(&config),
+            self.next_for_holds(net, &state),
+        ];
+        if let (Some(timer), Some(at)) = (state.timer, times.into_iter().flatten().min()) {
             // Never set the timer in the past, or `connd` would visit the peer again at once.
             net.peer_timers
                 .wake_by(timer, at.max(os::now().after(Duration(1))));

@@ -11,7 +11,7 @@ use super::NetCpt;
 use crate::base::errno::Errno;
 use crate::driver::scheduler::CqRequest;
 use crate::driver::settings;
-use crate::os::{params, Arc};
+use crate::os::{self, params, Arc};
 use crate::proto::conn::Call;
 use crate::proto::phase::Side;
 use crate::proto::reason::Reason;
@@ -44,12 +44,12 @@ impl Conn {
         id: &Locked<'_>,
         depth: u16,
         reads: u8,
-        message: impl FnOnce(&Trailer) -> Message<'static>,
+        message: impl FnOnce(&Transport) -> Outcome<Message<'static>>,
     ) -> Outcome {
         let (mut transport, reads) = Self::create_qp(this, id, depth, reads)?;
         let sent = post_receives(&mut transport).and_then(|()| {
             let mut bytes = [0; MAX_HEAD];
-            let len = message(&transport.trailer).encode(&mut bytes);
+            let len = message(&transport)?.encode(&mut bytes);
             let data = len.and_then(|len| bytes.get(..len));
             let data = data.ok_or(Reason::Local("encode a handshake", Errno::EMSGSIZE))?;
             let qp = &transport.qp;
@@ -99,6 +99,11 @@ impl Conn {
         if reads == 0 {
             features = features.without(Features::PULL);
         }
+        // A completion on iWARP does not prove that the message has arrived.
+        if attrs.iwarp || this.peer.nid == net.local.nid {
+            features = features.without(Features::RESUME);
+        }
+        let gives_token = features.has(Features::RESUME) && this.side == Side::Accepted;
         let max_message = settings::max_message(features);
         let wanted = CqRequest {
             pools: &pools,
@@ -124,6 +129,7 @@ impl Conn {
             },
             timeout: settings::timeout_seconds(),
             peer_credits: net.tunables.depth().into(),
+            token: if gives_token { os::random().max(1) } else { 0 },
         };
         let forced = tunables::check_mtu(params::ib_mtu()).unwrap_or_default();
         let timer = this.state.lock().timer;

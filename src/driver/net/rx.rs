@@ -8,7 +8,7 @@ use crate::base::errno::Errno;
 use crate::driver::report::stats::Count;
 use crate::driver::scheduler::Work;
 use crate::driver::settings;
-use crate::driver::transfer::{Class, Transfer};
+use crate::driver::transfer::{Class, Pools, Transfer};
 use crate::lnet::Msg;
 use crate::os::{reclaim, Arc, Node, PageOwner};
 use crate::proto::channel::{Answer, Bulk, Delivery, Role, RxToken, Tx};
@@ -23,10 +23,23 @@ use crate::rdma::{Direction, RecvBuffer};
 #[derive(Default)]
 pub(crate) struct RxContext {
     pub(super) token: Option<RxToken>,
-    /// For a PUT_ACK, the source that it is for.
+    /// For a PUT_ACK, the source that it is for. For any message whose answer is `postponed`, the
+    /// transfer in that.
     pub(super) source: Option<Node<Transfer>>,
     /// The message's connection, while LNet has it.
     conn: Option<Arc<Conn>>,
+    /// The message was received on another connection of the same session.
+    postponed: Option<Postponed>,
+}
+
+/// The answer to a message whose connection broke before it could be given.
+#[derive(Clone, Copy)]
+enum Postponed {
+    Decline(Result<(), Errno>),
+    /// The transfer has its pages, which have yet to be mapped.
+    Start,
+    /// The transfer is ready to move this many bytes.
+    Accept(u32),
 }
 
 pub(crate) type Rx = RecvBuffer<RxContext>;
@@ -49,7 +62,13 @@ fn payload(rx: &Rx) -> impl Iterator<Item = &[u8]> {
 
 impl SessionGuard<'_> {
     #[inline(always)]
-    pub(super) fn repost(&mut self, rx: Rx) -> Result<(), Reason> {
+    pub(super) fn repost(&mut self, mut rx: Rx) -> Result<(), Reason> {
+        // This queue pair has all its own buffers.
+        if rx.context.postponed.is_some() {
+            rx.context.postponed = None;
+            self.transport.qp.discard(rx);
+            return Ok(());
+        }
         let posted = self.transport.qp.post_receive(rx);
         posted.map_err(|errno| Reason::Local("post a receive buffer", errno))
     }
@@ -59,7 +78,7 @@ impl Conn {
     /// Starts the writes that a PUT_ACK asks for. May sleep, and may call the driver.
     pub(super) fn start_writes(&self, mut rx: Rx) {
         if let Some(source) = rx.context.source.take() {
-            self.start(rx, Start::Acked(source));
+            self.start(rx, Start::Loaded(source));
         }
     }
 
@@ -87,7 +106,7 @@ impl Conn {
         }
     }
 
-    /// Has a scheduler give LNet an IMMEDIATE of a closed connection, so that no reaper waits for
+    /// Has a scheduler act on a closed connection's request or PUT_ACK, so that no reaper waits for
     /// LNet.
     pub(super) fn queue_late(this: &Arc<Self>, mut rx: Rx, token: RxToken) {
         (rx.context.conn, rx.context.token) = (Some(this.clone()), Some(token));
@@ -103,8 +122,18 @@ impl Conn {
     /// Gives LNet a message from [`Conn::queue_late`]. May sleep, and may call the driver.
     #[cold]
     pub(super) fn receive_late(mut rx: Rx) {
-        let len = header(&rx).map_or(0, |header| LnetHeader(header).payload_len());
+        let is_immediate = rx
+            .context
+            .token
+            .as_ref()
+            .is_some_and(|it| !it.needs_reply());
+        let len = header(&rx)
+            .filter(|_| is_immediate)
+            .map_or(0, |it| LnetHeader(it).payload_len());
         if let Some(this) = rx.context.conn.take() {
+            if rx.context.source.is_some() {
+                return this.start_writes(rx);
+            }
             this.counters.add(Count::MessagesReceived, 1);
             this.counters.add(Count::BytesReceived, len.into());
             Self::deliver(&this, rx);
@@ -149,7 +178,7 @@ impl Conn {
             .session_guard(self)
             .map(|guard| (guard.transport.pools.clone(), guard.transport.sizes.width));
         let (len, mut transfer) = match start {
-            Start::Acked(source) => (source.state().len, source),
+            Start::Loaded(source) => (source.state().len, source),
             Start::Matched(msg) => {
                 let pooled = resources
                     .as_ref()
@@ -164,8 +193,7 @@ impl Conn {
             }
         };
         let (Some((pools, width)), Some(token)) = (resources, &rx.context.token) else {
-            let failure = self.too_late(&transfer);
-            return self.fail(transfer, None, failure);
+            return self.postpone(rx, Postponed::Start, Some(transfer));
         };
         let ready = token.bulk(rx.bytes(), len).and_then(|(bulk, len)| {
             let (direction, memory) = match bulk {
@@ -177,25 +205,52 @@ impl Conn {
                 .initiate(&pools, len, direction, &memory, width)
                 .map(|()| len)
         });
-        let unstarted = match ready {
-            Ok(len) => self.answer(rx, Answer::Accept(transfer, len)),
+        match ready {
+            Ok(len) => self.accept_transfer(rx, transfer, len, Some(&pools)),
             Err(errno) => {
                 self.decline(rx, Err(errno));
-                Some((transfer, Failure::blameless(errno)))
+                self.fail(transfer, Some(&pools), Failure::blameless(errno));
             }
-        };
-        if let Some((transfer, failure)) = unstarted {
-            self.fail(transfer, Some(&pools), failure);
         }
     }
 
-    /// The failure for a transfer whose connection closed before it could start. Only a PUT of
-    /// ours, which was being mapped for the peer's sink, can be resent.
+    /// Keeps an answer that has found the connection closed for the one that resumes its session. If
+    /// none will, fails its transfer. Only a PUT of ours, which was being mapped for the peer's sink,
+    /// can then be resent. May sleep, and may call the driver.
     #[cold]
-    fn too_late(&self, transfer: &Transfer) -> Failure {
-        match transfer.state().role {
-            Role::PutSource => self.state.lock().machine.too_late(Role::PutSource),
-            _ => TOO_LATE,
+    fn postpone(&self, mut rx: Rx, answer: Postponed, transfer: Option<Node<Transfer>>) {
+        (rx.context.postponed, rx.context.source) = (Some(answer), transfer);
+        let Some(mut rx) = self.pass_on_answer(rx) else {
+            return;
+        };
+        if let Some(transfer) = rx.context.source.take() {
+            let failure = match transfer.state().role {
+                Role::PutSource => self.state.lock().machine.too_late(Role::PutSource),
+                _ => TOO_LATE,
+            };
+            self.fail(transfer, None, failure);
+        }
+    }
+
+    /// Gives the answer that was [postponed](Conn::postpone) for `rx`. May sleep, and may call the
+    /// driver.
+    #[cold]
+    pub(super) fn answer_again(&self, mut rx: Rx) {
+        match (rx.context.postponed, rx.context.source.take()) {
+            (Some(Postponed::Decline(status)), _) => self.decline(rx, status),
+            (Some(Postponed::Accept(len)), Some(transfer)) => {
+                self.accept_transfer(rx, transfer, len, None)
+            }
+            (_, Some(transfer)) => self.start(rx, Start::Loaded(transfer)),
+            (_, None) => {}
+        }
+    }
+
+    /// Answers a message with a transfer that is ready to move `len` bytes.
+    #[inline(never)]
+    fn accept_transfer(&self, rx: Rx, transfer: Node<Transfer>, len: u32, pools: Option<&Pools>) {
+        if let Some((transfer, failure)) = self.answer(rx, Answer::Accept(transfer, len)) {
+            self.fail(transfer, pools, failure);
         }
     }
 
@@ -206,18 +261,25 @@ impl Conn {
     }
 
     /// Reposts the receive buffer, and only then answers its message and returns its credit.
-    /// Returns an accepted transfer that cannot start, as when the connection has closed.
+    /// Returns an accepted transfer that cannot start.
     #[inline(always)]
     fn answer(&self, mut rx: Rx, answer: Answer<Node<Transfer>>) -> Unstarted {
         let mut state = self.state.lock();
-        let (Some(mut guard), Some(token)) = (state.session_guard(self), rx.context.token.take())
-        else {
+        let Some(mut guard) = state.session_guard(self) else {
             drop(state);
+            match answer {
+                Answer::Decline(status) => self.postpone(rx, Postponed::Decline(status), None),
+                Answer::Accept(transfer, len) => {
+                    self.postpone(rx, Postponed::Accept(len), Some(transfer))
+                }
+            }
+            return None;
+        };
+        let Some(token) = rx.context.token.take() else {
             let Answer::Accept(transfer, _) = answer else {
                 return None;
             };
-            let failure = self.too_late(&transfer);
-            return Some((transfer, failure));
+            return Some((transfer, TOO_LATE));
         };
         // If only a credit is to be returned, it can wait for the end of the batch and be sent with
         // the others.
@@ -233,8 +295,9 @@ impl Conn {
     }
 }
 
-/// The pages for a bulk transfer: LNet's for a peer's request, or those of our PUT for its PUT_ACK.
+/// The pages for a bulk transfer: LNet's for a peer's request, or those that a transfer has already,
+/// as our PUT has for its PUT_ACK.
 enum Start {
     Matched(Msg),
-    Acked(Node<Transfer>),
+    Loaded(Node<Transfer>),
 }

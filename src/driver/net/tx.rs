@@ -350,12 +350,11 @@ impl Conn {
 
     /// Gives the session a prepared message, and posts it if it can leave. May sleep.
     #[inline(never)]
-    fn submit(&self, transfer: Node<Transfer>) {
+    pub(super) fn submit(&self, transfer: Node<Transfer>) {
         let mut state = self.state.lock();
         let Some(mut guard) = state.session_guard(self) else {
-            let failure = state.machine.too_late(transfer.state().role);
             drop(state);
-            return self.fail(transfer, None, failure);
+            return self.submit_late(transfer);
         };
         let (qp, conn, clock) = (&mut guard.transport.qp, self, settings::clock());
         guard
@@ -367,6 +366,15 @@ impl Conn {
         };
         drop(state);
         self.close_on(posted);
+    }
+
+    /// Handles a prepared message that has found the connection closed.
+    #[cold]
+    fn submit_late(&self, transfer: Node<Transfer>) {
+        if let Some(transfer) = self.pass_on_send(transfer) {
+            let failure = self.state.lock().machine.too_late(transfer.state().role);
+            self.fail(transfer, None, failure);
+        }
     }
 
     /// Ends a transfer that has left the channel. May sleep, and may call the driver.

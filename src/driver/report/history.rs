@@ -11,6 +11,7 @@ use crate::os::{self, new_spinlock, pin_data, pin_init, PinInit, Result, SpinLoc
 use crate::proto::nid::Nid;
 use crate::proto::phase::{Phase, Side};
 use crate::proto::reason::{Reason, CAUSES, NEGOTIATION};
+use crate::proto::resume::Ending;
 use core::fmt;
 
 const HISTORY: usize = 256;
@@ -134,6 +135,16 @@ impl History {
             None => &"none has ended",
         };
         self.log_limited(CAUSES.len(), format_args!("{local}: Timed out tx for {peer}: no connection after {waited} s; last attempt: {last}"));
+    }
+
+    /// Reports a hold that has ended without its session being resumed.
+    pub(crate) fn not_resumed(&self, local: Nid, peer: Nid, held: Duration, ending: Ending) {
+        self.log_limited(
+            CAUSES.len(),
+            format_args!(
+                "{local}: gave up resuming the connection to {peer} after {held} s: {ending}"
+            ),
+        );
     }
 
     /// Logs an error to the console, within the rate limit for `kind`. A suppressed line still goes

@@ -34,6 +34,9 @@ counts! {
     Wakeups "wakeups" "Times that an idle connection was given to a scheduler.",
     CreditStalls "credit_stalls" "Times that sends began to wait for credits.",
     Connects "connects" "Connections established.",
+    BreaksResumed "breaks_resumed" "Broken connections whose messages went on over a new one.",
+    MessagesResent "messages_resent" "Messages and bulk transfers that a break made this node repeat.",
+    HoldsExpired "holds_expired" "Broken connections that were held, but could not be resumed.",
     BrokenInvariants "broken_invariants" "Times that the driver has noticed a bug of its own.",
 }
 

@@ -15,7 +15,9 @@ pub(crate) use work::{Connection, Work};
 use crate::driver::report::stats::Counters;
 use crate::lnet::cpt::Cpt;
 use crate::os::alloc;
-use crate::os::{new_mutex, pin_data, pin_init, Arc, Mutex, Queue, Result, RunQueue, Wakeup};
+use crate::os::{
+    new_mutex, pin_data, pin_init, Arc, Gauge, Mutex, Queue, Result, RunQueue, Wakeup,
+};
 use core::sync::atomic::AtomicU64;
 use cq_pool::SharedCq;
 
@@ -31,6 +33,8 @@ pub(crate) struct NetCpt<C: Connection> {
     refiller: Arc<Wakeup>,
     /// When a connection to another node last had a successful completion.
     pub(crate) last_heard: AtomicU64,
+    /// The messages of LNet's that wait for broken connections to be resumed.
+    pub(crate) held_messages: Gauge,
 }
 
 impl<C: Connection> NetCpt<C> {
@@ -47,6 +51,7 @@ impl<C: Connection> NetCpt<C> {
             counters: counters.clone(),
             refiller: refiller.clone(),
             last_heard: AtomicU64::new(0),
+            held_messages: Gauge::new(),
         }))
     }
 }

@@ -16,7 +16,7 @@ use crate::lnet::log::log;
 use crate::lnet::{Msg, Ni, Outbound};
 use crate::os::alloc::{Block, BoxedSlice};
 use crate::os::{self, reclaim, Counted, Node, PageOwner, Result, StripedGauge};
-use crate::proto::channel::{Request, Role, Tx, TxState};
+use crate::proto::channel::{Renew, Request, Role, Tx, TxState};
 use crate::proto::negotiated::Negotiated;
 use crate::proto::outcome::{Failure, Outcome};
 use crate::proto::route::{self, DirectGet, LOOPBACK_HEADER};
@@ -360,6 +360,27 @@ impl Transfer {
             .bulk
             .as_mut()
             .map_or(true, |bulk| bulk.revoke_key())
+    }
+
+    /// Readies the transfer's memory to go on over a new queue pair.
+    pub(super) fn renew(&mut self, pools: &Pools, what: Renew) -> Result {
+        let region = |gaps| pools.region(gaps);
+        match (what, &mut self.memory.bulk) {
+            (Renew::Revoke, _) => self.revoke_key().then_some(()).ok_or(Errno::EIO),
+            (Renew::Key, Some(bulk)) => bulk.renew_key(region),
+            (Renew::Data, Some(bulk)) => bulk.rewind(region),
+            (_, None) => Err(Errno::EINVAL),
+        }
+    }
+
+    /// Whether LNet could send this message, which is one of its own, another way. The caller must
+    /// hold no spinlock.
+    pub(super) fn has_other_route(&self) -> bool {
+        let msg = self
+            .msg
+            .as_ref()
+            .or_else(|| self.memory.bulk.as_ref()?.owner());
+        !self.loopback && msg.is_some_and(|msg| msg.routes().has_another())
     }
 
     /// Takes the message back from the [`Bulk`], which unmaps its pages, and returns any region to

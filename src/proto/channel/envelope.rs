@@ -37,7 +37,7 @@ impl Envelope<'_> {
 pub(super) struct Framing {
     pub(super) agreement: Agreement,
     pub(super) negotiated: Negotiated,
-    ours: Trailer,
+    pub(super) ours: Trailer,
     pub(super) owes_trailer: bool,
     /// Counts of the messages sent and received, of every type, whether or not they carried a
     /// sequence number.

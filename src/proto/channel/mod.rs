@@ -26,6 +26,7 @@
 mod envelope;
 mod post;
 mod receive;
+mod rewind;
 mod signals;
 mod slots;
 mod timing;
@@ -34,10 +35,10 @@ mod tx;
 mod watch;
 
 use super::credits::Credits;
-use super::handshake::Agreement;
+use super::handshake::{Agreement, Trailers};
 use super::invariant::{Invariant, Latch};
 use super::negotiated::Negotiated;
-use super::wire::{Cookie, Trailer};
+use super::wire::{Cookie, Token, Trailer};
 use crate::base::errno::Errno;
 use crate::base::fifo::Fifo;
 use crate::base::time::{Instant, Stopwatch};
@@ -46,6 +47,7 @@ pub use envelope::Envelope;
 use envelope::Framing;
 pub use post::{Moved, Op, Outgoing, Stall, Tag, Transmit};
 pub use receive::{Received, Violation};
+pub use rewind::{Renew, Unresumable};
 use signals::Signals;
 pub use slots::Slot;
 use slots::{Index, SlotQueue, Stage};
@@ -118,6 +120,8 @@ pub struct Channel<S, Q> {
     /// How many of those have no [`Tx`] to hold a deadline, and the wait for the oldest.
     bare_sends: u16,
     bare_wait: (Instant, Instant),
+    /// Once the queue pair has stopped: how many SENDs never completed.
+    in_doubt: u16,
     signals: Signals,
     timing: Timing,
     last_sent: Instant,
@@ -156,6 +160,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
             sends: 0,
             bare_sends: 0,
             bare_wait: (now, now),
+            in_doubt: 0,
             signals: Signals::default(),
             timing: Timing::new(now),
             last_sent: now,
@@ -172,6 +177,16 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
     /// until the peer's first message has brought its trailer.
     pub fn negotiated(&self) -> &Negotiated {
         &self.framing.negotiated
+    }
+
+    /// The token by which the session may be resumed, if either side has given one. It can be only
+    /// if [`super::wire::Features::RESUME`] has been negotiated too.
+    pub fn token(&self) -> Option<Token> {
+        let token = match (self.framing.ours.token, self.framing.agreement.trailers) {
+            (0, Trailers::Heard(theirs)) => theirs.token,
+            (ours, _) => ours,
+        };
+        (token != 0).then_some(Token(token))
     }
 
     /// Whether we are waiting for the peer's first message, which carries its trailer.
@@ -201,13 +216,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
     /// Queues one of our messages for [`Channel::post_queued`]. Its deadline runs from now.
     pub fn submit(&mut self, mut tx: Q::Node, clock: Clock) {
         tx.state_mut().begin(clock);
-        self.attach(tx);
-    }
-
-    /// Queues one of our messages with the deadline that it has. It may be one that
-    /// [`Channel::detach`] has taken from another channel, and then starts again from its request.
-    pub fn attach(&mut self, mut tx: Q::Node) {
-        (tx.state_mut().interrupted, self.queued) = (None, true);
+        self.queued = true;
         match tx.state().role {
             Role::Immediate => self.credited.push(tx),
             _ => self.unreserved.push(tx),
@@ -279,6 +288,15 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
         slots.filter_map(|it| it.tx.as_deref_mut()).for_each(visit);
     }
 
+    /// Whether `wanted` holds for any message that has yet to end.
+    pub fn any(&self, mut wanted: impl FnMut(&Q::Value) -> bool) -> bool {
+        let queues = [&self.posted, &self.credited, &self.unreserved];
+        self.slots
+            .iter()
+            .any(|slot| slot.tx.as_deref().is_some_and(&mut wanted))
+            || queues.iter().any(|queue| queue.iter().any(&mut wanted))
+    }
+
     pub fn has_finished(&self) -> bool {
         !self.finished.is_empty()
     }
@@ -312,7 +330,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
             Stage::Writing => (Stage::Write, &mut self.bulk),
             Stage::Fetched => (Stage::SendDone, &mut self.control),
             Stage::Filled => (Stage::Invalidate, &mut self.control),
-            Stage::AwaitCompletions => {
+            Stage::AwaitCompletions | Stage::SentDone => {
                 if let Some(tx) = slot.tx.take() {
                     // Return the PUT_REQ's credit. It was held until now so that credits also bound
                     // the slots in use.

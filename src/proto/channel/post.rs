@@ -187,7 +187,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
     }
 
     /// The bulk transfer that an operation was posted for.
-    pub fn tx_of(&mut self, tag: Tag) -> Option<&mut Q::Value> {
+    fn tx_of(&mut self, tag: Tag) -> Option<&mut Q::Value> {
         tag.slot.slot(&mut self.slots)?.tx.as_deref_mut()
     }
 
@@ -416,7 +416,7 @@ impl<T> Slot<T> {
                 cookie,
                 status,
             },
-            Stage::AwaitCompletions,
+            Stage::SentDone,
         )
     }
 }

@@ -57,6 +57,8 @@ pub enum Violation {
         number: u64,
     },
     Unnumbered,
+    /// In resuming, the peer claims more messages than were sent, or more credits than exist.
+    Position,
 }
 
 impl fmt::Display for Violation {
@@ -103,6 +105,7 @@ impl fmt::Display for Violation {
                 write!(f, "message number {number} came, but {expected} was next")
             }
             Self::Unnumbered => f.write_str("message without its number"),
+            Self::Position => f.write_str("impossible count of messages or credits in resuming"),
         }
     }
 }

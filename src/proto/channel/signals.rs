@@ -26,6 +26,11 @@ pub(super) struct Signals {
 }
 
 impl Signals {
+    /// Forgets the echoes that were under way on a connection that has broken. The peer does too.
+    pub(super) fn restart(&mut self) {
+        (self.reply_due, self.answered) = (false, self.asked);
+    }
+
     pub(super) fn is_due(&self) -> bool {
         self.keepalive_due | self.echo_due | self.reply_due
     }

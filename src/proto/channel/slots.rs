@@ -32,6 +32,8 @@ pub(super) enum Stage {
     Fetched,
     /// Has nothing more to post, and waits for its posted operations to complete.
     AwaitCompletions,
+    /// As [`Stage::AwaitCompletions`], and the last of those operations is its PUT_NAK or DONE.
+    SentDone,
 }
 
 /// One bulk transfer, from its request until its last work request has completed.
@@ -47,8 +49,13 @@ pub struct Slot<T> {
     pub(super) stage: Stage,
     /// Operations posted and not completed.
     pub(super) posted: u8,
+    /// Once the queue pair has stopped: the place of its last SEND among those that never completed.
+    pub(super) doubt: u16,
     next: Index,
 }
+
+/// In place of a [`Slot::doubt`]: every SEND has completed.
+pub(super) const NO_DOUBT: u16 = u16::MAX;
 
 impl<T> Default for Slot<T> {
     fn default() -> Self {
@@ -60,6 +67,7 @@ impl<T> Default for Slot<T> {
             role: Role::Immediate,
             stage: Stage::Free,
             posted: 0,
+            doubt: NO_DOUBT,
             next: Index::NONE,
         }
     }
@@ -71,6 +79,11 @@ pub(super) struct Index(u16);
 impl Index {
     /// Beyond the end of every table.
     pub(super) const NONE: Self = Self(u16::MAX);
+
+    /// Every index of a table with `len` slots.
+    pub(super) fn all(len: usize) -> impl Iterator<Item = Self> {
+        (0..len.try_into().unwrap_or(u16::MAX)).map(Self)
+    }
 
     pub(super) fn cookie(self, serial: u32) -> Cookie {
         Cookie((u64::from(serial) << 16) | u64::from(self.0))
@@ -102,9 +115,7 @@ impl SlotQueue {
 
     pub(super) fn of_all<T>(slots: &mut [Slot<T>]) -> Self {
         let mut all = Self::EMPTY;
-        for index in 0..slots.len().try_into().unwrap_or(u16::MAX) {
-            all.push(slots, Index(index));
-        }
+        Index::all(slots.len()).for_each(|index| all.push(slots, index));
         all
     }
 
@@ -116,6 +127,12 @@ impl SlotQueue {
         match core::mem::replace(&mut self.tail, index).slot(slots) {
             Some(last) => last.next = index,
             None => self.head = index,
+        }
+    }
+
+    pub(super) fn clear<T>(&mut self, slots: &mut [Slot<T>]) {
+        while let Some(first) = self.head.slot(slots) {
+            self.pop(first);
         }
     }
 

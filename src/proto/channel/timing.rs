@@ -118,6 +118,11 @@ impl Timing {
         }
     }
 
+    /// Stops timing the SEND and the answer that a break has interrupted.
+    pub(super) fn restart(&mut self) {
+        (self.completions_left, self.answer.0) = (0, Index::NONE);
+    }
+
     fn least(&self) -> Duration {
         self.period.least.min(self.earlier.least)
     }

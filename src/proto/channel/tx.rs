@@ -112,8 +112,10 @@ pub struct TxState {
     /// When it began to wait for a connection, or was given to one.
     pub began: Instant,
     pub(super) deadline: Instant,
-    /// What it was waiting for when it was detached from its channel, if it had yet to end.
-    pub interrupted: Option<Wait>,
+    /// For a posted IMMEDIATE, as [`super::Slot::doubt`].
+    pub(super) doubt: u16,
+    /// How often a break has made it repeat a request, an answer or its data.
+    pub(super) repeats: u8,
 }
 
 impl TxState {
@@ -124,7 +126,8 @@ impl TxState {
             outcome: Ok(len),
             began: Instant::PAST,
             deadline: Instant::PAST,
-            interrupted: None,
+            doubt: 0,
+            repeats: 0,
         }
     }
 

@@ -69,7 +69,7 @@ impl<T> Slot<T> {
     }
 
     /// Whether the transfer's outcome is known, so that only our own work requests remain.
-    fn is_answered(&self) -> bool {
+    pub(super) fn is_answered(&self) -> bool {
         match self.stage {
             Stage::Invalidate | Stage::Fetched => true,
             Stage::Filled | Stage::AwaitCompletions => self.role.is_target(),
@@ -137,6 +137,15 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
         first
     }
 
+    /// The first of the transfers' deadlines.
+    pub fn first_deadline(&self) -> Option<Instant> {
+        let mut first: Option<Instant> = None;
+        self.for_each_pending(|it| {
+            first = Some(first.map_or(it.deadline, |at| at.min(it.deadline)))
+        });
+        first
+    }
+
     /// Whether any transfer is waiting for the peer or the adapter.
     pub fn is_busy(&self) -> bool {
         self.sends > 0 || self.queue_counts() != QueueCounts::default()
@@ -179,30 +188,15 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
         (self.signals.keepalive_due, self.queued) = (true, true);
     }
 
-    /// Ends every transfer, and returns them as [`Channel::take_finished`] does. The conditions of
-    /// [`Channel::detach`] apply.
-    pub fn abort(self, loss: Loss) -> Q {
-        let mut ended = Q::default();
-        for mut tx in self.detach().drain() {
-            let state = tx.state_mut();
-            if let Some(wait) = state.interrupted.take() {
-                state.outcome = Err(loss.failure(state.role, wait));
-            }
-            ended.push(tx);
-        }
-        ended
-    }
-
-    /// Forgets the credits and cookies, which die with the queue pair, and returns every transfer.
-    /// Those that have yet to end are marked as [`TxState::interrupted`].
-    ///
-    /// The queue pair must have stopped, and the caller must revoke a target's key before it
-    /// releases the pages or attaches the transfer again.
-    pub fn detach(mut self) -> Q {
+    /// Ends every transfer, and returns them as [`Channel::take_finished`] does. The queue pair must
+    /// have stopped, and the caller must revoke a target's key before it releases the pages.
+    pub fn abort(mut self, loss: Loss) -> Q {
         let mut ended = self.take_finished();
         let mut end = |mut tx: Q::Node, wait: Option<Wait>| {
             let state = tx.state_mut();
-            state.interrupted = wait.filter(|_| state.outcome.is_ok());
+            if let (Some(wait), Ok(_)) = (wait, state.outcome) {
+                state.outcome = Err(loss.failure(state.role, wait));
+            }
             ended.push(tx);
         };
         for slot in self.slots.iter_mut() {

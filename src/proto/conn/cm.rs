@@ -8,11 +8,11 @@ use crate::base::errno::Errno;
 use crate::base::fifo::Fifo;
 use crate::base::time::Instant;
 use crate::proto::channel::{Slot, Tx};
-use crate::proto::handshake::{Agreement, Offer};
+use crate::proto::handshake::{Agreement, Offer, Redial};
 use crate::proto::nid::{Endpoint, Nid};
 use crate::proto::phase::Phase;
 use crate::proto::reason::Reason;
-use crate::proto::wire::Reject;
+use crate::proto::wire::{Position, Reject};
 use core::ops::DerefMut;
 
 /// The two ends of a connection.
@@ -32,6 +32,13 @@ pub enum Action {
     Connect(Offer),
     /// Call [`Conn::prepare`], and then [`crate::proto::peer::Peer::establish`].
     Establish(Agreement),
+    /// Create the queue pair, and send the CONNREQ that resumes a session.
+    Reconnect(Redial),
+    /// The peer has accepted that. Claim the session, rewind it to this position of the peer's, and
+    /// go on as for [`Action::Resumed`].
+    Resume(Redial, Position),
+    /// The connection has its session. Call [`crate::proto::peer::Peer::establish`].
+    Resumed,
     /// Schedule the connection to process its completions, even if there has been no CQ event.
     Poll,
     Close(Reason),
@@ -105,6 +112,20 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
                 }
             }
             (P::Accepting, E::Established, O::Accepted(agreement)) => Action::Establish(agreement),
+            (P::ResolvingRoute, E::RouteResolved, O::Redialled(redial)) => {
+                self.enter(P::Connecting, now);
+                Action::Reconnect(redial)
+            }
+            (P::Connecting, E::Established, O::Redialled(redial)) => match redial.judge(event.data)
+            {
+                Ok(theirs) => {
+                    // The peer has answered, so the time that rewinding takes starts afresh.
+                    self.enter(P::Connecting, now);
+                    Action::Resume(redial, theirs)
+                }
+                Err(refusal) => Action::Close(Reason::BadAccept(refusal)),
+            },
+            (P::Accepting, E::Established, O::Reaccepted) => Action::Resumed,
             // Process the messages that the peer sent before it disconnected, and only then close.
             (P::Established, E::Disconnected, _) => {
                 self.open()?.drain();
@@ -122,10 +143,12 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
             (_, E::ConnectError, _) => Action::Close(Reason::ConnectError(errno)),
             (_, E::Unreachable, _) => Action::Close(Reason::Unreachable(errno)),
             // A connecting peer sends a reject if it gives up, or if it cannot accept our CONNACK.
-            (_, E::Rejected, O::Accepted(_)) | (_, E::Disconnected, _) => {
+            (_, E::Rejected, O::Accepted(_) | O::Reaccepted) | (_, E::Disconnected, _) => {
                 Action::Close(Reason::PeerClosed)
             }
-            (_, E::Rejected, O::Dialled(_)) => Action::Close(rejected(event, ends.service)),
+            (_, E::Rejected, O::Dialled(_) | O::Redialled(_)) => {
+                Action::Close(rejected(event, ends.service))
+            }
             (_, E::DeviceRemoval, _) => Action::Close(Reason::DeviceGone),
             (_, E::AddrResolved | E::RouteResolved | E::Established, _) => return None,
             (_, E::AddrChange | E::Other(_), _) => return None,

@@ -4,12 +4,29 @@
 //! transfers left to end.
 
 use super::Session;
+use crate::base::errno::Errno;
 use crate::base::fifo::Fifo;
-use crate::proto::channel::{Answer, Clock, Received, RxToken, Slot, Tag, Tx, Violation};
+use crate::base::time::Instant;
+use crate::proto::channel::{
+    Answer, Channel, Clock, Received, Renew, RxToken, Slot, Tag, Tx, Unresumable, Violation,
+};
 use crate::proto::invariant::Invariant;
+use crate::proto::phase::Side;
 use crate::proto::reason::Reason;
-use crate::proto::wire::{Malformed, Message};
+use crate::proto::wire::{Malformed, Message, Position};
 use core::ops::DerefMut;
+
+/// A session whose queue pair has stopped, and all of whose arrivals have been processed. None of
+/// this changes until it is rewound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stopped {
+    pub position: Position,
+    /// The first of its transfers' deadlines.
+    pub deadline: Option<Instant>,
+    pub has_transfers: bool,
+    /// How many of LNet's sends it has.
+    pub messages: usize,
+}
 
 /// A session that has been taken out of its closed connection. It can post nothing.
 pub struct DetachedSession<S, Q> {
@@ -64,9 +81,61 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> DetachedSession<
         None
     }
 
-    /// See [`crate::proto::channel::Channel::tx_of`].
-    pub fn tx_of(&mut self, tag: Tag) -> Option<&mut Q::Value> {
-        self.session.channel.tx_of(tag)
+    /// As [`DetachedSession::handle_message`], for a session that is to be resumed. Every message
+    /// counts as received, so the caller must act on each as it would before the break.
+    pub fn handle_held_message(
+        &mut self,
+        message: Result<Message<'_>, Malformed>,
+        clock: Clock,
+    ) -> Option<Received<Q::Node>> {
+        if self.session.violated {
+            return None;
+        }
+        let received = message
+            .ok()
+            .and_then(|it| self.session.handle_message(&it, clock.now).ok());
+        self.session.violated = received.is_none();
+        received
+    }
+
+    pub fn channel(&self) -> &Channel<S, Q> {
+        &self.session.channel
+    }
+
+    /// See [`Channel::interrupted`].
+    pub fn interrupted(&mut self, tag: Tag, restore: impl FnOnce(&mut Q::Value)) {
+        self.session.channel.interrupted(tag, restore);
+    }
+
+    /// See [`Channel::take_finished`].
+    pub fn take_finished(&mut self) -> Q {
+        self.session.take_finished()
+    }
+
+    /// Describes the session once its queue pair has stopped and been drained. Returns `None` if it
+    /// cannot be resumed after all, because of a GOODBYE, a violation or a bug.
+    pub fn stopped(&self) -> Option<Stopped> {
+        let channel = self.channel();
+        (!self.session.violated && channel.check().is_ok()).then(|| Stopped {
+            position: channel.position(),
+            deadline: channel.first_deadline(),
+            has_transfers: channel.has_transfers(),
+            messages: channel.own_messages(),
+        })
+    }
+
+    /// Readies the session for [`super::Conn::restore_session`] on a new connection, of which this
+    /// node is that `side`. See [`Channel::rewind`].
+    pub fn rewind(
+        &mut self,
+        theirs: Position,
+        side: Side,
+        now: Instant,
+        renew: impl FnMut(&mut Q::Value, Renew) -> Result<(), Errno>,
+    ) -> Result<u32, Unresumable> {
+        let repeated = self.session.channel.rewind(theirs, renew)?;
+        self.session.restart(side == Side::Dialled, now);
+        Ok(repeated)
     }
 
     /// See [`crate::proto::channel::Channel::for_each_bulk`].

@@ -24,16 +24,17 @@ mod session;
 
 use super::channel::{Channel, Clock, Loss, Role, Slot, Tx, Wait};
 use super::dial;
-use super::handshake::{Agreement, Offer, Reaction};
+use super::handshake::{Agreement, Offer, Reaction, Redial};
 use super::outcome::Failure;
 use super::phase::{Phase, Side};
 use super::reason::Reason;
+use super::wire::Token;
 use crate::base::fifo::Fifo;
 use crate::base::time::{Duration, Instant};
 use crate::base::unlikely;
 pub use cm::{Action, Call, Ends};
 use core::ops::DerefMut;
-pub use detached::DetachedSession;
+pub use detached::{DetachedSession, Stopped};
 pub use liveness::EchoTimeout;
 pub use session::{Local, Session, TOO_LATE};
 
@@ -50,13 +51,16 @@ const TIMEWAIT: Duration = Duration::secs(40);
 pub enum Origin {
     Dialled(Offer),
     Accepted(Agreement),
+    /// These two resume the session of a connection that has broken.
+    Redialled(Redial),
+    Reaccepted,
 }
 
 impl Origin {
     pub fn side(&self) -> Side {
         match self {
-            Self::Dialled(_) => Side::Dialled,
-            Self::Accepted(_) => Side::Accepted,
+            Self::Dialled(_) | Self::Redialled(_) => Side::Dialled,
+            Self::Accepted(_) | Self::Reaccepted => Side::Accepted,
         }
     }
 }
@@ -71,6 +75,8 @@ pub struct Closed {
     /// What to do next, if this was an outgoing attempt that was never established.
     pub(super) reaction: Option<Reaction>,
     pub(super) last_alive: Instant,
+    /// It was an attempt to resume a session, whose failure is no news: the break has been reported.
+    pub is_retry: bool,
 }
 
 impl Closed {
@@ -117,9 +123,9 @@ pub struct Conn<S, Q> {
 
 impl<S, Q> Conn<S, Q> {
     pub fn new(origin: Origin, now: Instant) -> Self {
-        let phase = match origin {
-            Origin::Dialled(_) => Phase::ResolvingAddress,
-            Origin::Accepted(_) => Phase::Accepting,
+        let phase = match origin.side() {
+            Side::Dialled => Phase::ResolvingAddress,
+            Side::Accepted => Phase::Accepting,
         };
         Self {
             origin,
@@ -135,6 +141,19 @@ impl<S, Q> Conn<S, Q> {
 
     pub fn side(&self) -> Side {
         self.origin.side()
+    }
+
+    /// Whether it was made to resume a session.
+    pub fn is_resumption(&self) -> bool {
+        matches!(self.origin, Origin::Redialled(_) | Origin::Reaccepted)
+    }
+
+    /// The session that this side has dialled it for, if any.
+    pub fn redialled(&self) -> Option<Token> {
+        match self.origin {
+            Origin::Redialled(redial) => Some(redial.token),
+            _ => None,
+        }
     }
 
     pub fn phase(&self) -> Phase {
@@ -208,7 +227,8 @@ impl<S, Q> Conn<S, Q> {
         Some(DetachedSession::new(self.session.take()?, reason))
     }
 
-    /// Puts back a detached session whose messages cannot be ended yet.
+    /// Puts back a detached session whose messages cannot be ended yet, or takes one that has been
+    /// rewound for this connection.
     pub fn restore_session(&mut self, detached: DetachedSession<S, Q>) {
         self.session = Some(detached.into_session());
     }
@@ -240,9 +260,18 @@ impl<S, Q> Conn<S, Q> {
 
 impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
     /// Creates the session, as the first half of [`Action::Establish`]. `slots` is as for
-    /// [`Channel::new`].
-    pub fn prepare(&mut self, agreement: Agreement, local: Local, slots: S, now: Instant) {
-        self.session = Some(Session::new(agreement, local, slots, now));
+    /// [`Channel::new`]. Returns [`Channel::token`].
+    pub fn prepare(
+        &mut self,
+        agreement: Agreement,
+        local: Local,
+        slots: S,
+        now: Instant,
+    ) -> Option<Token> {
+        let session = self
+            .session
+            .insert(Session::new(agreement, local, slots, now));
+        session.channel().token()
     }
 
     /// Checks the deadlines. Returns when to call again, or the reason to close if one has passed.
@@ -266,6 +295,10 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
             }
             Phase::Accepting => dial::accept_timeout(clock.timeout),
             _ => dial::connect_timeout(clock.timeout),
+        };
+        let limit = match self.origin {
+            Origin::Redialled(redial) => redial.patience,
+            _ => limit,
         };
         Some(self.since.after(limit))
             .filter(|at| *at > clock.now)
@@ -306,6 +339,9 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Conn<S, Q> {
                 _ => None,
             },
             last_alive: self.session().map_or(Instant::PAST, Session::last_alive),
+            is_retry: self.is_resumption()
+                && stage != Phase::Established
+                && !matches!(reason, Reason::NotResumed(_) | Reason::BadAccept(_)),
         };
         self.closed = Some((reason, stage));
         self.enter(Phase::Closing, now);

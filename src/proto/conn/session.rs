@@ -36,8 +36,8 @@ pub struct Session<S, Q> {
     draining: bool,
     /// Nothing may be sent until the peer's first message has come.
     awaits_first_message: bool,
-    /// A message that was processed after the close has violated the protocol, so later ones are
-    /// dropped.
+    /// A message that was processed after the close has violated the protocol, or has ended a
+    /// session that was to be resumed. Later ones are dropped.
     pub(super) violated: bool,
     last_alive: Instant,
     liveness: Liveness,
@@ -108,6 +108,27 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Session<S, Q> {
             liveness: Liveness::default(),
             channel,
         }
+    }
+
+    /// Starts a rewound session on its new connection.
+    ///
+    /// The accepting side cannot tell whether the other has taken up the connection or has just
+    /// given it up. In that case its adapter would acknowledge messages that nothing processes. So
+    /// the side that has `dialled` sends first, and the other waits for that.
+    pub(super) fn restart(&mut self, dialled: bool, now: Instant) {
+        (self.draining, self.awaits_first_message) = (false, !dialled);
+        (self.last_alive, self.liveness) = (now, Liveness::default());
+        if dialled {
+            self.probe();
+        }
+        if self.channel.is_busy() {
+            self.watch(false, now);
+        }
+    }
+
+    /// Whether the session can go on over another connection, if this one breaks.
+    pub fn is_resumable(&self) -> bool {
+        self.channel.negotiated().has(Features::RESUME)
     }
 
     /// Whether the peer's adapter has acknowledged every echo, so that only its kernel can be

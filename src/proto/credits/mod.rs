@@ -66,6 +66,16 @@ impl Credits {
         self.owed
     }
 
+    pub fn granted(&self) -> u16 {
+        self.granted
+    }
+
+    /// Takes over the peer's count of the credits that it has `granted` us, after messages were lost
+    /// in either direction. That count includes those that the lost messages spent or returned.
+    pub fn resume(&mut self, granted: u16) {
+        self.held = granted.min(self.depth);
+    }
+
     /// Whether a credit is available for a request.
     pub fn may_spend(&self) -> bool {
         match self.version {

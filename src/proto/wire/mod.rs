@@ -6,6 +6,7 @@ mod bytes;
 mod decode;
 mod encode;
 mod outline;
+mod position;
 mod reject;
 mod trailer;
 
@@ -15,6 +16,7 @@ use bytes::Reader;
 pub use bytes::{checksum, Order, Signedness};
 pub use decode::Malformed;
 pub use outline::Outline;
+pub use position::{Position, Token, RESUMING};
 pub use reject::{Reject, Why};
 pub use trailer::{Features, Trailer};
 

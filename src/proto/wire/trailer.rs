@@ -9,6 +9,8 @@ use core::fmt;
 /// Identifies a trailer as this driver's. Without it no feature is enabled.
 const TAG: [u8; 8] = *b"o2ib-rs1";
 const VALUE_SIZE: u8 = 4;
+/// The type and the size of the one value that is longer.
+const TOKEN: [u8; 2] = [6, 8];
 
 /// Abilities beyond the C driver's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,10 +33,12 @@ impl Features {
     /// ECHO_REQ and ECHO_REP.
     pub const ECHO: Self = Self(64);
     pub const GOODBYE: Self = Self(128);
-    pub const ALL: Self = Self(255);
+    /// A session whose connection breaks goes on over a new one.
+    pub const RESUME: Self = Self(256);
+    pub const ALL: Self = Self(511);
 
     /// The names of the features, in the order of their bits.
-    const NAMES: [&'static str; 8] = [
+    const NAMES: [&'static str; 9] = [
         "short_get",
         "remote_invalidate",
         "values",
@@ -43,6 +47,7 @@ impl Features {
         "sequence",
         "echo",
         "goodbye",
+        "resume",
     ];
 
     pub const fn with(self, other: Self) -> Self {
@@ -86,6 +91,8 @@ pub struct Trailer {
     pub port_mtu: u32,
     pub timeout: u32,
     pub peer_credits: u32,
+    /// Only in a CONNACK: the [`super::Token`] by which the session can be resumed.
+    pub token: u64,
 }
 
 impl From<Features> for Trailer {
@@ -125,7 +132,10 @@ impl Trailer {
     fn decode_value(&mut self, reader: &mut Reader<'_>) -> Option<()> {
         let &[kind, len] = reader.array()?;
         let mut bytes = Reader::new(reader.slice(len.into())?, reader.order);
-        if let Some((_, value)) = self.values().into_iter().find(|(known, _)| *known == kind) {
+        if kind == TOKEN[0] {
+            self.token = bytes.u64().filter(|_| len == TOKEN[1])?;
+        } else if let Some((_, value)) = self.values().into_iter().find(|(known, _)| *known == kind)
+        {
             *value = bytes.u32().filter(|_| len == VALUE_SIZE)?;
         }
         Some(())
@@ -143,6 +153,10 @@ impl Trailer {
                 writer.slice(&[kind, VALUE_SIZE])?;
                 writer.u32(*value)
             })?;
+        if listed && self.token != 0 {
+            writer.slice(&TOKEN)?;
+            writer.u64(self.token)?;
+        }
         Some(writer.at)
     }
 }

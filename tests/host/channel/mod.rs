@@ -4,7 +4,6 @@
 
 mod at_once;
 mod deadlines;
-mod detach;
 mod extensions;
 mod flows;
 mod invariants;
