@@ -41,7 +41,7 @@ fn check_message(input: &[u8]) {
 
     if let Body::Noop(Some(theirs)) | Body::ConnAck(_, Some(theirs)) = message.body {
         let negotiated = Negotiated::negotiate(&theirs, &theirs);
-        assert!((4096..=36864).contains(&negotiated.max_outbound) && negotiated.features.0 < 256);
+        assert!((4096..=36864).contains(&negotiated.max_outbound) && negotiated.features.0 < 512);
     }
     if let Body::Signal(Signal::Goodbye(cause)) = message.body {
         assert!(Reason::Goodbye(cause).to_string().is_ascii());

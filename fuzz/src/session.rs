@@ -29,6 +29,7 @@ const OURS: Trailer = Trailer {
     port_mtu: 0,
     timeout: 0,
     peer_credits: 0,
+    token: 0,
 };
 /// What follows the first buffer of every message.
 static MORE: [u8; 12288] = [0; 12288];

@@ -48,7 +48,7 @@ fn ask(policy: Policy, port: u16, nets: &[NetLimits]) -> Result<Admitted<usize>,
 #[test]
 fn a_request_goes_to_the_net_that_it_names() {
     let admitted = ask(POLICY, 1023, &[OTHER, READY]).unwrap();
-    assert_eq!((admitted.net, admitted.agreement.peer), (1, B));
+    assert_eq!((admitted.net, admitted.asked.peer()), (1, B.nid));
 }
 
 #[test]

@@ -135,3 +135,11 @@ fn a_node_comes_back_from_its_pointer_and_can_be_queued_again() {
     queue.push(unsafe { Node::from_foreign(pointer) });
     assert!(queue.iter().take(3).eq(&[1, 0]));
 }
+
+#[test]
+fn each_value_can_be_changed_in_place_once() {
+    let mut queue = Queue::default();
+    (0..3).for_each(|value| queue.push(node(value)));
+    queue.iter_mut().take(4).for_each(|value| *value += 10);
+    assert!(queue.iter().eq(&[10, 11, 12]));
+}

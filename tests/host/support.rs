@@ -156,6 +156,7 @@ pub const FULL: Trailer = Trailer {
     port_mtu: 4096,
     timeout: 50,
     peer_credits: 8,
+    token: 0,
 };
 
 /// A's view of a connection at depth 8, on which trailers have got this far.

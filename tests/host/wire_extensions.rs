@@ -22,7 +22,8 @@ fn trailer(values: &[u8]) -> Result<Trailer, Malformed> {
 #[test]
 fn values_are_a_type_a_length_and_four_bytes() {
     let values = b"\x01\x04\0\x90\0\0\x02\x04\0\x90\0\0\x03\x04\0\x10\0\0\x04\x04\x32\0\0\0\x05\x04\x08\0\0\0";
-    assert_eq!(trailer(values), Ok(FULL));
+    let features = Features(0xff);
+    assert_eq!(trailer(values), Ok(Trailer { features, ..FULL }));
     let bytes = message(0xd0, &[b"o2ib-rs1\xff\0\0\0", &values[..]].concat());
     assert_eq!(encoded(&Message::decode(&bytes).unwrap()), bytes);
 }

@@ -72,8 +72,8 @@ fn actions(code: u32) -> String {
     let action = |phase| match Rig::in_phase(phase).hear(0, Event::from_code(code)) {
         None => '.',
         Some(Action::ResolveRoute) => 'R',
-        Some(Action::Connect(_)) => 'C',
-        Some(Action::Establish(_)) => 'E',
+        Some(Action::Connect(_) | Action::Reconnect(_)) => 'C',
+        Some(Action::Establish(_) | Action::Resume(..) | Action::Resumed) => 'E',
         Some(Action::Poll) => 'P',
         Some(Action::Close(_)) => 'X',
         Some(Action::WakeReaper) => 'w',

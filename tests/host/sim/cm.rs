@@ -10,7 +10,7 @@ use crate::support::{storage, Number};
 use ko2iblnd::base::cm::{CmEvent, Event, Rejection};
 use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::base::time::Duration;
-use ko2iblnd::proto::admit::{NetLimits, Policy};
+use ko2iblnd::proto::admit::{Asked, NetLimits, Policy};
 use ko2iblnd::proto::channel::{Tx, TxState};
 use ko2iblnd::proto::conn::{Action, Conn, DisconnectAction, EchoTimeout, Ends, Local, Origin};
 use ko2iblnd::proto::handshake::{Agreement, Offer, Trailers};
@@ -136,6 +136,9 @@ impl World {
                 self.connect(at, offer);
             }
             Some(Action::Establish(agreement)) => self.establish(at, agreement),
+            Some(Action::Reconnect(_) | Action::Resume(..) | Action::Resumed) => {
+                panic!("no session has a token")
+            }
             Some(Action::Poll) => {
                 if unread {
                     self.saw(Seen::Drain);
@@ -191,13 +194,14 @@ impl World {
                 }
             }
             Ok(admitted) => {
-                link.extended = admitted.agreement.trailers == Trailers::Asked
+                let Asked::New(agreement) = admitted.asked else {
+                    panic!("no session has a token");
+                };
+                link.extended = agreement.trailers == Trailers::Asked
                     && matches!(settings.dialect, Dialect::Extended(_));
                 assert!(self.with_peer(at.side, |peer, now| peer.touch(now)));
-                self.begin(at, Origin::Accepted(admitted.agreement));
-                let reply = admitted
-                    .agreement
-                    .accept(&settings.trailer(), settings.summed);
+                self.begin(at, Origin::Accepted(agreement));
+                let reply = agreement.accept(&settings.trailer(), settings.summed);
                 let reply = Frame::new(reply, settings.order);
                 self.signal(at.peer(), Event::Established, reply.bytes());
             }
