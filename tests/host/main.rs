@@ -23,6 +23,7 @@ mod negotiated;
 mod posted;
 mod queue;
 mod reason;
+mod resume;
 mod ring;
 mod route;
 mod shortage;

@@ -30,3 +30,20 @@ fn features_are_shown_by_name() {
     assert_eq!(Features(0x8000_0049).to_string(), "short_get, eager, echo");
     assert_eq!(Features::NONE.to_string(), "");
 }
+
+#[test]
+fn resuming_needs_a_token_and_on_both_sides_its_bit_values_numbers_and_goodbyes() {
+    let resumes = |dialler: u32, acceptor: u32, token| {
+        let (dialler, acceptor) = (Features(dialler).into(), Features(acceptor).into());
+        let acceptor = Trailer { token, ..acceptor };
+        [(&dialler, &acceptor), (&acceptor, &dialler)]
+            .map(|(ours, theirs)| Negotiated::negotiate(ours, theirs).has(Features::RESUME))
+    };
+    let needed = 256 | 128 | 32 | 4;
+    assert_eq!(resumes(needed, needed, 7), [true; 2]);
+    assert_eq!(resumes(511, 511, 0), [false; 2]);
+    for bit in [256, 128, 32, 4] {
+        assert_eq!(resumes(511 - bit, 511, 7), [false; 2]);
+        assert_eq!(resumes(511, 511 - bit, 7), [false; 2]);
+    }
+}

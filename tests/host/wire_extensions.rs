@@ -29,6 +29,17 @@ fn values_are_a_type_a_length_and_four_bytes() {
 }
 
 #[test]
+fn a_token_is_value_six_and_has_eight_bytes() {
+    let value = b"\x06\x08\x01\x02\x03\x04\x05\x06\x07\x08";
+    assert_eq!(trailer(value).map(|it| it.token), Ok(0x0807_0605_0403_0201));
+    let bytes = message(0xd0, &[b"o2ib-rs1\xff\0\0\0", &value[..]].concat());
+    assert_eq!(encoded(&Message::decode(&bytes).unwrap()), bytes);
+    for broken in [&b"\x06\x04abcd"[..], b"\x06\x09abcdefghi", &value[..9]] {
+        assert_eq!(trailer(broken), Err(Malformed::Trailer));
+    }
+}
+
+#[test]
 fn an_unknown_value_is_skipped_and_a_broken_one_is_refused() {
     let found = trailer(b"\x63\x03abc\x64\0\x04\x04\x07\0\0\0");
     assert_eq!(found.map(|it| (it.timeout, it.max_send)), Ok((7, 0)));

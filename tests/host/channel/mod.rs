@@ -7,6 +7,7 @@ mod deadlines;
 mod extensions;
 mod flows;
 mod invariants;
+mod rewind;
 mod timing;
 mod tokens;
 mod violations;

@@ -360,3 +360,79 @@ fn hearing_others_does_not_excuse_a_local_fault() {
         [Failed(1, Failure(Errno::ENETDOWN, Health::LocalDropped))]
     );
 }
+
+impl Rig {
+    /// One whose only connection has broken, and whose session is held.
+    fn holding() -> Self {
+        let mut rig = Self::in_phase(Phase::Established);
+        rig.peer.set_holding(true);
+        rig.close(0, RETRIES_EXCEEDED);
+        rig
+    }
+}
+
+#[test]
+fn a_held_peer_is_listed_and_is_not_dialled_reported_down_or_forgotten() {
+    let mut rig = Rig::holding();
+    rig.now = seconds(100);
+    assert_eq!(rig.visit(&CONFIG), []);
+    let summary = rig.peer.summary(rig.now);
+    let shown = (summary.state(), summary.is_listed(), summary.is_down());
+    assert_eq!(shown, ("held", true, false));
+    assert!(!rig.peer.wants_connection());
+    assert_eq!((rig.send(), rig.visit(&CONFIG)), (None, vec![]));
+    assert!(rig.peer.wants_connection());
+}
+
+#[test]
+fn a_failed_attempt_to_resume_fails_no_message_and_counts_as_no_error() {
+    let mut rig = Rig::holding();
+    rig.send();
+    let number = rig.attempt(Origin::Reaccepted);
+    assert!(rig.close(number, NO_LISTENER).unwrap().is_retry);
+    assert_eq!(rig.visit(&CONFIG), []);
+    let summary = rig.peer.summary(rig.now);
+    let kept = (summary.waiting, summary.errors, summary.last_reason);
+    assert_eq!(kept, (1, 1, Some(RETRIES_EXCEEDED)));
+}
+
+#[test]
+fn a_hold_does_not_extend_the_wait_for_a_connection() {
+    let mut rig = Rig::holding();
+    rig.send();
+    rig.now = rig.peer.poll_timeout(&CONFIG).unwrap();
+    assert_eq!(rig.visit(&CONFIG), [Expired(Duration::secs(35))]);
+}
+
+#[test]
+fn after_a_lost_hold_the_peer_is_reported_down_and_dialled_for_what_waited() {
+    let mut rig = Rig::holding();
+    rig.send();
+    rig.peer.take_wakeup();
+    rig.peer.set_holding(false);
+    rig.peer.handle_lost_hold(RETRIES_EXCEEDED);
+    assert!(rig.peer.take_wakeup());
+    assert_eq!(rig.visit(&CONFIG), [Down(seconds(0)), Dialled]);
+}
+
+#[test]
+fn a_lost_hold_reports_nothing_after_a_disconnect_or_beside_another_hold_or_connection() {
+    for (reason, other_hold, connection) in [
+        (Reason::PeerClosed, false, false),
+        (RETRIES_EXCEEDED, true, false),
+        (RETRIES_EXCEEDED, false, true),
+    ] {
+        let mut rig = Rig::holding();
+        if connection {
+            assert_eq!(rig.peer.incarnation(), None);
+            rig.accept(negotiated(), LOCAL);
+            assert_eq!(
+                (rig.send(), rig.peer.incarnation()),
+                (Some(1), Some(B.stamp))
+            );
+        }
+        rig.peer.set_holding(other_hold);
+        rig.peer.handle_lost_hold(reason);
+        assert_eq!(rig.visit(&CONFIG), []);
+    }
+}
