@@ -342,8 +342,8 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
         }
         let state = tx.state_mut();
         // The C driver would send a payload this large by RDMA, and restart the timeout for the
-        // data. Allow the same time.
-        if state.len > MAX_INLINE {
+        // data. Allow the same time, but not again after a break.
+        if state.len > MAX_INLINE && state.repeats == 0 {
             state.deadline = clock.deadline();
         }
         self.sent_for_transfer(Some(state.began), clock.now);

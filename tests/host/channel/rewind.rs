@@ -330,6 +330,7 @@ fn unanswered_echoes_are_forgotten_in_both_directions() {
 fn a_repeated_message_keeps_its_deadline() {
     for (request, len) in [
         (Request::Immediate, 20),
+        (Request::Immediate, LEN),
         (Request::Put, LEN),
         (Request::Get, LEN),
     ] {
