@@ -183,6 +183,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
     /// if [`super::wire::Features::RESUME`] has been negotiated too.
     pub fn token(&self) -> Option<Token> {
         let token = match (self.framing.ours.token, self.framing.agreement.trailers) {
+            (_, Trailers::None) => 0,
             (0, Trailers::Heard(theirs)) => theirs.token,
             (ours, _) => ours,
         };
