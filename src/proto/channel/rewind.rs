@@ -169,6 +169,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
                     .map_err(Unresumable::Local)?;
                 Ok(count.saturating_add(repeats.into()))
             });
+            result.is_ok()
         };
         self.requeue_requests(arrived, &mut prepare);
         self.rewind_slots(arrived, &mut prepare);
@@ -187,25 +188,26 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
     fn requeue_requests(
         &mut self,
         arrived: u16,
-        mut prepare: impl FnMut(&mut Q::Value, Option<Renew>, bool),
+        mut prepare: impl FnMut(&mut Q::Value, Option<Renew>, bool) -> bool,
     ) {
         let mut unposted = core::mem::take(&mut self.credited);
         for doubt in 0..self.in_doubt {
             let oldest = self.posted.iter().next().map(|tx| tx.state().doubt);
-            let tx = match oldest == Some(doubt) {
-                true => self.posted.pop(),
-                false if doubt < arrived => None,
-                false => self.withdraw_request(doubt),
-            };
-            let Some(mut tx) = tx else {
-                continue;
-            };
-            if doubt < arrived {
-                self.finished.push(tx);
-            } else {
-                let key = tx.state().role.is_target().then_some(Renew::Key);
-                prepare(&mut tx, key, true);
-                self.credited.push(tx);
+            if oldest == Some(doubt) {
+                if let Some(mut tx) = self.posted.pop() {
+                    if doubt < arrived {
+                        self.finished.push(tx);
+                    } else {
+                        prepare(&mut tx, None, true);
+                        self.credited.push(tx);
+                    }
+                }
+            } else if doubt >= arrived {
+                let withdrawn = self.withdraw_request(doubt, |tx| {
+                    let key = tx.state().role.is_target().then_some(Renew::Key);
+                    prepare(tx, key, true)
+                });
+                withdrawn.into_iter().for_each(|tx| self.credited.push(tx));
             }
         }
         unposted.drain().for_each(|tx| self.credited.push(tx));
@@ -213,12 +215,20 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
 
     /// Frees the slot of our bulk request that has this place among the SENDs in doubt, if there is
     /// one. Its message keeps its reserved credit and its promise of a slot.
-    fn withdraw_request(&mut self, doubt: u16) -> Option<Q::Node> {
+    ///
+    /// If `prepare` fails, the message may still have its old key. It then stays in its slot, where
+    /// [`Channel::for_each_bulk`] finds it.
+    fn withdraw_request(
+        &mut self,
+        doubt: u16,
+        prepare: impl FnOnce(&mut Q::Value) -> bool,
+    ) -> Option<Q::Node> {
         let is_it = |slot: &Slot<Q::Node>| {
             slot.doubt == doubt && slot.stage == Stage::Awaiting && slot.role.is_ours()
         };
         let mut slots = Index::all(self.slots.len()).zip(self.slots.iter_mut());
         let (index, slot) = slots.find(|(_, slot)| is_it(slot))?;
+        prepare(slot.tx.as_deref_mut()?).then_some(())?;
         slot.stage = Stage::Free;
         self.free.push_front(slot, index);
         slot.tx.take()
@@ -228,7 +238,7 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
     fn rewind_slots(
         &mut self,
         arrived: u16,
-        mut prepare: impl FnMut(&mut Q::Value, Option<Renew>, bool),
+        mut prepare: impl FnMut(&mut Q::Value, Option<Renew>, bool) -> bool,
     ) {
         for queue in [&mut self.control, &mut self.bulk] {
             SlotQueue::clear(queue, &mut self.slots);
