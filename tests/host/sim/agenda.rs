@@ -9,23 +9,34 @@ use super::fabric::Frame;
 use super::lnet::Item;
 use super::node::At;
 use fastrand::Rng;
+use ko2iblnd::base::cm::Event;
+use ko2iblnd::base::queues::Fault;
 use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::proto::channel::{Clock, RxToken};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 pub const TIMEOUT: Duration = Duration::secs(50);
+/// The longest that `connd` takes to wake.
+pub const WAKEUP: Duration = Duration::micros(10);
 
 #[derive(Debug)]
 pub enum Task {
     Send { side: usize, count: u32 },
     PeerTimer(usize),
     Request(At, Box<Frame>),
+    RepeatedRequest(At, Box<Frame>),
     Event(At),
     ConnTimer(At),
-    RetriesExceeded(At),
-    Teardown(At),
+    Resend(At, Event, Vec<u8>),
+    Disconnect(At),
+    Reap(At),
+    Submit(At, Item),
     Device(At),
+    Acknowledge(At),
+    Retry(At),
+    AdapterFails(At),
+    QpFault(At, Fault),
     Complete(At),
     Receive(At),
     Pass(At),
@@ -34,6 +45,8 @@ pub enum Task {
     EndBatch(At),
     Keepalive(usize),
     Fault(usize),
+    Break,
+    PathReturns,
     Boot(usize),
 }
 

@@ -4,23 +4,26 @@
 
 use super::agenda::{Lane, Task};
 use super::fabric::Frame;
-use super::node::{At, Dialect};
-use super::{Seen, World};
+use super::hold::token_of;
+use super::node::{At, Dialect, SimChannel};
+use super::seen::Seen;
+use super::World;
 use crate::support::{storage, Number};
 use ko2iblnd::base::cm::{CmEvent, Event, Rejection};
 use ko2iblnd::base::fifo::Fifo;
-use ko2iblnd::base::time::Duration;
+use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::proto::admit::{Asked, NetLimits, Policy};
-use ko2iblnd::proto::channel::{Tx, TxState};
-use ko2iblnd::proto::conn::{Action, Conn, DisconnectAction, EchoTimeout, Ends, Local, Origin};
-use ko2iblnd::proto::handshake::{Agreement, Offer, Trailers};
+use ko2iblnd::proto::conn::{Action, Conn, EchoTimeout, Ends, Local, Origin};
+use ko2iblnd::proto::handshake::{Agreement, Trailers};
 use ko2iblnd::proto::peer::EstablishResult;
-use ko2iblnd::proto::phase::{Phase, Side};
+use ko2iblnd::proto::phase::Side;
 use ko2iblnd::proto::reason::Reason;
 use ko2iblnd::proto::sizing;
-use ko2iblnd::proto::wire::{Reject, Type, Version, Why};
+use ko2iblnd::proto::wire::{Features, Message, Reject, Trailer, Version, Why};
 
 pub const ECHO_TIMEOUT: EchoTimeout = EchoTimeout(Some(Duration::secs(10)));
+/// The connection manager resends a lost packet after this long.
+const RESEND_INTERVAL: Duration = Duration::millis(4300);
 const POLICY: Policy = Policy {
     require_privileged_port: true,
     max_connections: 1,
@@ -48,6 +51,36 @@ impl World {
         }
     }
 
+    /// Sends the packet that gives the other end this event, now or after an outage.
+    pub(super) fn tell_peer(&mut self, at: At, event: Event, data: &[u8]) {
+        let confirms = event == Event::Established && data.is_empty();
+        if !self.is_out(at.side) {
+            self.signal(at.peer(), event, data);
+        } else if event != Event::Established || !self.links[at].qp.is_stopped {
+            self.links[at.link].unconfirmed |= confirms;
+            self.agenda
+                .after(RESEND_INTERVAL, Task::Resend(at, event, data.to_vec()));
+        }
+    }
+
+    /// Lets a message complete a handshake whose last packet was lost.
+    pub(super) fn notify_established(&mut self, at: At) {
+        if std::mem::take(&mut self.links[at.link].unconfirmed) {
+            self.signal(at, Event::Established, &[]);
+        }
+    }
+
+    /// Checks that no deadline in a channel has moved, as far as the first shows. Returns that.
+    pub(super) fn check_deadlines(channel: &SimChannel) -> Option<Instant> {
+        let mut first: Option<Instant> = None;
+        channel.any(|part| {
+            first = Some(first.map_or(part.deadline, |it| it.min(part.deadline)));
+            false
+        });
+        assert_eq!(channel.first_deadline(), first, "a deadline has moved");
+        first
+    }
+
     pub(super) fn begin(&mut self, at: At, origin: Origin) {
         self.links[at].conn = Some(Conn::new(origin, self.agenda.now));
         let member = Box::new(Number(at.number()));
@@ -62,6 +95,7 @@ impl World {
         if end.is_closing() {
             return;
         }
+        end.channel().map(Self::check_deadlines);
         let urgent = end.channel().and_then(|channel| channel.most_urgent());
         let in_time = urgent.map_or(true, |urgent| urgent.deadline >= clock.now);
         assert!(in_time, "a deadline was hidden until too late");
@@ -88,8 +122,10 @@ impl World {
                 }
                 self.post_queued(at);
             }
-            Err(reason @ Reason::Silent { .. }) => {
-                let gone = self.links[at.link].cut || !self.links[at.peer()].is_established();
+            Err(reason @ Reason::Silent { waited, .. }) => {
+                let was_out = self.outages.iter().any(|end| end.after(waited) > clock.now);
+                let gone =
+                    was_out || self.links[at.link].cut || !self.links[at.peer()].is_established();
                 assert!(gone, "a peer that is only slow is taken for dead");
                 self.saw(Seen::Silence);
                 self.close(at, reason);
@@ -125,20 +161,48 @@ impl World {
             rejection,
         };
         let unread = end.is_established() && !end.qp.arrivals.is_empty();
-        match end.conn().handle_cm(&cm_event, &ends, self.agenda.now) {
+        // The connection manager confirms a reply by itself, even for an attempt that is closing.
+        let is_reply = event == Event::Established && !data.is_empty();
+        if is_reply && end.qp.is_running() {
+            self.tell_peer(at, Event::Established, &[]);
+        }
+        match self.links[at]
+            .conn()
+            .handle_cm(&cm_event, &ends, self.agenda.now)
+        {
             None | Some(Action::WakeReaper) => {}
             Some(Action::ResolveRoute) => {
                 self.check(at, None);
                 self.signal(at, Event::RouteResolved, &[]);
             }
             Some(Action::Connect(offer)) => {
-                self.check(at, None);
-                self.connect(at, offer);
+                let settings = self.nodes[at.side].settings;
+                let (features, summed) = (settings.trailer().features, settings.summed);
+                self.links[at.link].offered[at.side] = features.has(Features::RESUME);
+                let request = offer.request(ends.local, ends.peer, features, summed);
+                self.connect(at, offer.depth, request);
             }
-            Some(Action::Establish(agreement)) => self.establish(at, agreement),
-            Some(Action::Reconnect(_) | Action::Resume(..) | Action::Resumed) => {
-                panic!("no session has a token")
+            Some(Action::Reconnect(redial)) => {
+                let request = redial.request(self.nodes[at.side].settings.summed);
+                self.connect(at, redial.agreement.depth, request);
             }
+            Some(Action::Establish(agreement)) => {
+                let (settings, now) = (self.nodes[at.side].settings, self.agenda.now);
+                let limits = sizing::limits(agreement.depth, &settings.tunables);
+                let local = Local {
+                    limits,
+                    trailer: self.trailer(at),
+                    iwarp: self.iwarp,
+                };
+                let slots = storage(limits.slots(agreement.depth));
+                self.links[at].conn().prepare(agreement, local, slots, now);
+                self.establish(at);
+            }
+            Some(Action::Resume(redial, theirs)) => match self.claim(at, redial.token, theirs) {
+                Ok(_) => self.establish(at),
+                Err(reason) => self.close(at, reason),
+            },
+            Some(Action::Resumed) => self.establish(at),
             Some(Action::Poll) => {
                 if unread {
                     self.saw(Seen::Drain);
@@ -155,28 +219,65 @@ impl World {
         }
     }
 
-    fn connect(&mut self, at: At, offer: Offer) {
-        let (node, peer) = (&self.nodes[at.side], self.nodes[1 - at.side].host.local.nid);
-        let features = node.settings.trailer().features;
-        let request = offer.request(node.host.local, peer, features, node.settings.summed);
-        let frame = Box::new(Frame::new(request, node.settings.order));
-        self.agenda
-            .soon(at.side, Lane::Cm, Task::Request(at.peer(), frame));
+    pub(super) fn create_qp(&mut self, at: At, depth: u16) {
+        let settings = &self.nodes[at.side].settings;
+        let queues = sizing::queues(depth, &settings.tunables, 2, &settings.adapter);
+        self.links[at].qp.create(depth, queues, settings);
     }
 
-    pub(super) fn on_request(&mut self, at: At, frame: &Frame) {
-        let (node, link) = (&self.nodes[at.side], &mut self.links[at.link]);
-        if link.cut {
+    /// An end's trailer, which has a token if it accepts and offers resuming.
+    fn trailer(&mut self, at: At) -> Trailer {
+        let mut trailer = self.nodes[at.side].settings.trailer();
+        if trailer.features.has(Features::RESUME) && self.links[at].conn().side() == Side::Accepted
+        {
+            trailer.token = token_of(at.link).0;
+        }
+        trailer
+    }
+
+    fn connect(&mut self, at: At, depth: u16, request: Message<'_>) {
+        self.check(at, None);
+        self.create_qp(at, depth);
+        let node = &mut self.nodes[at.side];
+        let frame = Box::new(Frame::new(request, node.settings.order));
+        let resumes = self.links[at].conn().is_resumption();
+        if let Some(delay) = node.repeated_request.take_if(|_| resumes) {
+            self.agenda
+                .after(delay, Task::RepeatedRequest(at, frame.clone()));
+        }
+        let task = Task::Request(at.peer(), frame);
+        match node.late_request.take_if(|_| resumes) {
+            Some(delay) => self.agenda.after(delay, task),
+            None => self.agenda.soon(at.side, Lane::Cm, task),
+        }
+    }
+
+    /// Delivers a copy of the request that this end made. Nothing waits for its answer.
+    pub(super) fn repeat_request(&mut self, at: At, frame: Box<Frame>) {
+        let at = self.new_link(at.side, Some(at.link));
+        self.links[at.link].injured = true;
+        self.on_request(at.peer(), frame);
+    }
+
+    pub(super) fn on_request(&mut self, at: At, frame: Box<Frame>) {
+        if self.links[at.link].cut {
             return;
         }
+        if self.is_out(1 - at.side) {
+            if self.links[at.peer()].qp.is_running() {
+                self.agenda.after(RESEND_INTERVAL, Task::Request(at, frame));
+            }
+            return;
+        }
+        let node = &self.nodes[at.side];
         if !node.up {
-            link.injured = true;
-            return self.signal(at.peer(), Event::Rejected, &[]);
+            self.links[at.link].injured = true;
+            return self.tell_peer(at, Event::Rejected, &[]);
         }
         let settings = node.settings;
         let request = frame.message();
         if settings.dialect == Dialect::Version1 && request.version != Version::V1 {
-            return self.signal(at.peer(), Event::Rejected, &ONLY_VERSION_1.encode());
+            return self.tell_peer(at, Event::Rejected, &ONLY_VERSION_1.encode());
         }
         let limits = NetLimits {
             host: node.host,
@@ -185,57 +286,50 @@ impl World {
             connections: 0,
             handshakes: 0,
         };
-        match POLICY.admit(frame.bytes(), 1023, &mut [((), limits)].into_iter()) {
-            Err(refused) => {
-                self.signal(at.peer(), Event::Rejected, &refused.reject().encode());
-                // A restart now makes what the dialler has just learnt stale.
-                if self.troubled && self.agenda.rng.u8(..16) == 0 {
-                    self.stop(at.side, false);
-                }
+        let admitted = POLICY.admit(frame.bytes(), 1023, &mut [((), limits)].into_iter());
+        let answered = admitted.and_then(|admitted| match admitted.asked {
+            Asked::New(agreement) => {
+                self.accept(at, agreement);
+                Ok(())
             }
-            Ok(admitted) => {
-                let Asked::New(agreement) = admitted.asked else {
-                    panic!("no session has a token");
-                };
-                link.extended = agreement.trailers == Trailers::Asked
-                    && matches!(settings.dialect, Dialect::Extended(_));
-                assert!(self.with_peer(at.side, |peer, now| peer.touch(now)));
-                self.begin(at, Origin::Accepted(agreement));
-                let reply = agreement.accept(&settings.trailer(), settings.summed);
-                let reply = Frame::new(reply, settings.order);
-                self.signal(at.peer(), Event::Established, reply.bytes());
+            Asked::Resume {
+                peer,
+                token,
+                theirs,
+            } => self
+                .accept_resumption(at, peer, token, theirs)
+                .map_err(|refusal| admitted.refuse(refusal)),
+        });
+        if let Err(refused) = answered {
+            self.tell_peer(at, Event::Rejected, &refused.reject().encode());
+            // A restart now makes what the dialler has just learnt stale.
+            if self.troubled && self.agenda.rng.u8(..16) == 0 {
+                self.stop(at.side, false);
             }
         }
     }
 
-    fn establish(&mut self, at: At, agreement: Agreement) {
-        let (settings, depth) = (self.nodes[at.side].settings, agreement.depth);
-        let limits = sizing::limits(depth, &settings.tunables);
-        let local = Local {
-            limits,
-            trailer: settings.trailer(),
-            iwarp: self.iwarp,
-        };
-        let end = &mut self.links[at];
-        end.qp.size(
-            sizing::queues(depth, &settings.tunables, 2, &settings.adapter),
-            &settings,
-        );
-        end.conn().prepare(
-            agreement,
-            local,
-            storage(limits.slots(depth)),
-            self.agenda.now,
-        );
-        if end.conn().side() == Side::Dialled {
-            self.signal(at.peer(), Event::Established, &[]);
-        }
+    fn accept(&mut self, at: At, agreement: Agreement) {
+        let (settings, link) = (self.nodes[at.side].settings, &mut self.links[at.link]);
+        link.extended = agreement.trailers == Trailers::Asked
+            && matches!(settings.dialect, Dialect::Extended(_));
+        link.offered[at.side] = settings.trailer().features.has(Features::RESUME);
+        assert!(self.with_peer(at.side, |peer, now| peer.touch(now)));
+        self.begin(at, Origin::Accepted(agreement));
+        self.create_qp(at, agreement.depth);
+        let reply = agreement.accept(&self.trailer(at), settings.summed);
+        let reply = Frame::new(reply, settings.order);
+        self.tell_peer(at, Event::Established, reply.bytes());
+    }
+
+    /// Starts using a connection that has its session.
+    fn establish(&mut self, at: At) {
         let mut waiting = loop {
             match self.with_both(at, |peer, conn, now, _| {
                 peer.establish(at.number(), conn, now)
             }) {
                 EstablishResult::CloseFirst(other, reason) => {
-                    self.oust(At::of(at.side, other), at, reason, &agreement)
+                    self.oust(At::of(at.side, other), at, reason)
                 }
                 other @ (EstablishResult::TooLate | EstablishResult::Broken(_)) => {
                     panic!("{other:?}")
@@ -243,6 +337,9 @@ impl World {
                 EstablishResult::Dispatch(waiting) => break waiting,
             }
         };
+        let agreement = self.links[at].agreement();
+        let parked = self.open_session(at, agreement);
+        self.note_negotiation(at);
         for other in self.ends_of(at.side).map(|other| &self.links[other]) {
             let negotiated = other.is_established().then(|| other.agreement());
             let agree = |negotiated: Agreement| {
@@ -260,94 +357,25 @@ impl World {
         for _ in 0..self.links[at].qp.arrivals.len() {
             self.agenda.soon(at.side, Lane::Receives, Task::Receive(at));
         }
+        self.schedule(at);
         self.check(at, None);
+        self.replay(at, parked);
         waiting
             .drain()
             .for_each(|item| self.dispatch(at.side, item));
     }
 
-    fn oust(&mut self, old: At, new: At, reason: Reason, agreement: &Agreement) {
+    pub(super) fn note_negotiation(&mut self, at: At) {
+        let is_resumable = self.links[at].session().unwrap().is_resumable();
+        self.links[at.link].negotiated[at.side] = is_resumable;
+    }
+
+    fn oust(&mut self, old: At, new: At, reason: Reason) {
         // Incarnations have no order, so a late event from a dead one can oust the living. And a
         // version that was learnt from one life can be offered to the next.
-        let stale_version = self.links[old].agreement().version != agreement.version
-            && self.seen.contains(&Seen::Restart);
-        self.links[old.link].injured |= self.links[new.link].injured || stale_version;
+        let has_restarted = self.seen.contains(&Seen::Restart);
+        self.links[old.link].injured |= self.links[new.link].injured || has_restarted;
         self.saw(Seen::Ousted);
         self.close(old, reason);
-    }
-
-    pub(super) fn close(&mut self, at: At, reason: Reason) {
-        if self.links[at].conn.is_none() || self.links[at].is_closing() {
-            return;
-        }
-        if self.links[at].is_established() {
-            self.send_goodbye(at, reason);
-        }
-        let closed = self.with_both(at, |peer, conn, now, random| {
-            peer.close(at.number(), conn, reason, now, random)
-        });
-        let closed = closed.expect("the first reason");
-        match reason {
-            Reason::Rejected(reject) if closed.is_routine() => self.saw(match reject.why {
-                Why::CONN_STALE => Seen::RetriedOffer,
-                _ => Seen::LoweredOffer,
-            }),
-            _ => assert!(self.links[at.link].injured, "closed unharmed: {reason}"),
-        }
-        let disconnect_action = self.links[at].conn().disconnect_action(!self.iwarp);
-        let has_our_answer = closed.stage == Phase::Accepting && !self.iwarp;
-        assert!(
-            disconnect_action != DisconnectAction::Nothing
-                || !(has_our_answer || closed.stage == Phase::Established),
-            "a peer that is connected would see a reject"
-        );
-        let event = if disconnect_action == DisconnectAction::Nothing {
-            Event::Rejected
-        } else {
-            Event::Disconnected
-        };
-        self.signal(at.peer(), event, &[]);
-        self.agenda.soon(at.side, Lane::Cm, Task::Teardown(at));
-    }
-
-    pub(super) fn tear_down(&mut self, at: At) {
-        let extended = self.links[at.link].extended;
-        let end = &mut self.links[at];
-        let keeps_arrivals = end.conn().reason() != Some(Reason::Shutdown);
-        end.qp.destroy(&mut self.ledger);
-        let Some(mut detached) = end.conn().detach_session() else {
-            return;
-        };
-        while let Some(sent) = end.qp.poll() {
-            sent.restore(|tag, restore| detached.handle_sent(tag, self.agenda.clock(), restore));
-        }
-        let mut late = false;
-        for packet in end.qp.arrivals.drain(..) {
-            let message = packet.frame.message();
-            let is_owed = keeps_arrivals && message.body.kind() == Type::Immediate;
-            let token = detached.handle_message(Ok(message), self.agenda.clock());
-            assert_eq!(token.is_some(), is_owed, "a close loses {message:?}");
-            late |= is_owed;
-        }
-        if late {
-            self.saw(Seen::LateDelivery);
-        }
-        assert_eq!(detached.unreported(), None);
-        detached.for_each_bulk(|part| {
-            if part.state().role.is_target() {
-                self.ledger.letter(part.id).key_is_live = false;
-            }
-        });
-        for done in detached.abort().drain() {
-            let TxState { role, outcome, .. } = *done.state();
-            let letter = self.ledger.letter(done.id);
-
-            if outcome != letter.expected(role, extended) {
-                assert!(outcome.is_err(), "{done:?} of {letter:?}");
-                self.ledger.failures += 1;
-                self.saw(Seen::Aborted);
-            }
-            self.ledger.finish(done, role, outcome);
-        }
     }
 }

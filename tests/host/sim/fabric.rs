@@ -1,25 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A reliable connection: a bounded, ordered send queue, and a bounded set of receive buffers.
+//! A queue pair, with its bounded, ordered send queue, and what the driver posts to it.
 
-use super::agenda::{Lane, Task};
+use super::books::Books;
 use super::lnet::{Ledger, LetterId, Part};
-use super::node::{At, Books, Settings};
-use super::{Seen, World};
+use super::node::Settings;
+use super::seen::{self, Progress, Seen};
 use ko2iblnd::base::frags::{Frag, RemoteKey};
-use ko2iblnd::base::queues::{PostError, Queues};
-use ko2iblnd::base::time::Duration;
+use ko2iblnd::base::queues::{Fault, PostError, Queues};
+use ko2iblnd::base::time::Instant;
 use ko2iblnd::proto::channel::{Envelope, Moved, Op, Outgoing, Tag, Transmit};
 use ko2iblnd::proto::handshake::Agreement;
 use ko2iblnd::proto::wire::{
-    Body, Descriptor, Ending, Features, LnetHeader, Message, Order, Signal, Type, Version,
-    MAX_EAGER, MAX_MESSAGE,
+    Body, Descriptor, Ending, Features, LnetHeader, Message, Order, Type, Version, MAX_EAGER,
+    MAX_MESSAGE, PAYLOAD_AT,
 };
 use std::collections::VecDeque;
 use std::fmt;
 
 /// Where every sink begins.
-const SINK_BASE: u64 = 0xffff_8880_0000_0000;
+pub const SINK_BASE: u64 = 0xffff_8880_0000_0000;
 /// What one write carries: sixteen pages.
 const WRITE_SIZE: u32 = 64 << 10;
 
@@ -28,6 +28,7 @@ static PAYLOAD: [u8; MAX_EAGER] = [0xa5; MAX_EAGER];
 const IN_FRAME: u32 = 40;
 
 /// An encoded message.
+#[derive(Clone)]
 pub struct Frame {
     bytes: [u8; 160],
     len: usize,
@@ -63,18 +64,24 @@ impl fmt::Debug for Frame {
 
 pub struct Packet {
     pub frame: Frame,
+    pub kind: Type,
+    pub credits: u8,
     /// A version 2 NOOP, for which no credit promises a buffer.
     pub is_free: bool,
     pub invalidates: Option<RemoteKey>,
     /// The LNet message whose header it carries.
-    carries: Option<LetterId>,
+    pub carries: Option<LetterId>,
 }
 
-enum Work {
-    Send(Packet),
-    /// A write or a read.
-    Rdma(RemoteKey, Frag),
-    Invalidate,
+#[derive(Clone, Copy)]
+pub enum Work {
+    Send,
+    Write(RemoteKey, Frag),
+    Read(RemoteKey, Frag),
+    /// Unless it `has_key`, the key is one that the peer never sees.
+    Invalidate {
+        has_key: bool,
+    },
 }
 
 /// What a completion tells the driver.
@@ -82,7 +89,7 @@ enum Work {
 pub struct Sent {
     tag: Tag,
     /// The message that it was posted for, and whose memory it holds.
-    owner: Option<LetterId>,
+    pub owner: Option<LetterId>,
 }
 
 impl Sent {
@@ -102,62 +109,73 @@ impl Sent {
     }
 }
 
-struct WorkRequest {
-    sent: Sent,
+pub struct WorkRequest {
+    pub sent: Sent,
     slots: u32,
-    /// The message whose pages it reads, or whose key it invalidates.
-    letter: Option<LetterId>,
-    work: Work,
+    pub name: &'static str,
+    pub work: Work,
+    /// A SEND's message, until it has arrived.
+    pub packet: Option<Packet>,
+    /// The key to register first.
+    pub registers: Option<RemoteKey>,
+    /// The message whose pages the adapter may use until the acknowledgement.
+    pub uses: Option<LetterId>,
+    pub progress: Progress,
 }
 
 #[derive(Default)]
 pub struct QueuePair {
+    /// The queue depth that it was created for. Until then it is 0.
+    pub depth: u16,
     free_slots: u32,
     free_messages: u32,
-    send_queue: VecDeque<WorkRequest>,
-    completions: VecDeque<(Sent, u32)>,
+    /// Every work request whose completion has yet to be polled. So many of the oldest have been
+    /// carried out, and so many of those acknowledged.
+    pub send_queue: VecDeque<WorkRequest>,
+    pub carried_out: usize,
+    pub acknowledged: usize,
+    /// The deliveries and the acknowledgements that wait for the next retry.
+    pub stalled: [u32; 2],
+    pub retries: u8,
     pub arrivals: VecDeque<Packet>,
     /// Receive buffers in use: those that a credit promised, and those with free NOOPs.
-    filled: [u32; 2],
+    pub filled: [u32; 2],
     /// Turns that the peer's device has lost for want of a buffer here.
-    starved_turns: u32,
+    pub starved_turns: u32,
+    /// The adapter will acknowledge and lose the next messages and writes, and then fail.
+    pub is_losing: bool,
+    pub is_stopped: bool,
+    pub is_destroyed: bool,
+    /// The error that a pass will find after the arrivals.
+    pub fault: Option<Fault>,
 }
 
 impl QueuePair {
-    pub fn size(&mut self, queues: Queues, settings: &Settings) {
+    pub fn create(&mut self, depth: u16, queues: Queues, settings: &Settings) {
+        self.depth = depth;
         self.free_slots = queues.send.min(settings.send_slots);
         self.free_messages = queues.messages;
     }
 
+    pub fn is_running(&self) -> bool {
+        self.depth > 0 && !self.is_stopped
+    }
+
     pub fn is_idle(&self) -> bool {
-        self.filled == [0; 2] && self.send_queue.is_empty() && self.completions.is_empty()
+        self.filled == [0; 2] && self.send_queue.is_empty()
     }
 
     pub fn has_nothing_to_poll(&self) -> bool {
-        self.arrivals.is_empty() && self.completions.is_empty()
+        self.arrivals.is_empty() && self.acknowledged == 0
     }
 
-    pub fn uncompleted(&self) -> usize {
-        self.completions.len()
-    }
-
-    pub fn poll(&mut self) -> Option<Sent> {
-        let (sent, slots) = self.completions.pop_front()?;
-        self.free_slots += slots;
-        self.free_messages += u32::from(!matches!(sent.tag.op, Op::Rdma | Op::Invalidate));
-        Some(sent)
-    }
-
-    /// After this the device reads nothing more.
-    pub fn destroy(&mut self, ledger: &mut Ledger) {
-        for request in self.send_queue.drain(..) {
-            if let Some(id) = request
-                .letter
-                .filter(|_| request.sent.tag.op != Op::Invalidate)
-            {
-                ledger.letter(id).readers -= 1;
-            }
-        }
+    /// Takes the oldest completion.
+    pub fn poll(&mut self) -> WorkRequest {
+        (self.acknowledged, self.carried_out) = (self.acknowledged - 1, self.carried_out - 1);
+        let request = self.send_queue.pop_front().unwrap();
+        self.free_slots += request.slots;
+        self.free_messages += u32::from(matches!(request.work, Work::Send));
+        request
     }
 }
 
@@ -170,6 +188,8 @@ pub struct Poster<'a> {
     pub agreement: Agreement,
     pub settings: &'a Settings,
     pub iwarp: bool,
+    /// The deadline for anything that starts now.
+    pub deadline: Instant,
     pub posted: u32,
     pub seen: Option<Seen>,
 }
@@ -184,23 +204,17 @@ impl Poster<'_> {
         Ok(())
     }
 
-    fn post(&mut self, sent: Sent, slots: u32, letter: Option<LetterId>, work: Work) {
-        if let Some(id) = letter.filter(|_| sent.tag.op != Op::Invalidate) {
+    fn post(&mut self, request: WorkRequest) {
+        if let Some(id) = request.uses {
             self.ledger.letter(id).readers += 1;
         }
         self.posted += 1;
-        self.qp.send_queue.push_back(WorkRequest {
-            sent,
-            slots,
-            letter,
-            work,
-        });
+        self.qp.send_queue.push_back(request);
     }
 
     fn register(&mut self, id: LetterId, len: u32) -> Descriptor<'static> {
-        self.ledger.letter(id).key_is_live = true;
-        let addr = SINK_BASE;
-        Descriptor::single(RemoteKey(id), Frag { addr, len })
+        let (key, addr) = (self.ledger.letter(id).key.post(id), SINK_BASE);
+        Descriptor::single(key, Frag { addr, len })
     }
 
     /// Builds a message's body, registering any sink that it describes.
@@ -247,13 +261,28 @@ impl Poster<'_> {
     }
 }
 
+impl WorkRequest {
+    fn new(name: &'static str, work: Work, tag: Tag, owner: Option<LetterId>) -> Self {
+        Self {
+            sent: Sent { tag, owner },
+            slots: 1,
+            name,
+            work,
+            packet: None,
+            registers: None,
+            uses: None,
+            progress: Progress::Posted,
+        }
+    }
+}
+
 impl Transmit<Part> for Poster<'_> {
     fn send(
         &mut self,
         tag: Tag,
         envelope: Envelope<'_>,
         what: Outgoing,
-        item: Option<&mut Part>,
+        mut item: Option<&mut Part>,
     ) -> Result<(), PostError> {
         let registers = matches!(
             what,
@@ -268,46 +297,65 @@ impl Transmit<Part> for Poster<'_> {
         let header = id.map_or([0; 72], |id| self.ledger.header(id));
         let body = self.body(what, id.unwrap_or(LetterId::MAX), LnetHeader(&header));
         let kind = body.kind();
-        let asks = matches!(kind, Type::PutReq | Type::GetReq | Type::PullReq);
-        let is_request = asks || kind == Type::Immediate;
-        let is_free = tag.op == Op::Noop && self.agreement.version == Version::V2;
-        self.books.spent += u16::from(is_request || (kind == Type::Noop && !is_free));
-        self.books.asked += u16::from(asks);
-        if is_request {
-            let oldest = self.books.unposted[usize::from(asks)].pop_front();
-            assert_eq!(id, oldest, "a message overtakes another of its kind");
-        }
-        self.peer_books.returning += u16::from(envelope.credits);
-
+        let is_request = body.header().is_some();
         let is_done = matches!(what, Outgoing::End { kind, .. } if kind != Ending::PutNak);
         let invalidates = is_done && envelope.negotiated().has(Features::REMOTE_INVALIDATE);
         let mut message = envelope.message(self.settings.summed, body);
-        if kind == Type::Immediate {
-            message.spill = LnetHeader(&header).payload_len().saturating_sub(IN_FRAME);
+        if let (Type::Immediate, Some(item)) = (kind, &mut item) {
+            let len = LnetHeader(&header).payload_len();
+            message.spill = len.saturating_sub(IN_FRAME);
+            // The C driver would send it by RDMA, and restart its timeout, once.
+            if item.posted == 0 && len as usize > MAX_MESSAGE - PAYLOAD_AT {
+                item.deadline = self.deadline;
+            }
+            item.posted = len;
         }
         let packet = Packet {
             frame: Frame::new(message, self.settings.order),
-            is_free,
+            kind,
+            credits: envelope.credits,
+            is_free: tag.op == Op::Noop && self.agreement.version == Version::V2,
             invalidates: item.and_then(|item| Some(item.target.filter(|_| invalidates)?.0)),
             carries: id.filter(|_| is_request),
         };
-        let reads = id.filter(|_| kind == Type::Immediate);
-        self.post(Sent { tag, owner: id }, slots, reads, Work::Send(packet));
+        self.books.posted(self.peer_books, &packet);
+        let name = match what {
+            Outgoing::End { status: ..=0, .. } if is_done => seen::BARE_DONE,
+            _ => kind.name(),
+        };
+        let registers = id.filter(|_| registers);
+        let registers = registers.map(|id| self.ledger.letter(id).key.current(id));
+        self.post(WorkRequest {
+            slots,
+            packet: Some(packet),
+            registers,
+            uses: id.filter(|_| kind == Type::Immediate),
+            ..WorkRequest::new(name, Work::Send, tag, id)
+        });
         Ok(())
     }
 
     fn rdma(&mut self, tag: Tag, item: &mut Part) -> Result<Moved, PostError> {
-        let (key, rest) = item.target.as_mut().expect("a mapped source");
-        assert!(rest.len > 0, "asked to write more than there is");
-        let slots = rest.len.div_ceil(WRITE_SIZE).min(self.qp.free_slots.max(1));
+        let (key, whole) = item.target.expect("a mapped source");
+        let rest = whole.len - item.posted;
+        assert!(rest > 0, "asked to write more than there is");
+        let slots = rest.div_ceil(WRITE_SIZE).min(self.qp.free_slots.max(1));
         self.take_slots(slots)?;
-        let len = rest.len.min(slots * WRITE_SIZE);
-        let work = Work::Rdma(*key, Frag { len, ..*rest });
-        let owner = Some(item.id);
-        self.post(Sent { tag, owner }, slots, owner, work);
-        rest.addr += u64::from(len);
-        rest.len -= len;
-        if rest.len == 0 {
+        let range = Frag {
+            addr: whole.addr + u64::from(item.posted),
+            len: rest.min(slots * WRITE_SIZE),
+        };
+        let (name, work) = match item.pulls {
+            true => (seen::READS, Work::Read(key, range)),
+            false => (seen::WRITES, Work::Write(key, range)),
+        };
+        self.post(WorkRequest {
+            slots,
+            uses: Some(item.id),
+            ..WorkRequest::new(name, work, tag, Some(item.id))
+        });
+        item.posted += range.len;
+        if item.posted == whole.len {
             return Ok(Moved::All);
         }
         self.seen = Some(Seen::PartialWrite);
@@ -315,143 +363,20 @@ impl Transmit<Part> for Poster<'_> {
     }
 
     fn invalidate(&mut self, tag: Tag, item: &mut Part) -> Result<bool, PostError> {
-        let owner = Some(item.id);
         // Only on iWARP has a sink that reads a key of its own.
-        if item.pulls {
-            if self.iwarp {
-                self.take_slots(1)?;
-                self.post(Sent { tag, owner }, 1, None, Work::Invalidate);
-            }
-            return Ok(self.iwarp);
+        if item.invalidated || (item.pulls && !self.iwarp) {
+            return Ok(false);
         }
-        if !item.invalidated {
-            self.take_slots(1)?;
-            self.post(Sent { tag, owner }, 1, owner, Work::Invalidate);
-        }
-        Ok(!item.invalidated)
-    }
-}
-
-impl World {
-    /// Carries out the oldest work request.
-    pub(super) fn run_device(&mut self, at: At) {
-        if self.links[at].is_closing() {
-            return;
-        }
-        if self.links[at.link].cut || self.links[at.peer()].is_closing() {
-            // Otherwise the driver's own deadline has to notice.
-            if self.agenda.rng.u8(..4) == 0 {
-                self.agenda
-                    .after(Duration::secs(4), Task::RetriesExceeded(at));
-            }
-            return;
-        }
-        if !self.claim_buffer(at) {
-            self.links[at.peer()].qp.starved_turns += 1;
-            return self.saw(Seen::NoopOverrun);
-        }
-        let qp = &mut self.links[at].qp;
-        let request = qp.send_queue.pop_front().unwrap();
-        qp.completions.push_back((request.sent, request.slots));
-        self.agenda
-            .soon(at.side, Lane::Completions, Task::Complete(at));
-
-        match (request.work, request.letter) {
-            (Work::Send(packet), reads) => {
-                if let Some(id) = reads {
-                    self.ledger.letter(id).readers -= 1;
-                }
-                self.arrive(at.peer(), packet);
-            }
-            (Work::Rdma(key, range), id) => {
-                assert_eq!(Some(key.0), id, "the key of another message");
-                let letter = self.ledger.letter(key.0);
-                assert!(letter.key_is_live, "a write or a read with a dead key");
-                assert_eq!(range.addr, SINK_BASE + u64::from(letter.written));
-                letter.written += range.len;
-                letter.readers -= 1;
-            }
-            (Work::Invalidate, Some(id)) => self.ledger.letter(id).key_is_live = false,
-            (Work::Invalidate, None) => {}
-        }
-    }
-
-    /// Gives the device its last moments before a disconnect, which may not be enough.
-    pub(super) fn flush(&mut self, at: At) {
-        let requests = self.links[at].qp.send_queue.len();
-        (0..requests.min(self.agenda.rng.usize(..8))).for_each(|_| self.run_device(at));
-    }
-
-    /// Takes the peer's buffer for the oldest work request, if that is a SEND.
-    ///
-    /// The protocol limits NOOPs by their completions rather than by the peer's reposts, so more
-    /// than two unread NOOPs are the one excuse for a wait.
-    fn claim_buffer(&mut self, at: At) -> bool {
-        let end = &mut self.links[at];
-        let Work::Send(Packet { is_free, .. }) = end.qp.send_queue[0].work else {
-            return true;
+        self.take_slots(1)?;
+        let work = Work::Invalidate {
+            has_key: !item.pulls,
         };
-        let promised = 2 * u32::from(end.agreement().depth);
-        let qp = &mut self.links[at.peer()].qp;
-        let mut filled = qp.filled;
-        filled[usize::from(is_free)] += 1;
-        assert!(filled[0] <= promised, "a message lacks a posted buffer");
-        let fits = filled[0] + filled[1] <= promised + 2;
-        if fits {
-            qp.filled = filled;
-        }
-        fits
-    }
-
-    fn arrive(&mut self, at: At, packet: Packet) {
-        if let Some(id) = packet.carries {
-            let again = std::mem::replace(&mut self.ledger.letter(id).arrived, true);
-            assert!(!again, "message {id} was delivered twice");
-        }
-        if let Some(key) = packet.invalidates {
-            let offered = self.nodes[at.side].settings.trailer().features;
-            assert!(offered.has(Features::REMOTE_INVALIDATE), "never offered");
-            self.ledger.letter(key.0).key_is_live = false;
-            self.saw(Seen::RemoteInvalidation);
-        }
-        let message = packet.frame.message();
-        let size = packet.frame.len + message.spill as usize;
-        let room = self.nodes[at.side].settings.trailer().max_receive as usize;
-        assert!(
-            size <= room.max(MAX_MESSAGE),
-            "a message overflows its buffer"
-        );
-        for (happened, seen) in [
-            (size > MAX_MESSAGE, Seen::Eager),
-            (message.numbered, Seen::Numbered),
-            (message.body.kind() == Type::PullDone, Seen::Pull),
-            (
-                matches!(message.body, Body::Signal(Signal::EchoRep { .. })),
-                Seen::Echo,
-            ),
-        ] {
-            if happened {
-                self.saw(seen);
-            }
-        }
-        self.links[at].qp.arrivals.push_back(packet);
-        if self.links[at].is_established() {
-            self.agenda.soon(at.side, Lane::Receives, Task::Receive(at));
-        } else {
-            self.saw(Seen::EarlyMessage);
-        }
-    }
-
-    pub(super) fn repost(&mut self, at: At, was_free: bool) {
-        let qp = &mut self.links[at].qp;
-        qp.filled[usize::from(was_free)] -= 1;
-        let turns = std::mem::take(&mut qp.starved_turns);
-        self.post_send(at.peer(), turns);
-    }
-
-    pub(super) fn post_send(&mut self, at: At, requests: u32) {
-        for _ in 0..requests {
-            self.agenda.soon(at.side, Lane::Device, Task::Device(at));
-        }
+        self.post(WorkRequest::new(
+            seen::INVALIDATION,
+            work,
+            tag,
+            Some(item.id),
+        ));
+        Ok(true)
     }
 }

@@ -6,12 +6,56 @@ use super::node::pick;
 use fastrand::Rng;
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::base::frags::{Frag, RemoteKey};
+use ko2iblnd::base::time::Instant;
 use ko2iblnd::proto::channel::{Role, Tx, TxState};
 use ko2iblnd::proto::outcome::{Failure, Health, Outcome};
 use ko2iblnd::proto::wire::{LnetHeader, LnetType};
 
-/// Also the key of the message's target, of which it has at most one.
 pub type LetterId = u32;
+
+/// The key of a message's target, of which it has at most one at a time. Its last byte counts the
+/// regions that the message has had, and the rest is the message's number.
+#[derive(Debug, Default)]
+pub struct Key {
+    region: u8,
+    /// Its registration has been posted, and it has not been revoked since.
+    may_be_live: bool,
+    /// The adapter has carried out that registration.
+    is_live: bool,
+}
+
+impl Key {
+    pub fn current(&self, id: LetterId) -> RemoteKey {
+        RemoteKey(id << 8 | u32::from(self.region))
+    }
+
+    pub fn post(&mut self, id: LetterId) -> RemoteKey {
+        let again = std::mem::replace(&mut self.may_be_live, true);
+        assert!(!again, "a key in an unknown state is registered again");
+        self.current(id)
+    }
+
+    pub fn register(&mut self, key: RemoteKey) {
+        assert!(
+            self.may_be_live && key.0 as u8 == self.region,
+            "a dead region"
+        );
+        self.is_live = true;
+    }
+
+    pub fn admits(&self, key: RemoteKey) -> bool {
+        self.is_live && key.0 as u8 == self.region
+    }
+
+    pub fn revoke(&mut self) {
+        (self.may_be_live, self.is_live) = (false, false);
+    }
+
+    pub fn renew(&mut self) {
+        self.revoke();
+        self.region += 1;
+    }
+}
 
 /// What the receiver does with a message.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,22 +75,30 @@ pub struct Letter {
     pub len: u32,
     pub fate: Fate,
     pub arrived: bool,
+    /// The receiver's LNet has been given it.
+    pub given: bool,
+    /// An adapter has acknowledged some of it, and then lost that.
+    pub lost: bool,
     /// Bytes that have reached the sink, in order.
     pub written: u32,
-    pub key_is_live: bool,
+    pub key: Key,
     /// Work requests that have yet to read the source.
     pub readers: u32,
     /// Whether the sender's item, and the receiver's, has yet to be finished.
-    open: [bool; 2],
+    pub open: [bool; 2],
 }
 
 /// What a channel carries for one side of a message.
 #[derive(Debug)]
 pub struct Part {
     pub id: LetterId,
-    /// The part of the peer's memory that it has yet to write or read.
+    /// The peer's memory that it writes or reads.
     pub target: Option<(RemoteKey, Frag)>,
-    /// For a sink, whether a receive has reported its key invalidated.
+    /// The bytes of its data that have been posted.
+    pub posted: u32,
+    /// The deadline that the channel should have for it.
+    pub deadline: Instant,
+    /// For a sink, whether its key has been revoked, or reported invalidated by a receive.
     pub invalidated: bool,
     /// It is a sink that reads.
     pub pulls: bool,
@@ -70,6 +122,8 @@ impl Part {
         Box::new(Self {
             id,
             target: None,
+            posted: 0,
+            deadline: Instant::PAST,
             invalidated: false,
             pulls: false,
             state: TxState::new(Role::Immediate, 0),
@@ -141,6 +195,10 @@ impl Ledger {
         &mut self.letters[id as usize]
     }
 
+    pub fn key(&mut self, key: RemoteKey) -> &mut Key {
+        &mut self.letter(key.0 >> 8).key
+    }
+
     pub fn write_any(&mut self, rng: &mut Rng) -> Item {
         let (kind, len) = pick(rng, &self.mix);
         self.write(kind, len, rng)
@@ -159,9 +217,10 @@ impl Ledger {
             len,
             fate,
             arrived: false,
-
+            given: false,
+            lost: false,
             written: 0,
-            key_is_live: false,
+            key: Key::default(),
             readers: 0,
             open: [true, false],
         });
@@ -201,14 +260,15 @@ impl Ledger {
         let was_open = std::mem::take(&mut letter.open[usize::from(!role.is_ours())]);
         assert!(was_open, "finished twice: {letter:?}");
         if role.is_target() {
-            assert!(!letter.key_is_live, "a finished target's key is live");
+            assert!(!letter.key.may_be_live, "a finished target's key is live");
         } else {
             assert_eq!(
                 letter.readers, 0,
                 "the device still uses a finished transfer"
             );
         }
-        if let Ok(len) = outcome {
+        // Only a sender can be misled by an adapter that loses what it acknowledged.
+        if let (Ok(len), true) = (outcome, role.is_sink() || !letter.lost) {
             assert!(letter.arrived, "success without delivery: {letter:?}");
             assert!(
                 role == Role::Immediate || len == letter.written,
@@ -226,5 +286,12 @@ impl Ledger {
     pub fn assert_all_finished(&self) {
         let open = self.letters.iter().find(|it| it.open != [false; 2]);
         assert!(open.is_none(), "never finished: {open:?}");
+        let live = self.letters.iter().find(|it| it.key.may_be_live);
+        assert!(live.is_none(), "a key outlives its transfer: {live:?}");
+    }
+
+    pub fn assert_all_given(&self) {
+        let missing = self.letters.iter().find(|it| !it.given);
+        assert!(missing.is_none(), "never given to LNet: {missing:?}");
     }
 }

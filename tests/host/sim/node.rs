@@ -2,19 +2,21 @@
 
 //! The state of the two nodes, and of the connections between them.
 
+use super::agenda::TIMEOUT;
 use super::cm::Signal;
 use super::fabric::QueuePair;
-use super::lnet::{Item, LetterId, Part};
+use super::lnet::{Item, Part};
 use crate::support::{List, Number, FULL, MLX5, MODULE, RXE, UNSET};
 use fastrand::Rng;
 use ko2iblnd::base::queues::AdapterLimits;
-use ko2iblnd::base::time::Instant;
+use ko2iblnd::base::time::{Duration, Instant};
 use ko2iblnd::proto::channel::{Channel, QueueCounts, Slot};
-use ko2iblnd::proto::conn::{self, Conn};
+use ko2iblnd::proto::conn::{self, Conn, DetachedSession};
 use ko2iblnd::proto::handshake::{Agreement, Host};
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
 use ko2iblnd::proto::peer::Peer;
 use ko2iblnd::proto::phase::Phase;
+use ko2iblnd::proto::resume::{self, hold_limit};
 use ko2iblnd::proto::route::DirectGet;
 use ko2iblnd::proto::sizing;
 use ko2iblnd::proto::tunables::Tunables;
@@ -24,6 +26,8 @@ use std::ops::{Index, IndexMut};
 
 type Slots = Vec<Slot<Item>>;
 pub type Session = conn::Session<Slots, List<Part>>;
+pub type Detached = DetachedSession<Slots, List<Part>>;
+pub type SimChannel = Channel<Slots, List<Part>>;
 
 /// How much of the protocol a node admits to.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,13 +49,41 @@ pub struct Settings {
     pub persistent: bool,
     /// A cap on the send queue, to fill it with little traffic.
     pub send_slots: u32,
+    /// The part that does not change while the node runs.
+    pub holds: resume::Config,
 }
 
 pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
+pub fn default_holds() -> resume::Config {
+    resume::Config {
+        limit: hold_limit(-1, TIMEOUT),
+        has_other_route: false,
+        wanted: false,
+        crowded: false,
+        last_heard: Instant::PAST,
+        incarnation: None,
+    }
+}
+
 impl Settings {
+    /// The defaults, with a send queue so short that a transfer's data can take several posts.
+    pub fn plain(dialect: Dialect) -> Self {
+        Self {
+            tunables: UNSET.resolve(&MODULE).unwrap(),
+            adapter: MLX5,
+            dialect,
+            order: Order::Little,
+            summed: false,
+            direct_get: DirectGet::Bulk,
+            persistent: false,
+            send_slots: 2,
+            holds: default_holds(),
+        }
+    }
+
     fn random(rng: &mut Rng) -> Self {
         let module = Tunables {
             credits: pick(rng, &[1, 3, 4, 5, 256, 256, 256, 256]),
@@ -85,6 +117,30 @@ impl Settings {
             direct_get: DirectGet::from_parameter(rng.bool().into()),
             persistent: rng.u8(..4) == 0,
             send_slots: pick(rng, &[2, 5, 12, u32::MAX, u32::MAX]),
+            holds: resume::Config {
+                limit: hold_limit(pick(rng, &[-1, -1, 2, 50]), TIMEOUT),
+                has_other_route: rng.u8(..8) == 0,
+                crowded: rng.u8(..8) == 0,
+                ..default_holds()
+            },
+        }
+    }
+
+    /// Makes it offer resuming, and what that needs.
+    pub fn offer_resuming(&mut self) {
+        let needed = [Features::VALUES, Features::SEQUENCE, Features::GOODBYE];
+        let trailer = self.trailer();
+        let features = needed.into_iter().fold(Features::RESUME, Features::with);
+        let features = features.with(trailer.features).with(Features::SHORT_GET);
+        self.dialect = Dialect::Extended(Trailer {
+            features,
+            ..trailer
+        });
+    }
+
+    pub fn withhold_resuming(&mut self) {
+        if let Dialect::Extended(trailer) = &mut self.dialect {
+            trailer.features = trailer.features.without(Features::RESUME);
         }
     }
 
@@ -105,6 +161,11 @@ pub struct Node {
     pub timer: Option<Instant>,
     /// Its next attempt will find no memory.
     pub short_of_memory: bool,
+    /// Its next request to resume will be this late, or will come again this much later.
+    pub late_request: Option<Duration>,
+    pub repeated_request: Option<Duration>,
+    /// Its LNet will take this long over the next message.
+    pub lnet_delay: Option<Duration>,
 }
 
 impl Node {
@@ -124,7 +185,15 @@ impl Node {
             peer: None,
             timer: None,
             short_of_memory: false,
+            late_request: None,
+            repeated_request: None,
+            lnet_delay: None,
         }
+    }
+
+    pub fn configure(&mut self, settings: Settings) {
+        self.settings = settings;
+        self.host.max_depth = sizing::max_depth(&settings.tunables, &settings.adapter);
     }
 
     /// Gives it `peer_credits`, one connection and otherwise the default tunables.
@@ -133,9 +202,11 @@ impl Node {
             peer_credits,
             ..MODULE
         };
-        self.settings.tunables = UNSET.resolve(&module).unwrap();
-        self.settings.send_slots = u32::MAX;
-        self.host.max_depth = sizing::max_depth(&self.settings.tunables, &self.settings.adapter);
+        self.configure(Settings {
+            tunables: UNSET.resolve(&module).unwrap(),
+            send_slots: u32::MAX,
+            ..self.settings
+        });
     }
 }
 
@@ -167,30 +238,14 @@ impl At {
     }
 }
 
-/// Where an end's credits are when its channel cannot count them.
-#[derive(Debug, Default)]
-pub struct Books {
-    /// Spent on messages whose buffers the peer has yet to release.
-    pub spent: u16,
-    /// Those of them that the peer keeps for a PUT's sink.
-    pub sinks: u16,
-    /// Handed back in messages that this end has yet to take in.
-    pub returning: u16,
-    /// Requests posted whose answers' buffers have yet to be released.
-    pub asked: u16,
-    /// Messages submitted and not yet posted, oldest first: immediate ones, and bulk requests.
-    pub unposted: [VecDeque<LetterId>; 2],
-}
-
 #[derive(Default)]
 pub struct End {
     /// `None` until the request reaches a passive end.
     pub conn: Option<Conn<Slots, List<Part>>>,
     pub signals: VecDeque<Signal>,
     pub qp: QueuePair,
-    pub books: Books,
     pub timer: Option<Instant>,
-    /// It has polled a completion.
+    /// It has polled a message.
     pub has_polled: bool,
     /// How many of its sends' completions, and of its arrivals, a pass can see by now.
     pub visible: [usize; 2],
@@ -225,7 +280,7 @@ impl End {
         self.conn.as_ref()?.session()
     }
 
-    pub fn channel(&self) -> Option<&Channel<Slots, List<Part>>> {
+    pub fn channel(&self) -> Option<&SimChannel> {
         self.session().map(Session::channel)
     }
 
@@ -245,12 +300,19 @@ impl End {
 #[derive(Default)]
 pub struct Link {
     pub ends: [End; 2],
+    /// The first link of its session.
+    pub session: usize,
+    /// On a first link: which ends offered resuming, and which know that both did.
+    pub offered: [bool; 2],
+    pub negotiated: [bool; 2],
+    /// The last packet of its handshake has been lost.
+    pub unconfirmed: bool,
     /// A fault has touched it, which excuses its closing.
     pub injured: bool,
     /// It carries nothing any more, not even a disconnect.
     pub cut: bool,
-    /// LNet will sit on its next message for longer than the timeout.
-    pub stall_next: bool,
+    /// LNet will sit on its next message for this long.
+    pub stall_next: Option<Duration>,
     /// Both nodes read trailers.
     pub extended: bool,
     /// The cause that each end has put in a goodbye.
@@ -258,16 +320,6 @@ pub struct Link {
 }
 
 impl Link {
-    /// The end on this `side`, and its peer.
-    pub fn both(&mut self, side: usize) -> (&mut End, &mut End) {
-        let [zero, one] = &mut self.ends;
-        if side == 0 {
-            (zero, one)
-        } else {
-            (one, zero)
-        }
-    }
-
     pub fn assert_at_rest(&self) {
         for end in self.ends.iter().filter(|end| end.conn.is_some()) {
             let Some(channel) = end.channel() else {

@@ -2,10 +2,11 @@
 
 //! A node's record of the other: it gives the machine its events, and carries out its actions.
 
-use super::agenda::{Task, TIMEOUT};
+use super::agenda::{Task, TIMEOUT, WAKEUP};
 use super::lnet::{Item, Part};
 use super::node::{At, Dialect, Link};
-use super::{Seen, World};
+use super::seen::Seen;
+use super::World;
 use crate::support::{List, Number};
 use ko2iblnd::base::cm::Event;
 use ko2iblnd::base::errno::Errno;
@@ -59,13 +60,13 @@ impl World {
         result
     }
 
-    fn wake_if_asked(&mut self, side: usize) {
+    pub(super) fn wake_if_asked(&mut self, side: usize) {
         let node = &mut self.nodes[side];
         if node.peer.as_mut().is_some_and(Peer::take_wakeup) {
             let when = self
                 .agenda
                 .now
-                .after(Duration(self.agenda.rng.u64(..10_000)));
+                .after(Duration(self.agenda.rng.u64(..WAKEUP.0)));
             self.agenda
                 .wake_by(&mut node.timer, when, Task::PeerTimer(side));
         }
@@ -82,12 +83,13 @@ impl World {
     }
 
     fn set_timer(&mut self, side: usize) {
-        let (config, node) = (self.config(side), &mut self.nodes[side]);
-        if let Some(when) = node
+        let (config, holds) = (self.config(side), self.next_for_holds(side));
+        let node = &mut self.nodes[side];
+        let own = node
             .peer
             .as_ref()
-            .and_then(|peer| peer.poll_timeout(&config))
-        {
+            .and_then(|peer| peer.poll_timeout(&config));
+        if let Some(when) = [own, holds].into_iter().flatten().min() {
             assert!(when > self.agenda.now, "something is due, and yet not done");
             self.agenda
                 .wake_by(&mut node.timer, when, Task::PeerTimer(side));
@@ -97,17 +99,18 @@ impl World {
     /// Whether a node's record needs no timer to get anywhere.
     pub(super) fn peer_is_quiet(&self, side: usize) -> bool {
         let (node, now) = (&self.nodes[side], self.agenda.now);
-        let soon = node
-            .timer
-            .is_some_and(|timer| timer.since(now) <= Duration::micros(10));
+        let soon = node.timer.is_some_and(|timer| timer.since(now) <= WAKEUP);
         !soon
             && node.peer.as_ref().map_or(true, |peer| {
                 let summary = peer.summary(now);
-                summary.connections > 0 || !summary.is_listed()
+                !summary.held && (summary.connections > 0 || !summary.is_listed())
             })
     }
 
     pub(super) fn start(&mut self, side: usize) {
+        if self.iwarp || !self.may_resume[side] {
+            self.nodes[side].settings.withhold_resuming();
+        }
         if self.trace {
             println!("{:#?}", self.nodes[side].settings);
         }
@@ -121,13 +124,14 @@ impl World {
             return self.ledger.fail_unsent(item, Reason::Shutdown.failure());
         }
         match self.with_peer(side, |peer, now| peer.send(item, || now)) {
-            Route::Via(number, item) => self.submit(At::of(side, number), item),
+            Route::Via(number, item) => self.prepare(At::of(side, number), item),
             Route::Queued => {}
             Route::Retired(_) => panic!("a retired record was kept"),
         }
     }
 
     pub(super) fn visit(&mut self, side: usize) {
+        self.visit_holds(side);
         let (config, now) = (self.config(side), self.agenda.now);
         while let Some(action) = self.nodes[side]
             .peer
@@ -142,6 +146,7 @@ impl World {
                     );
                     let connected = self.ends_of(side).any(|at| self.links[at].is_established());
                     assert!(!connected, "a connected peer is reported down");
+                    assert!(!self.is_holding(side), "a held peer is reported down");
                     self.saw(Seen::ReportedDown);
                 }
                 Action::Fail(items, failure) => self.fail_all(items, failure),
@@ -160,6 +165,7 @@ impl World {
                     let in_use =
                         |at: At| self.links[at].conn.is_some() && !self.links[at].is_closing();
                     assert!(!self.ends_of(side).any(in_use), "a record in use retires");
+                    assert!(!self.is_holding(side), "a held peer is forgotten");
                     assert!(self.nodes[side].peer.take().unwrap().retire_if_idle(now));
                     self.saw(Seen::Retired);
                 }
@@ -188,13 +194,23 @@ impl World {
         if node.settings.dialect == Dialect::Version1 {
             (offer.version, offer.depth) = (Version::V1, 8);
         }
-        let at = At {
-            link: self.links.len(),
-            side,
-        };
-        self.links.push(Link::default());
+        let at = self.new_link(side, None);
         self.begin(at, Origin::Dialled(offer));
         self.signal(at, Event::AddrResolved, &[]);
+    }
+
+    /// Makes a link for a new session, or for that of the link that it `replaces`. Returns its end on
+    /// this `side`.
+    pub(super) fn new_link(&mut self, side: usize, replaces: Option<usize>) -> At {
+        let (link, old) = (self.links.len(), replaces.map(|it| &self.links[it]));
+        self.links.push(Link {
+            session: old.map_or(link, |old| old.session),
+            extended: old.is_some_and(|old| old.extended),
+            injured: self.is_out(0) || self.is_out(1),
+            ..Link::default()
+        });
+        self.books.push(Default::default());
+        At { link, side }
     }
 
     /// Closes all of a node's connections, and fails what waits. After a `crash` its peer hears
@@ -209,6 +225,9 @@ impl World {
             self.links[at.link].cut |= crash;
             self.close(at, reason);
         }
+        self.end_holds(side, reason);
+        let is_held = self.with_peer(side, |peer, now| peer.summary(now).held);
+        assert!(!is_held, "a hold outlasts a disconnect or a shutdown");
         if let Some((items, failure)) = self.with_peer(side, |peer, _| peer.end_clear()) {
             self.fail_all(items, failure);
         }

@@ -4,7 +4,8 @@
 
 use super::agenda::{Lane, Task};
 use super::node::At;
-use super::{Seen, World};
+use super::seen::Seen;
+use super::World;
 use ko2iblnd::base::fifo::Fifo;
 use ko2iblnd::proto::conn::pass::{self, Polled, Steps};
 use ko2iblnd::proto::reason::Reason;
@@ -24,11 +25,14 @@ impl Steps for Pass<'_> {
     }
 
     fn receive_one(&mut self) -> Result<Polled, Reason> {
-        let arrivals = &mut self.world.links[self.at].visible[1];
-        if *arrivals == 0 {
-            return Ok(Polled::Empty);
+        let end = &mut self.world.links[self.at];
+        if end.visible[1] == 0 {
+            return match (end.qp.fault, end.open()) {
+                (Some(fault), Some(session)) => Err(session.handle_failure(fault)),
+                _ => Ok(Polled::Empty),
+            };
         }
-        *arrivals -= 1;
+        end.visible[1] -= 1;
         let polled = self.world.receive(self.at)?;
         self.collected += u32::from(polled == Polled::Collected);
         Ok(polled)

@@ -2,24 +2,38 @@
 
 //! An established connection's surroundings: LNet on one side of it, and the device on the other.
 
-use super::agenda::{Lane, Task, TIMEOUT};
+use super::agenda::{Lane, Task};
+use super::books;
 use super::cm::ECHO_TIMEOUT;
-use super::fabric::{Frame, Poster};
+use super::fabric::{Frame, Packet, Poster, Sent};
+use super::hold::Parked;
 use super::lnet::{Fate, Item, Ledger};
 use super::node::{At, Session};
-use super::{Seen, World};
+use super::seen::Seen;
+use super::World;
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::base::frags::{Frag, RemoteKey};
 use ko2iblnd::base::time::Duration;
 use ko2iblnd::proto::channel::{
-    Answer, Bulk, Delivery, Received, Request, Role, RxToken, Stall, Tx, TxState,
+    Answer, Bulk, Delivery, Received, Role, RxToken, Stall, Tx, TxState,
 };
 use ko2iblnd::proto::conn::pass::Polled;
+use ko2iblnd::proto::conn::TOO_LATE;
 use ko2iblnd::proto::outcome::Failure;
 use ko2iblnd::proto::phase::Side;
 use ko2iblnd::proto::reason::Reason;
 use ko2iblnd::proto::route;
 use ko2iblnd::proto::wire::{Body, LnetHeader, LnetType, Type};
+
+/// The answer to a received message.
+#[derive(Debug)]
+pub struct Reply {
+    token: RxToken,
+    answer: Answer<Item>,
+    kind: Type,
+    /// The link whose receive buffer has the message.
+    link: usize,
+}
 
 impl World {
     pub(super) fn send(&mut self, side: usize, count: u32) {
@@ -29,7 +43,14 @@ impl World {
         }
     }
 
-    pub(super) fn submit(&mut self, at: At, mut item: Item) {
+    pub(super) fn post_letter(&mut self, side: usize, kind: LnetType, len: u32, fate: Fate) {
+        let item = self.ledger.write(kind, len, &mut self.agenda.rng);
+        self.ledger.letter(item.id).fate = fate;
+        self.dispatch(side, item);
+    }
+
+    /// Prepares a message for a connection. That can take long enough for the connection to close.
+    pub(super) fn prepare(&mut self, at: At, mut item: Item) {
         let header = self.ledger.header(item.id);
         let letter = self.ledger.letter(item.id);
         let end = &mut self.links[at];
@@ -45,9 +66,26 @@ impl World {
             .expect("a route");
         let len = send.len_as(request);
         *item.state_mut() = TxState::new(request.into(), len);
-        end.books.unposted[usize::from(request != Request::Immediate)].push_back(item.id);
         assert!(end.is_established(), "a sender finds a closing connection");
-        let clock = self.agenda.clock();
+        if self.faulty && self.agenda.rng.u8(..8) == 0 {
+            self.agenda
+                .soon(at.side, Lane::Lnet, Task::Submit(at, item));
+        } else {
+            self.submit(at, item);
+        }
+    }
+
+    pub(super) fn submit(&mut self, at: At, mut item: Item) {
+        let (clock, role) = (self.agenda.clock(), item.state().role);
+        if !self.links[at].is_established() {
+            if let Some(Parked::Send(item)) = self.pass_on(at, Parked::Send(item)) {
+                let failure = self.links[at].conn().too_late(role);
+                self.ledger.fail_unsent(item, failure);
+            }
+            return;
+        }
+        self.books(at).0.unposted[usize::from(role != Role::Immediate)].push_back(item.id);
+        item.deadline = clock.deadline();
         let mut at_once = false;
         self.ring_doorbell(at, |session, poster| {
             session.send(poster, item, clock);
@@ -62,15 +100,18 @@ impl World {
     }
 
     fn post<R>(&mut self, at: At, work: impl FnOnce(&mut Session, &mut Poster<'_>) -> R) -> R {
-        let (end, peer) = self.links[at.link].both(at.side);
+        let session = self.links[at.link].session;
+        let (books, peer_books) = books::both(&mut self.books[session], at.side);
+        let end = &mut self.links[at];
         let mut poster = Poster {
             agreement: end.agreement(),
             qp: &mut end.qp,
-            books: &mut end.books,
-            peer_books: &mut peer.books,
+            books,
+            peer_books,
             ledger: &mut self.ledger,
             settings: &self.nodes[at.side].settings,
             iwarp: self.iwarp,
+            deadline: self.agenda.clock().deadline(),
             posted: 0,
             seen: None,
         };
@@ -83,7 +124,7 @@ impl World {
             session.send_goodbye(poster, reason, clock)
         }) {
             self.links[at.link].goodbyes[at.side] = Some(reason.cause_index() as u32);
-            self.flush(at);
+            self.post_send(at, 1);
         }
     }
 
@@ -104,8 +145,10 @@ impl World {
     fn ring_doorbell(&mut self, at: At, stage: impl FnOnce(&mut Session, &mut Poster<'_>)) {
         let link = &self.links[at.link];
         let (extended, end) = (link.extended, &link.ends[at.side]);
-        let side = end.conn.as_ref().unwrap().side();
-        let must_listen = self.iwarp && extended && side == Side::Accepted && !end.has_polled;
+        let conn = end.conn.as_ref().unwrap();
+        let must_listen = ((self.iwarp && extended) || conn.is_resumption())
+            && conn.side() == Side::Accepted
+            && !end.has_polled;
         let clock = self.agenda.clock();
         let (stall, posted, seen) = self.post(at, |session, poster| {
             stage(session, poster);
@@ -117,7 +160,7 @@ impl World {
             };
             (stall, poster.posted, poster.seen)
         });
-        assert!(!must_listen || posted == 0, "an iWARP acceptor spoke first");
+        assert!(!must_listen || posted == 0, "an acceptor spoke first");
 
         let end = &mut self.links[at];
         let session = end.conn.as_mut().unwrap().open().unwrap();
@@ -138,49 +181,32 @@ impl World {
     /// Gives LNet back a transfer that has ended.
     pub(super) fn finish(&mut self, at: At, item: Item) {
         let extended = self.links[at.link].extended;
-        let (peer, done) = (&mut self.links[at.peer()], *item.state());
+        let done = *item.state();
         let letter = self.ledger.letter(item.id);
         let expected = letter.expected(done.role, extended);
         assert_eq!(done.outcome, expected, "{:?} of {letter:?}", done.role);
         match (done.role, done.outcome) {
             (Role::PutSink, _) => {
-                peer.books.spent -= 1;
-                peer.books.sinks -= 1;
+                let (_, peer) = self.books(at);
+                (peer.spent, peer.sinks) = (peer.spent - 1, peer.sinks - 1);
             }
             (Role::GetSink, Ok(len @ 1..)) if len < letter.len => self.saw(Seen::ShortGet),
             _ => {}
         }
+        self.record((item.id, done.role as u8, done.outcome.ok()));
         self.ledger.finish(item, done.role, done.outcome);
     }
 
-    /// Every one of an end's credits is in exactly one place.
-    pub(super) fn audit(&self, at: At) {
-        let (end, peer) = (&self.links[at], &self.links[at.peer()]);
-        let (Some(ours), Some(theirs)) = (end.channel(), peer.channel()) else {
-            return;
-        };
-        let (credits, books, depth) = (ours.credits(), &end.books, ours.agreement().depth);
-        let owed = theirs.credits().owed();
-        // A sink's credit is owed as soon as it has ended, but the books learn so only from its job.
-        let unfinished = if peer.scheduled { books.sinks } else { 0 };
-        let counted = credits.held() + books.spent + owed + books.returning;
-        assert!(
-            (depth..=depth + unfinished).contains(&counted),
-            "credits are not conserved: {credits:?}, {books:?}, the peer owes {owed}"
-        );
-        // A request takes its reserved credit at some time before it is posted.
-        let accounted = credits.reserved() + books.asked;
-        let unposted = books.unposted[1].len() as u16;
-        assert!(
-            accounted <= depth && depth <= accounted + unposted,
-            "reserved credits are not conserved: {credits:?}, {books:?}"
-        );
+    /// Takes an end's oldest completion.
+    pub(super) fn poll(&mut self, at: At) -> Sent {
+        let request = self.links[at].qp.poll();
+        self.books(at).0.gap += u32::from(request.packet.is_some());
+        request.sent
     }
 
     pub(super) fn complete(&mut self, at: At) {
-        let (end, clock) = (&mut self.links[at], self.agenda.clock());
-        let sent = end.qp.poll().unwrap();
-        let session = end.open().unwrap();
+        let (sent, clock) = (self.poll(at), self.agenda.clock());
+        let session = self.links[at].open().unwrap();
         session.handle_activity(clock.now);
         sent.restore(|tag, restore| session.handle_sent(tag, clock, restore));
     }
@@ -189,11 +215,9 @@ impl World {
         let end = &mut self.links[at];
         let session = end.conn.as_mut().unwrap().open().unwrap();
         session.handle_activity(self.agenda.now);
-        end.has_polled = true;
+        let is_first = !std::mem::replace(&mut end.has_polled, true);
         let packet = end.qp.arrivals.pop_front().unwrap();
         let message = packet.frame.message();
-        end.books.returning -= u16::from(message.credits);
-        let (kind, uncompleted) = (message.body.kind(), end.qp.uncompleted());
         let received = match session.handle_message(&message, self.agenda.now) {
             Err(reason @ Reason::Goodbye(cause)) => {
                 assert_eq!(Some(cause), self.links[at.link].goodbyes[1 - at.side]);
@@ -202,49 +226,52 @@ impl World {
             }
             received => received.expect("an honest message"),
         };
+        if let (Some(_), Body::End { cookie, .. }) = (packet.invalidates, message.body) {
+            session.tx_mut(cookie).unwrap().invalidated = true;
+        }
+        if is_first {
+            self.note_negotiation(at);
+        }
+        Ok(self.take_in(at, packet, received))
+    }
+
+    /// Acts on a message that a session has processed, before or after its connection closed.
+    pub(super) fn take_in(&mut self, at: At, packet: Packet, received: Received<Item>) -> Polled {
+        let (books, peer) = self.books(at);
+        books.received(peer, &packet);
         match received {
             Received::Goodbye(_) => panic!("a goodbye is a reason to close"),
             Received::Handled => {
-                if let (Some(_), Body::End { cookie, .. }) = (packet.invalidates, message.body) {
-                    session.tx_mut(cookie).unwrap().invalidated = true;
-                }
-                end.books.asked -= u16::from(matches!(
-                    kind,
-                    Type::PutNak | Type::GetDone | Type::PullDone
-                ));
-                self.links[at.peer()].books.spent -=
-                    u16::from(kind == Type::Noop && !packet.is_free);
                 self.repost(at, packet.is_free);
-                return Ok(Polled::Handled);
+                return Polled::Handled;
             }
             Received::Acked(token, item) => {
                 let task = Task::MapSource(at, token, Box::new(packet.frame), item);
                 self.agenda.soon(at.side, Lane::Receives, task);
-                if uncompleted > 0 {
+                if self.links[at].qp.acknowledged > 0 {
                     self.saw(Seen::AnswerBeforeCompletion);
                 }
             }
             // LNet answers when it likes, and in any order.
             Received::Request(token) => {
                 let task = Task::Deliver(at, token, Box::new(packet.frame));
-                if std::mem::take(&mut self.links[at.link].stall_next) {
-                    self.agenda.after(Duration(2 * TIMEOUT.0), task);
-                } else {
-                    self.agenda.soon(at.side, Lane::Lnet, task);
+                let stall = self.links[at.link].stall_next.take();
+                match stall.or_else(|| self.nodes[at.side].lnet_delay.take()) {
+                    Some(delay) => self.agenda.after(delay, task),
+                    None => self.agenda.soon(at.side, Lane::Lnet, task),
                 }
             }
         }
-        Ok(Polled::Collected)
+        Polled::Collected
     }
 
     pub(super) fn deliver(&mut self, at: At, token: RxToken, frame: &Frame) {
-        if !self.links[at].is_established() {
-            return;
-        }
         let body = frame.message().body;
         let header = body.header().expect("a request");
         let (id, kind) = (Ledger::id_in(header), body.kind());
         let letter = self.ledger.letter(id);
+        let again = std::mem::replace(&mut letter.given, true);
+        assert!(!again, "LNet is given a message twice");
         let wanted = letter.wanted();
         let replies = kind == Type::Immediate && letter.kind == LnetType::Get;
         let delivery = match letter.fate {
@@ -267,12 +294,16 @@ impl World {
                 Answer::Accept(item, wanted)
             }
         };
-        // An accepted PUT_REQ's buffer, and its credit, are kept for the PUT_DONE.
-        let kept = kind == Type::PutReq && matches!(answer, Answer::Accept(..));
-        let books = &mut self.links[at.peer()].books;
-        books.spent -= u16::from(!kept);
-        books.sinks += u16::from(kept);
-        self.answer(at, token, answer);
+        let link = at.link;
+        self.answer(
+            at,
+            Reply {
+                token,
+                answer,
+                kind,
+                link,
+            },
+        );
         if replies {
             let reply = self
                 .ledger
@@ -282,15 +313,6 @@ impl World {
     }
 
     pub(super) fn map_source(&mut self, at: At, token: RxToken, frame: &Frame, mut item: Item) {
-        if !self.links[at].is_established() {
-            self.ledger.failures += 1;
-            let failure = self.links[at]
-                .conn
-                .as_ref()
-                .unwrap()
-                .too_late(Role::PutSource);
-            return self.ledger.finish(item, Role::PutSource, Err(failure));
-        }
         let answer = if self.ledger.letter(item.id).fate == Fate::Unsendable {
             self.ledger.finish(
                 item,
@@ -303,12 +325,61 @@ impl World {
             let len = item.target.unwrap().1.len;
             Answer::Accept(item, len)
         };
-        self.links[at].books.asked -= 1;
-        self.answer(at, token, answer);
+        let (kind, link) = (Type::PutAck, at.link);
+        self.answer(
+            at,
+            Reply {
+                token,
+                answer,
+                kind,
+                link,
+            },
+        );
     }
 
-    fn answer(&mut self, at: At, token: RxToken, answer: Answer<Item>) {
-        self.repost(at, false);
+    /// Handles an answer that has found its connection closed.
+    fn postpone(&mut self, at: At, reply: Reply) {
+        let Some(Parked::Answer(reply)) = self.pass_on(at, Parked::Answer(reply)) else {
+            return;
+        };
+        if let Answer::Accept(item, _) = reply.answer {
+            let (role, failure) = match reply.kind {
+                Type::PutAck => (
+                    Role::PutSource,
+                    self.links[at].conn().too_late(Role::PutSource),
+                ),
+                Type::PutReq => (Role::PutSink, TOO_LATE),
+                Type::GetReq => (Role::GetSource, TOO_LATE),
+                _ => (Role::PullSink, TOO_LATE),
+            };
+            self.ledger.failures += 1;
+            self.ledger.finish(item, role, Err(failure));
+        }
+    }
+
+    pub(super) fn answer(&mut self, at: At, reply: Reply) {
+        if !self.links[at].is_established() {
+            return self.postpone(at, reply);
+        }
+        let Reply {
+            token,
+            mut answer,
+            kind,
+            link,
+        } = reply;
+        if let Answer::Accept(item, _) = &mut answer {
+            item.deadline = self.agenda.clock().deadline();
+        }
+        match (kind, &answer, self.books(at)) {
+            (Type::PutAck, _, (books, _)) => books.asked -= 1,
+            // An accepted PUT_REQ's buffer, and its credit, are kept for the PUT_DONE.
+            (Type::PutReq, Answer::Accept(..), (_, peer)) => peer.sinks += 1,
+            (_, _, (_, peer)) => peer.spent -= 1,
+        }
+        // A later queue pair has all its own buffers.
+        if link == at.link {
+            self.repost(at, false);
+        }
         // A credit alone can wait for the end of a batch.
         let can_wait = self.links[at].batches > 0 && !token.needs_reply();
         let session = self.links[at].open().unwrap();
