@@ -254,11 +254,12 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
             }
             let (stage, renew) = slot.rewound(doubt != NO_DOUBT && doubt >= arrived);
             let repeats = was_posted && stage != slot.stage;
-            if let Some(tx) = slot.tx.as_deref_mut() {
-                prepare(tx, renew, repeats);
-            }
+            let tx = slot.tx.as_deref_mut();
+            let is_ready = tx.map_or(true, |tx| prepare(tx, renew, repeats) || renew.is_none());
             slot.stage = stage;
             match stage {
+                // It may still have its key, so it must not leave its slot.
+                _ if !is_ready => {}
                 Stage::Write => self.bulk.push(&mut self.slots, index),
                 Stage::SendAck | Stage::SendDone | Stage::Invalidate => {
                     self.control.push(&mut self.slots, index)

@@ -395,11 +395,15 @@ fn a_key_that_cannot_be_renewed_ends_the_session_and_loses_no_message() {
 #[test]
 fn a_key_that_a_failed_rewind_has_not_renewed_is_found_for_revoking() {
     let mut rig = Rig::resumable();
+    let cookie = rig.begin(Role::GetSink);
+    rig.hear(0, ending(Ending::GetDone, cookie, 0)).unwrap();
+    rig.complete();
+    assert_eq!(rig.post_queued(), [Invalidate]);
     TARGETS.iter().for_each(|(role, _)| _ = rig.begin(*role));
     rig.stop();
     let theirs = rig.peer_lacking(3);
     let rewound = rig.channel.rewind(theirs, |_, _| Err(Errno::ENOMEM));
     let mut keys = 0;
     rig.channel.for_each_bulk(|_| keys += 1);
-    assert_eq!((rewound.is_err(), keys), (true, 3));
+    assert_eq!((rewound.is_err(), keys), (true, 4));
 }
