@@ -155,7 +155,8 @@ impl World {
     /// Brings a node back, with another incarnation and other settings.
     pub(super) fn boot(&mut self, side: usize) {
         for at in self.ends_of(side) {
-            self.links[at].qp.is_stopped = true;
+            let qp = &mut self.links[at].qp;
+            qp.is_stopped |= qp.is_running();
         }
         let life = self.nodes[side].host.local.stamp.0 + 1;
         self.nodes[side] = Node::new(side, life, &mut self.agenda.rng);

@@ -92,6 +92,8 @@ struct World {
     breaks_in_recovery: u32,
     next_break: Option<u64>,
     may_resume: [bool; 2],
+    /// The queue depth that both nodes need for the schedule's traffic, if it is heavy.
+    depth: Option<i32>,
     iwarp: bool,
     /// The adapters never give up on a packet.
     retries_for_ever: bool,
@@ -126,6 +128,7 @@ impl World {
             breaks_in_recovery: 0,
             next_break: None,
             may_resume: [true; 2],
+            depth: None,
             history: None,
             steps: 0,
             seen: Vec::new(),
@@ -250,7 +253,7 @@ impl World {
         if rng.u8(..32) == 0 {
             // Enough to refill a deep window several times while one scheduler lags.
             let (side, depth) = (rng.usize(..2), node::pick(rng, &[32, 64, 128, 255]));
-            self.nodes.iter_mut().for_each(|node| node.deepen(depth));
+            self.depth = Some(depth);
             self.agenda.slow_down(1 - side, Lane::Scheduler);
             let count = 5 * depth as u32;
             tasks.push(Task::Send { side, count });
@@ -267,6 +270,8 @@ impl World {
     /// Has both nodes offer resuming, and plans breaks, with more traffic during their holds.
     fn plan_breaks(&mut self, most: u32, window: Duration) {
         self.iwarp = false;
+        // Otherwise the check for a silent peer, which begins no hold, could notice a break first.
+        self.retries_for_ever &= !self.lossless;
         for node in &mut self.nodes {
             node.settings.offer_resuming();
             if self.lossless {

@@ -108,6 +108,9 @@ impl World {
     }
 
     pub(super) fn start(&mut self, side: usize) {
+        if let Some(depth) = self.depth {
+            self.nodes[side].deepen(depth);
+        }
         if self.iwarp || !self.may_resume[side] {
             self.nodes[side].settings.withhold_resuming();
         }
