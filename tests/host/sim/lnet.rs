@@ -26,7 +26,7 @@ pub struct Key {
 
 impl Key {
     pub fn current(&self, id: LetterId) -> RemoteKey {
-        RemoteKey(id << 8 | u32::from(self.region))
+        RemoteKey((id << 8) | u32::from(self.region))
     }
 
     pub fn post(&mut self, id: LetterId) -> RemoteKey {
