@@ -4,6 +4,7 @@
 
 #[path = "../../tests/host/list.rs"]
 mod list;
+mod resume;
 mod session;
 
 use ko2iblnd::proto::handshake::{Host, Offer, Reaction};

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A channel whose peer sends anything, between honest steps by LNet and the device.
+//! A channel whose peer sends anything, between honest steps by LNet and the device, and breaks.
 
 use crate::list::List;
+use crate::resume::Hold;
 use arbitrary::{Result, Unstructured};
 use ko2iblnd::base::errno::Errno;
 use ko2iblnd::base::fifo::Fifo;
@@ -14,11 +15,13 @@ use ko2iblnd::proto::channel::{
 };
 use ko2iblnd::proto::handshake::{Agreement, Trailers};
 use ko2iblnd::proto::nid::{Endpoint, Incarnation, Nid};
+use ko2iblnd::proto::phase::Side;
+use ko2iblnd::proto::resume::Verdict;
 use ko2iblnd::proto::wire::{Cookie, Features, Message, Trailer, Type, Version};
 use std::collections::VecDeque;
 
 const LEN: u32 = 8;
-const CLOCK: Clock = Clock {
+pub const CLOCK: Clock = Clock {
     now: Instant(1),
     timeout: Duration::secs(50),
 };
@@ -35,20 +38,12 @@ const OURS: Trailer = Trailer {
 static MORE: [u8; 12288] = [0; 12288];
 
 #[derive(Debug)]
-struct Item {
+pub struct Item {
+    /// Its index in [`Session::is_open`].
+    id: usize,
     state: TxState,
-    key_is_live: bool,
-    written_once: bool,
-}
-
-impl Item {
-    fn new(request: Request) -> Box<Self> {
-        Box::new(Self {
-            state: TxState::new(request.into(), LEN),
-            key_is_live: false,
-            written_once: false,
-        })
-    }
+    pub key_is_live: bool,
+    pub written_once: bool,
 }
 
 impl Tx for Item {
@@ -92,7 +87,8 @@ impl Transmit<Item> for SendQueue {
             Outgoing::GetReq(cookie)
             | Outgoing::PutAck { cookie, .. }
             | Outgoing::PullReq(cookie) => {
-                item.expect("a sink").key_is_live = true;
+                let again = std::mem::replace(&mut item.expect("a sink").key_is_live, true);
+                assert!(!again, "a key in an unknown state is registered again");
                 self.cookies.push(cookie);
             }
             _ => {}
@@ -111,32 +107,48 @@ impl Transmit<Item> for SendQueue {
     }
 }
 
-struct Session {
-    channel: Channel<Vec<Slot<Box<Item>>>, List<Item>>,
+pub struct Session {
+    pub channel: Channel<Vec<Slot<Box<Item>>>, List<Item>>,
+    /// Our side of the first connection.
+    pub side: Side,
+    pub hold: Hold,
+    /// The SENDs that a stopped queue pair has left uncompleted.
+    pub in_doubt: u32,
     queue: SendQueue,
     /// Messages that LNet holds, and whether each can take an item.
     lent: Vec<(RxToken, bool)>,
-    /// Items that the channel has yet to give back.
-    items: usize,
+    /// For each item, whether the channel has yet to give it back.
+    is_open: Vec<bool>,
 }
 
-pub fn run(input: &[u8]) {
+/// Returns how often the session was resumed.
+pub fn run(input: &[u8]) -> u32 {
     let mut input = Unstructured::new(input);
     let Ok(mut session) = Session::new(&mut input) else {
-        return;
+        return 0;
     };
     while !input.is_empty() && session.step(&mut input) == Ok(true) {
         session.settle();
     }
     assert_eq!(session.channel.check(), Ok(()));
-    let returned = session.channel.abort(Loss::Other);
-    returned.iter().for_each(check_count);
-    assert_eq!(returned.len(), session.items, "an item was lost");
+    session
+        .channel
+        .for_each_bulk(|item| item.key_is_live = false);
+    for item in session.channel.abort(Loss::Other).iter() {
+        finish(item, &mut session.is_open);
+    }
+    assert!(!session.is_open.contains(&true), "an item was lost");
+    session.hold.times_resumed
 }
 
-/// LNet asserts that a reply is no longer than its sink.
-fn check_count(finished: &Item) {
-    assert!(finished.state.outcome.unwrap_or(0) <= LEN, "{finished:?}");
+fn finish(item: &Item, is_open: &mut [bool]) {
+    assert!(
+        std::mem::take(&mut is_open[item.id]),
+        "ended twice: {item:?}"
+    );
+    assert!(!item.key_is_live, "ended with its key: {item:?}");
+    // LNet asserts that a reply is no longer than its sink.
+    assert!(item.state.outcome.unwrap_or(0) <= LEN, "{item:?}");
 }
 
 impl Session {
@@ -173,18 +185,32 @@ impl Session {
             requests: depth + 1,
         };
         let slots = (0..limits.slots(depth)).map(|_| Slot::default()).collect();
+        let side = *input.choose(&[Side::Dialled, Side::Accepted])?;
         Ok(Self {
+            side,
+            hold: Hold::new(agreement, side),
+            in_doubt: 0,
             channel: Channel::new(agreement, limits, slots, OURS, CLOCK.now),
             queue: SendQueue::default(),
             lent: Vec::new(),
-            items: 0,
+            is_open: Vec::new(),
+        })
+    }
+
+    fn new_item(&mut self, request: Request) -> Box<Item> {
+        self.is_open.push(true);
+        Box::new(Item {
+            id: self.is_open.len() - 1,
+            state: TxState::new(request.into(), LEN),
+            key_is_live: false,
+            written_once: false,
         })
     }
 
     /// Says whether the connection lives on.
     fn step(&mut self, input: &mut Unstructured<'_>) -> Result<bool> {
-        match input.int_in_range(0..=4)? {
-            0 => {
+        match input.int_in_range(0..=11)? {
+            0 | 1 => {
                 let requests = [
                     Request::Immediate,
                     Request::Put,
@@ -195,31 +221,46 @@ impl Session {
                 if input.ratio(1, 4)? {
                     self.channel.ask_echo();
                 }
-                if let Err(item) =
-                    self.channel
-                        .send_at_once(&mut self.queue, Item::new(request), CLOCK)
-                {
+                let item = self.new_item(request);
+                if let Err(item) = self.channel.send_at_once(&mut self.queue, item, CLOCK) {
                     self.channel.submit(item, CLOCK);
                 }
-                self.items += 1;
             }
-            1 | 2 => self.complete(),
-            3 if !self.lent.is_empty() => {
+            2..=5 => self.complete(),
+            6 => return self.survive_break(input),
+            7 => {
+                return match self.hear_request(input)? {
+                    Some((Verdict::Accept(_), _)) => panic!("a session has two connections"),
+                    Some((Verdict::Break, _)) => self.survive_break(input),
+                    _ => Ok(true),
+                }
+            }
+            8 | 9 if !self.lent.is_empty() => {
                 let (token, bulk) = self.lent.remove(input.choose_index(self.lent.len())?);
                 let answer = if bulk && input.arbitrary()? {
-                    self.items += 1;
-                    Answer::Accept(Item::new(Request::Immediate), LEN)
+                    Answer::Accept(self.new_item(Request::Immediate), LEN)
                 } else {
                     Answer::Decline(Err(Errno::ENODATA))
                 };
                 assert!(self.channel.answer(token, answer, CLOCK).is_none());
             }
-            _ => {
-                let bytes = self.forge(input)?;
-                return Ok(self.receive(&bytes));
-            }
+            _ => return self.hear_forgery(input),
         }
         Ok(true)
+    }
+
+    /// Says whether the connection lives on.
+    pub(crate) fn hear_forgery(&mut self, input: &mut Unstructured<'_>) -> Result<bool> {
+        let bytes = self.forge(input)?;
+        Ok(self.receive(&bytes))
+    }
+
+    /// Stops the queue pair, so that nothing that is posted completes.
+    pub(crate) fn stop(&mut self) {
+        for tag in self.queue.posted.drain(..) {
+            self.channel.interrupted(tag, |_| {});
+            self.in_doubt += u32::from(!matches!(tag.op, Op::Rdma | Op::Invalidate));
+        }
     }
 
     fn complete(&mut self) {
@@ -305,12 +346,7 @@ impl Session {
             assert!(posted.is_ok(), "a peer has broken an invariant: {posted:?}");
         }
         for finished in self.channel.take_finished().iter() {
-            assert!(
-                !(finished.state.role.is_target() && finished.key_is_live),
-                "{finished:?}"
-            );
-            self.items -= 1;
-            check_count(finished);
+            finish(finished, &mut self.is_open);
         }
         let (credits, depth) = (self.channel.credits(), self.channel.agreement().depth);
         assert!(credits.held() <= depth && credits.reserved() <= depth);
@@ -318,12 +354,19 @@ impl Session {
     }
 }
 
+/// `FUZZ_SESSIONS=N` sets how many are run.
 #[test]
 fn a_channel_survives_random_sessions_with_a_dishonest_peer() {
+    let sessions = std::env::var("FUZZ_SESSIONS").map_or(100_000, |it| it.parse().unwrap());
     let mut rng = fastrand::Rng::with_seed(0);
-    for _ in 0..20_000 {
-        let mut input = [0; 256];
+    let mut resumed = 0;
+    for _ in 0..sessions {
+        let mut input = [0; 512];
         rng.fill(&mut input);
-        run(&input);
+        resumed += run(&input);
     }
+    assert!(
+        resumed > sessions / 10,
+        "only {resumed} breaks were survived"
+    );
 }
