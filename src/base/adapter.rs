@@ -9,6 +9,7 @@ pub enum AdapterDriver {
     Mlx5,
     Hfi1,
     Irdma,
+    Bnxt,
     Qedr,
     SoftRoce,
     Other,
@@ -31,6 +32,12 @@ impl AdapterDriver {
     /// the CQ would follow a dangling pointer.
     pub fn leaves_stale_completions(self) -> bool {
         matches!(self, Self::Irdma | Self::Qedr)
+    }
+
+    /// Whether a queue pair that has run out of transport retries raises the event for an access
+    /// error, which therefore says only that it has failed.
+    pub fn reports_timeouts_as_access_errors(self) -> bool {
+        self == Self::Bnxt
     }
 }
 

@@ -3,6 +3,7 @@
 //! A queue pair's owner, and the events that the adapter raises for it.
 
 use super::Handler;
+use crate::base::adapter::AdapterDriver;
 use crate::base::closable_count::ClosableCount;
 use crate::bindings::{self as c, ffi::c_void};
 use crate::os::{alloc, pin_data, pin_init, Arc, PageOwner, Result, WaitQueue};
@@ -37,6 +38,7 @@ pub(crate) trait Owner: Handler {
 #[pin_data]
 pub(super) struct QpContext<H: Owner> {
     owner: NonNull<H>,
+    driver: AdapterDriver,
     calls: ClosableCount,
     /// The last-WQE event has come: the queue pair is in the error state, and will take no more
     /// from its shared receive queue.
@@ -62,9 +64,10 @@ impl<H: Owner> QpContext<H> {
     ///
     /// If [`event`] is ever given the result, `owner` lives until [`QpContext::close`] has
     /// returned.
-    pub(super) unsafe fn new(owner: &H) -> Result<Arc<Self>> {
+    pub(super) unsafe fn new(owner: &H, driver: AdapterDriver) -> Result<Arc<Self>> {
         alloc::shared(pin_init!(Self {
             owner: NonNull::from(owner),
+            driver,
             calls: ClosableCount::default(),
             last_wqe: AtomicBool::new(false),
             srq_failed: AtomicBool::new(false),
@@ -113,6 +116,9 @@ pub(super) unsafe extern "C" fn event<H: Owner>(event: *mut c::ib_event, context
             // If the queue pair has no work request to flush, no completion will show that it has
             // failed.
             owner.completion();
+        }
+        c::IB_EVENT_QP_ACCESS_ERR if qp_context.driver.reports_timeouts_as_access_errors() => {
+            owner.broken(c::IB_EVENT_QP_FATAL)
         }
         c::IB_EVENT_QP_FATAL | c::IB_EVENT_QP_REQ_ERR | c::IB_EVENT_QP_ACCESS_ERR => {
             owner.broken(event)

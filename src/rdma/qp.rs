@@ -89,7 +89,7 @@ impl<H: Owner> Qp<H> {
         // those allow.
         let completions = QpCompletions::new(owner, private, sizes.completions())?;
         // SAFETY: `drop` closes the context before `completions` drops its reference to the owner.
-        let qp_context = unsafe { QpContext::new(&**owner) }?;
+        let qp_context = unsafe { QpContext::new(&**owner, pd.device().attrs.driver) }?;
 
         let mut attr = c::ib_qp_init_attr::zero();
         attr.event_handler = Some(events::event::<H>);

@@ -7,11 +7,11 @@ use ko2iblnd::proto::reason::Reason;
 
 #[test]
 fn only_known_drivers_share_by_default_and_qedr_never_does() {
-    let drivers = [Mlx4, Mlx5, Hfi1, SoftRoce, Irdma, Other, Qedr];
+    let drivers = [Mlx4, Mlx5, Hfi1, SoftRoce, Irdma, Bnxt, Other, Qedr];
     let sharing = |use_srq| drivers.map(|driver| u8::from(driver.shares_receives(use_srq)));
-    assert_eq!(sharing(-1), [1, 1, 1, 1, 0, 0, 0]);
-    assert_eq!(sharing(0), [0; 7]);
-    assert_eq!(sharing(1), [1, 1, 1, 1, 1, 1, 0]);
+    assert_eq!(sharing(-1), [1, 1, 1, 1, 0, 0, 0, 0]);
+    assert_eq!(sharing(0), [0; 8]);
+    assert_eq!(sharing(1), [1, 1, 1, 1, 1, 1, 1, 0]);
 }
 
 #[test]

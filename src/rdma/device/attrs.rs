@@ -41,6 +41,7 @@ fn driver(id: c::rdma_driver_id) -> AdapterDriver {
         c::RDMA_DRIVER_HFI1 => AdapterDriver::Hfi1,
         // irdma has taken over this number, which older headers know only by this name.
         c::RDMA_DRIVER_I40IW => AdapterDriver::Irdma,
+        c::RDMA_DRIVER_BNXT_RE => AdapterDriver::Bnxt,
         c::RDMA_DRIVER_QEDR => AdapterDriver::Qedr,
         c::RDMA_DRIVER_RXE => AdapterDriver::SoftRoce,
         _ => AdapterDriver::Other,
