@@ -42,6 +42,7 @@ use crate::os::alloc::{self, BoxedSlice};
 use crate::os::{self, pin_data, pin_init, Arc, Broadcast, Gauge, Node, Result, Timers, Wakeup};
 use crate::proto::nid::{Endpoint, Incarnation, Nid};
 use crate::proto::outcome::Failure;
+use crate::proto::reason::Reason;
 use crate::proto::sizing;
 use crate::proto::tunables::Tunables;
 use core::sync::atomic::AtomicBool;
@@ -230,6 +231,17 @@ impl Net {
             .flatten()
             .filter(|nid| nid.net() == ours.net() && *nid != ours);
         wanted.try_for_each(|nid| self.peer(nid).map(|peer| peer.persist(self)))
+    }
+
+    /// Ends every hold once LNet has begun to delete the interface. It makes no call until it has
+    /// every message back, so `connd` must ask. Sleeps.
+    pub(crate) fn end_holds_if_deleted(&self) {
+        if !self.ni.is_active() {
+            for peer in self.peer_timers.iter() {
+                peer.end_holds(self, Reason::Shutdown);
+                os::cond_resched();
+            }
+        }
     }
 
     /// Refuses new peers, closes every connection and fails whatever is waiting. Sleeps.

@@ -14,6 +14,7 @@ pub(super) fn connd(monitor: &Monitor, running: &Running) {
         let (now, changed) = (os::now(), settings::periods_changed());
         let mut next = now.after(HOUSEKEEPING_PERIOD);
         for net in monitor.nets() {
+            net.end_holds_if_deleted();
             if changed {
                 net.conns.iter().for_each(|conn| conn.check());
                 net.peer_timers
