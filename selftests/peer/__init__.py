@@ -8,7 +8,7 @@ link.send(Type.NOOP, credits=9)  # or one message, right or wrong
 link.wait_closed()
 
 It passes for a C driver unless it is given features: `peer.dial(features=...)`,
-or `peer.call().accept(features=...)`.
+or `peer.call().accept(features=...)`. A `Session` can be broken and resumed.
 
 Everything that the driver sends is checked against the protocol's rules.
 """
@@ -25,11 +25,25 @@ from .scene import (
     start_peer,
     wait_connections,
 )
+from .session import RESUMABLE, Session
 from .transport import Sink, Status, pattern
-from .wire import V1, V2, Descriptor, Feature, LnetType, Message, Reject, Type, Value, Why
+from .wire import (
+    V1,
+    V2,
+    Descriptor,
+    Feature,
+    LnetType,
+    Message,
+    Position,
+    Reject,
+    Type,
+    Value,
+    Why,
+)
 
 __all__ = [
     "RECEIVE_MODES",
+    "RESUMABLE",
     "V1",
     "V2",
     "Call",
@@ -40,8 +54,10 @@ __all__ = [
     "LnetType",
     "Message",
     "Peer",
+    "Position",
     "Refused",
     "Reject",
+    "Session",
     "Sink",
     "Status",
     "Type",

@@ -47,7 +47,8 @@ class Audit:
         self.theirs = handshake
         """The latest messages that could have had a trailer."""
         self._greeting_due = envelope.features is not None
-        self._received = 0
+        self.count = 0
+        """The messages received."""
         self._numbers_due = False
         self._echoes: list[int] = []
         self._said_goodbye = False
@@ -91,6 +92,11 @@ class Audit:
         answers = (Type.PUT_ACK, Type.PUT_NAK, Type.GET_DONE, Type.PULL_DONE)
         self._unanswered -= message.type in answers
 
+    def resumed(self, owed: int) -> None:
+        """Go on over a new connection, on which the other side can return `owed` credits."""
+        self._owed = owed
+        self._echoes.clear()
+
     def received(self, message: Message) -> None:
         ours = self._envelope
         require(message.type not in HANDSHAKES, "a handshake on an open connection", message)
@@ -114,9 +120,9 @@ class Audit:
             require(not self._numbers_due, "no number", message)
         else:
             require(self.agreed(Feature.SEQUENCE), "a number, unasked", message)
-            require(number == self._received, f"not number {self._received}", message)
+            require(number == self.count, f"not number {self.count}", message)
             self._numbers_due = True
-        self._received += 1
+        self.count += 1
 
     def _check_signal(self, message: Message) -> None:
         require(self.agreed(NEEDS.get(message.type, Feature(0))), "a type not agreed", message)

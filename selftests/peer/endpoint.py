@@ -15,6 +15,7 @@ from .wire import (
     MAX_EAGER,
     MAX_MESSAGE,
     READS_TRAILERS,
+    RESUMING,
     SERVICE,
     V1,
     Feature,
@@ -41,7 +42,7 @@ class Refused(Exception):
         super().__init__(f"CM reason {self.reason}: {self.reject}")
 
 
-def _queues(hello: Message, features: int | None, receives: int | None) -> tuple[int, int, int]:
+def queues_for(hello: Message, features: int | None, receives: int | None) -> tuple[int, int, int]:
     """The receive buffers, their size and the depth of READs that the protocol promises."""
     promised = 2 * hello.depth + (0 if hello.version == V1 else 2)
     size = MAX_EAGER if (features or 0) & Feature.EAGER else MAX_MESSAGE
@@ -61,7 +62,8 @@ class Call:
         require(request.type == Type.CONNREQ, "not a CONNREQ", request)
         require((request.src, request.dst) == (peer.target, peer.own), "wrong NIDs", request)
         require(request.src_stamp not in (0, ALL_ONES), "a reserved incarnation", request)
-        require(request.depth >= FEWEST_CREDITS and request.max_frags, "unusable limits", request)
+        usable = request.depth >= FEWEST_CREDITS and request.max_frags
+        require(usable or request.credits == RESUMING, "unusable limits", request)
 
     def reject(self, why: int | bytes, **fields: Any) -> None:
         """Reject with a reason and any other field of `Reject`, or with raw private data."""
@@ -71,6 +73,15 @@ class Call:
             self._peer.transport("reject", self._name, data)
         finally:
             self._peer.transport("destroy", self._name)
+
+    def reply(self, ack: Message, queues: tuple[int, int, int]) -> int:
+        """Accept with just this CONNACK, and return the connection's name without waiting."""
+        self._peer.transport("accept", self._name, ack.encode(), queues)
+        return self._name
+
+    def ignore(self) -> None:
+        """Drop a request that its sender has given up."""
+        self._peer.transport("destroy", self._name)
 
     def accept(self, receives: int | None = None, **fields: Any) -> Link:
         """Accept with a CONNACK that agrees to everything, except for `fields`."""
@@ -85,7 +96,7 @@ class Call:
         if (features := fields.get("features")) is not None:
             fields |= trailer(features, fields.get("values"))
         ack = replace(ack, **fields)
-        transport("accept", self._name, ack.encode(), _queues(ack, features, receives))
+        self.reply(ack, queues_for(ack, features, receives))
         link = self._peer.link(self._name, replace(ack, credits=0, payload=b""), request)
         transport.until(lambda: link.established or link.closed, "the end of the handshake")
         return link
@@ -119,7 +130,8 @@ class Peer:
         usual = Message(type=Type.CONNREQ, src=self.own, src_stamp=self.stamp, dst=self.target)
         return replace(usual, **fields)
 
-    def _expect(self, name: int, kind: str) -> Event:
+    def expect(self, name: int, kind: str) -> Event:
+        """Wait for a CM event of that kind, or raise Refused."""
         event = self.transport.event(name)
         if event.kind == "REJECTED":
             self.transport("destroy", name)
@@ -134,9 +146,9 @@ class Peer:
         """Send a connection request from `port`, and return its name without waiting."""
         name: int = self.transport("bind", self.address, port)
         self.transport("resolve_address", name, self._target_address, SERVICE)
-        self._expect(name, "ADDR_RESOLVED")
+        self.expect(name, "ADDR_RESOLVED")
         self.transport("resolve_route", name)
-        self._expect(name, "ROUTE_RESOLVED")
+        self.expect(name, "ROUTE_RESOLVED")
         data = hello if isinstance(hello, bytes) else hello.encode()
         self.transport("connect", name, data, queues)
         return name
@@ -156,8 +168,8 @@ class Peer:
         With `features`, ask for a trailer, and answer one with ours once established.
         """
         hello = self.hello(**{"credits": 0 if features is None else READS_TRAILERS} | fields)
-        name = self.request(hello, port, _queues(hello, features, receives))
-        ack = Message.decode(self._expect(name, "CONNECT_RESPONSE").data)
+        name = self.request(hello, port, queues_for(hello, features, receives))
+        ack = Message.decode(self.expect(name, "CONNECT_RESPONSE").data)
         require((ack.type, ack.version) == (Type.CONNACK, hello.version), "not a CONNACK", ack)
         ends = (ack.src, ack.dst, ack.dst_stamp)
         require(ends == (hello.dst, hello.src, hello.src_stamp), "wrong ends", ack)
@@ -177,7 +189,7 @@ class Peer:
     def refusal(self, hello: Message | bytes, port: int = 0) -> Reject:
         """Send a request that the driver must reject, and return what it said."""
         try:
-            event = self._expect(self.request(hello, port), "CONNECT_RESPONSE")
+            event = self.expect(self.request(hello, port), "CONNECT_RESPONSE")
         except Refused as refused:
             if refused.reject is None:
                 raise

@@ -2,7 +2,7 @@
 """An open connection: single messages, credits, and whole transfers in either role."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -22,6 +22,7 @@ from .wire import (
     LnetHeader,
     LnetType,
     Message,
+    Position,
     Type,
     Values,
 )
@@ -62,6 +63,9 @@ class Link:
         """How each SEND, WRITE and READ has completed."""
         self.siblings = [self]
         """All connections of this peer. The other side may send a new message on any."""
+        self.stopped = False
+        """Whether our queue pair has been stopped, so that all that is posted is lost."""
+        self._lost: list[Message] = []
         self._name = name
         self._posted = 0
         transport.hand_over(name, self._handle)
@@ -85,7 +89,7 @@ class Link:
             self.signals.append(message)
         else:
             (self.noops if message.type == Type.NOOP else self.inbox).append(message)
-        if message.type == Type.ECHO_REQ and self.echoes and not self.closed:
+        if message.type == Type.ECHO_REQ and self.echoes and not (self.closed or self.stopped):
             self.send(Type.ECHO_REP, cookie=message.cookie)
         # A PUT_REQ's credit is owed once the transfer has ended.
         frees = (Type.IMMEDIATE, Type.GET_REQ, Type.PULL_REQ, Type.PUT_DONE)
@@ -117,6 +121,34 @@ class Link:
             self.wait_closed()
         self.transport("destroy", self._name)
 
+    def stop(self) -> None:
+        """Stop the queue pair without a word, and take all that had arrived."""
+        if not self.stopped:
+            self.flush()
+            self.transport("stop", self._name)
+            self.stopped = True
+            self.transport.pump()
+
+    def move(self, name: int, theirs: Position, handshake: Message) -> None:
+        """Go on over another connection, after `stop`. The `handshake` had their position."""
+        spent = sum(each.type in REQUESTS for each in self._lost)
+        arrived = self.number - len(self._lost)
+        require(theirs.received == arrived % 2**32, f"not the {arrived} that arrived", handshake)
+        possible = self.credits + spent <= theirs.credits <= self.envelope.depth
+        require(possible, "impossible credits", handshake)
+        self.credits = theirs.credits - spent
+        self.audit.resumed(self.envelope.depth - self.credits)
+        self.transport("destroy", self._name)
+        self._name, self._posted, self.statuses = name, 0, []
+        self.established = self.closed = self.stopped = False
+        self.transport.hand_over(name, self._handle)
+
+    def repeat(self) -> int:
+        """Post again what was lost, and count it. Our position has returned its credits."""
+        lost, self._lost = self._lost, []
+        self._transmit([replace(each, credits=0) for each in lost])
+        return len(lost)
+
     # Single messages
 
     def message(self, kind: int, **fields: Any) -> Message:
@@ -135,8 +167,14 @@ class Link:
                 self.audit.sent(message)
                 self.credits -= message.type in REQUESTS or self._v1_noop(message)
                 self.owed += (message.type == Type.PUT_NAK) - message.credits
-        self._posted += len(messages)
         self.number += len(messages)
+        if self.stopped:
+            self._lost += (each for each in messages if isinstance(each, Message))
+        else:
+            self._transmit(messages)
+
+    def _transmit(self, messages: Sequence[Message | bytes]) -> None:
+        self._posted += len(messages)
         encoded = [each if isinstance(each, bytes) else each.encode() for each in messages]
         keys = [None if isinstance(each, bytes) else each.invalidates for each in messages]
         self.transport("send", self._name, encoded, keys)

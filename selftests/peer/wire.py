@@ -3,7 +3,7 @@
 
 import ipaddress
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, IntFlag
 from typing import Literal
 
@@ -24,6 +24,10 @@ NO_HANDLE = b"\xff" * 16
 TRAILER_TAG = b"o2ib-rs1"
 READS_TRAILERS = 0x80
 """In the credit field of a CONNREQ."""
+RESUMING = 0x81
+"""In the credit field of a CONNREQ or CONNACK."""
+TOKEN = 6
+"""The type of the value that names a session. It alone has 8 bytes."""
 
 type Order = Literal["<", ">"]
 type Checksum = Literal["none", "signed", "unsigned"]
@@ -78,6 +82,9 @@ class Feature(IntFlag):
     ECHO = 64
     GOODBYE = 128
     ALL = 255
+    """All that a `Link` keeps up by itself."""
+    RESUME = 256
+    """It needs a `Session`."""
 
 
 class Value(IntEnum):
@@ -155,6 +162,10 @@ def checksum(message: bytes, form: Checksum) -> int:
     ):
         total = ((total << 1 | total >> 31) + byte) & 0xFFFFFFFF
     return total or 1
+
+
+def _value_format(order: Order, kind: int) -> str:
+    return order + ("Q" if kind == TOKEN else "I")
 
 
 def _order_of(data: bytes) -> Order:
@@ -311,7 +322,8 @@ class Message:
             return b""
         trailer = struct.pack(self.order + _TRAILER, TRAILER_TAG, self.features)
         for kind, value in self.values:
-            data = value if isinstance(value, bytes) else struct.pack(self.order + "I", value)
+            form = _value_format(self.order, kind)
+            data = value if isinstance(value, bytes) else struct.pack(form, value)
             trailer += bytes((kind, len(data))) + data
         return trailer
 
@@ -373,7 +385,8 @@ class Message:
             (_, features), body = struct.unpack_from(order + _TRAILER, body), body[_TRAILER_SIZE:]
             while features & Feature.VALUES and body:
                 name, length = struct.unpack_from("BB", body)
-                values.append((name, *struct.unpack(order + "I", body[2 : 2 + length])))
+                (value,) = struct.unpack(_value_format(order, name), body[2 : 2 + length])
+                values.append((name, value))
                 body = body[2 + length :]
         return Message(
             type=Type(kind),
@@ -399,6 +412,28 @@ class Message:
             sink=sink,
             features=features,
             values=tuple(values),
+        )
+
+
+@dataclass(frozen=True)
+class Position:
+    """What a handshake that resumes has in place of the three connection parameters."""
+
+    epoch: int
+    credits: int
+    received: int
+
+    @staticmethod
+    def of(handshake: Message) -> "Position":
+        return Position(handshake.depth, handshake.max_frags, handshake.max_size)
+
+    def into(self, handshake: Message) -> Message:
+        return replace(
+            handshake,
+            credits=RESUMING,
+            depth=self.epoch,
+            max_frags=self.credits,
+            max_size=self.received % 2**32,
         )
 
 

@@ -205,6 +205,11 @@ class Agent:
     def start(self, name: int) -> None:
         self.queues[name].start()
 
+    def stop(self, name: int) -> None:
+        """Fail a queue pair, and tell nobody."""
+        attr = verbs.QpAttr(qp_state=verbs.QPS_ERR)
+        call("ibv_modify_qp", self.queues[name].qp, byref(attr), verbs.QP_STATE)
+
     def establish(self, name: int) -> None:
         call("rdma_establish", self.ids[name])
 

@@ -14,7 +14,8 @@ from ctypes import c_int, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 
 PS_TCP = 0x106
 QPT_RC = 2
-QPS_INIT, QPS_RTR, QPS_RTS = 1, 2, 3
+QPS_INIT, QPS_RTR, QPS_RTS, QPS_ERR = 1, 2, 3, 6
+QP_STATE = 1
 WR_RDMA_WRITE, WR_SEND, WR_RDMA_READ, WR_BIND_MW, WR_SEND_WITH_INV = 0, 2, 4, 8, 9
 SEND_SIGNALED = 2
 ACCESS_LOCAL_WRITE, ACCESS_REMOTE, ACCESS_MW_BIND = 1, 2 | 4, 16
