@@ -64,6 +64,8 @@ class State:
     interrupts: int
     scrambled: int
     lost: int
+    forgotten: int
+    """Successes that were polled as flushes, or dropped."""
     qps: int
     running_qps: int
     """Those that can still receive."""
@@ -139,6 +141,13 @@ class Adapter:
         """From now on, the present queue pairs send only the first packet of each message."""
         self._command("cut")
 
+    def fail_at(self, queue: Literal["send", "receive"], nth: int) -> None:
+        """Fail a queue pair at the `nth` success from now, which is reported as flushed; 0 cancels.
+
+        Such a send has arrived. Such a receive has invalidated any key, but is not acknowledged.
+        """
+        self._command("fail_at", queue, nth)
+
     def withhold_flushes(self) -> None:
         """Report no failed request until `calm`, as if those completions were very late."""
         self._command("set", "late_flushes", 1)
@@ -172,9 +181,9 @@ class Adapter:
         """Call the handler of every completion queue, armed or not."""
         self._command("interrupt")
 
-    def flush(self) -> None:
-        """Fail every queue pair, without an event."""
-        self._command("flush")
+    def flush(self, *, forget: bool = False) -> None:
+        """Fail every queue pair, without an event. With `forget`, flush unpolled successes too."""
+        self._command("flush", "forget" if forget else "keep")
 
     def port(self, *, active: bool) -> None:
         """Change what a query of the port answers, without an event. Packets still pass."""

@@ -35,6 +35,51 @@ void strict_cq_init(struct strict_cq *cq)
 	cq->interrupt = IRQ_WORK_INIT_HARD(interrupt);
 }
 
+static enum strict_queue queue_of(const struct ib_wc *success)
+{
+	return success->opcode & IB_WC_RECV ? QUEUE_RECEIVE : QUEUE_SEND;
+}
+
+/* From now on the queue pair's successes are polled as flushes, even those that are waiting. */
+void strict_forget_successes(struct ib_qp *qp)
+{
+	for (int queue = 0; queue < QUEUE_COUNT; queue++)
+		WRITE_ONCE(to_strict_qp(qp)->forgets[queue], true);
+}
+
+/* A receive that fails its queue pair here has taken effect, but is not acknowledged. */
+static void fail_if_due(struct ib_wc *success)
+{
+	enum strict_queue queue = queue_of(success);
+
+	if (atomic_dec_if_positive(&to_adapter(success->qp->device)->fail_at[queue]))
+		return;
+	rxe_qp_error(to_rqp(success->qp));
+	if (queue == QUEUE_SEND) {
+		/* The same acknowledgement may complete later sends too. */
+		WRITE_ONCE(to_strict_qp(success->qp)->forgets[queue], true);
+	} else {
+		strict_count(success->qp->device, COUNT_FORGOTTEN);
+		success->status = IB_WC_WR_FLUSH_ERR;
+	}
+}
+
+static void announce_retries_exceeded(struct ib_qp *qp)
+{
+	struct ib_event event = {
+		.device = qp->device,
+		.element.qp = qp,
+		.event = strict_profile->retry_event,
+	};
+
+	if (!event.event)
+		return;
+	rxe_qp_error(to_rqp(qp));
+	if (strict_profile->stop_drops_successes)
+		strict_forget_successes(qp);
+	qp->event_handler(&event, qp->qp_context);
+}
+
 /* Soft-RoCE never hears that a queue is armed, so it calls no handler itself. */
 int strict_cq_post(struct rxe_cq *rxe, struct rxe_cqe *cqe, int solicited)
 {
@@ -48,6 +93,10 @@ int strict_cq_post(struct rxe_cq *rxe, struct rxe_cqe *cqe, int solicited)
 		strict_sends_retire(cqe->ibwc.qp);
 		return 0;
 	}
+	if (cq->object.consumer && cqe->ibwc.status == IB_WC_SUCCESS)
+		fail_if_due(&cqe->ibwc);
+	if (cq->object.consumer && cqe->ibwc.status == IB_WC_RETRY_EXC_ERR)
+		announce_retries_exceeded(cqe->ibwc.qp);
 	if (cq->object.consumer && cqe->ibwc.status != IB_WC_SUCCESS &&
 	    READ_ONCE(to_adapter(rxe->ibcq.device)->late_flushes)) {
 		WRITE_ONCE(to_strict_qp(cqe->ibwc.qp)->flush_due, true);
@@ -72,7 +121,8 @@ static int req_notify_cq(struct ib_cq *ibcq, enum ib_cq_notify_flags flags)
 	return strict_rxe.req_notify_cq(ibcq, flags & ~IB_CQ_SOLICITED_MASK);
 }
 
-static void change_unpolled(struct ib_cq *ibcq, struct ib_qp *qp, void (*change)(struct ib_wc *))
+/* Discards the completions of a queue pair that is being destroyed, as adapters' drivers do. */
+void strict_cq_forget(struct ib_cq *ibcq, struct ib_qp *qp)
 {
 	struct rxe_cq *cq = to_rcq(ibcq);
 	struct rxe_queue *queue = cq->queue;
@@ -85,31 +135,28 @@ static void change_unpolled(struct ib_cq *ibcq, struct ib_qp *qp, void (*change)
 		struct rxe_cqe *cqe = queue_addr_from_index(queue, index);
 
 		if (cqe->ibwc.qp == qp)
-			change(&cqe->ibwc);
+			cqe->ibwc.qp = NULL;
 	}
 }
 
-static void forget(struct ib_wc *wc)
+/* Turns a success that its queue pair has forgotten into a flush. Returns whether to report it. */
+static bool recall(struct ib_wc *wc)
 {
-	wc->qp = NULL;
-}
+	bool drops = strict_profile->stop_drops_successes;
 
-/* Discards the completions of a queue pair that is being destroyed, as adapters' drivers do. */
-void strict_cq_forget(struct ib_cq *cq, struct ib_qp *qp)
-{
-	change_unpolled(cq, qp, forget);
-}
-
-static void flush_send(struct ib_wc *wc)
-{
-	if (wc->status == IB_WC_SUCCESS && !(wc->opcode & IB_WC_RECV))
-		wc->status = IB_WC_WR_FLUSH_ERR;
-}
-
-/* Reports as flushed the sends of a queue pair that have succeeded, but have not been polled. */
-void strict_cq_drop_successes(struct ib_cq *cq, struct ib_qp *qp)
-{
-	change_unpolled(cq, qp, flush_send);
+	if (wc->status != IB_WC_SUCCESS) {
+		if (drops)
+			strict_forget_successes(wc->qp);
+		return true;
+	}
+	if (!READ_ONCE(to_strict_qp(wc->qp)->forgets[queue_of(wc)]))
+		return true;
+	strict_count(wc->qp->device, COUNT_FORGOTTEN);
+	/* Such a driver flushes only the queue pair's own queues. */
+	if (drops && wc->qp->srq && queue_of(wc) == QUEUE_RECEIVE)
+		return false;
+	wc->status = IB_WC_WR_FLUSH_ERR;
+	return true;
 }
 
 static void scramble(struct ib_wc *wc)
@@ -145,11 +192,11 @@ static int poll_cq(struct ib_cq *cq, int wanted, struct ib_wc *wcs)
 		int asked = wanted - count, got = strict_rxe.poll_cq(cq, asked, wc);
 
 		for (int i = 0; i < got; i++, wc++) {
-			if (!wc->qp)
+			if (!wc->qp || !recall(wc))
 				continue;
 			if (wc->status != IB_WC_SUCCESS)
 				scramble(wc);
-			else if (!(wc->opcode & IB_WC_RECV))
+			else if (queue_of(wc) == QUEUE_SEND)
 				strict_sends_retire(wc->qp);
 			wcs[count++] = *wc;
 		}

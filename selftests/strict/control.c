@@ -28,10 +28,15 @@ static const char *const count_names[COUNT_COUNT] = {
 	[COUNT_INTERRUPTS] = "interrupts",
 	[COUNT_SCRAMBLED] = "scrambled",
 	[COUNT_LOST] = "lost",
+	[COUNT_FORGOTTEN] = "forgotten",
 };
 
 static const char *const kind_names[KIND_COUNT] = {
 	[KIND_QP] = "qp", [KIND_SRQ] = "srq", [KIND_CQ] = "cq", [KIND_PD] = "pd",
+};
+
+static const char *const queue_names[QUEUE_COUNT] = {
+	[QUEUE_SEND] = "send", [QUEUE_RECEIVE] = "receive",
 };
 
 static const char *const layout_names[LAYOUT_COUNT] = {
@@ -112,6 +117,7 @@ static int run(struct strict_adapter *adapter, const struct command *command)
 	int verb = match_string(strict_verb_names, VERB_COUNT, command->word);
 	int layout = match_string(layout_names, LAYOUT_COUNT, command->word);
 	int kind = match_string(kind_names, KIND_PD, command->word);
+	int queue = match_string(queue_names, QUEUE_COUNT, command->word);
 	int number = min_t(u64, command->number, INT_MAX);
 
 	if (is(command, "fail") && verb >= 0) {
@@ -126,7 +132,9 @@ static int run(struct strict_adapter *adapter, const struct command *command)
 	} else if (is(command, "interrupt")) {
 		strict_queue_event(adapter, KIND_CQ, STRICT_COMPLETION);
 	} else if (is(command, "flush")) {
-		strict_flush(adapter);
+		strict_flush(adapter, !strcmp(command->word, "forget"));
+	} else if (is(command, "fail_at") && queue >= 0) {
+		atomic_set(&adapter->fail_at[queue], number);
 	} else if (is(command, "cut")) {
 		strict_cut(adapter);
 	} else if (is(command, "set") && !strcmp(command->word, "sends_left")) {

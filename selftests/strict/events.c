@@ -67,13 +67,16 @@ void strict_queue_event(struct strict_adapter *adapter, enum strict_kind kind, i
 }
 
 /* Fails the consumer's queue pairs without an event, so that only their completions tell. */
-void strict_flush(struct strict_adapter *adapter)
+void strict_flush(struct strict_adapter *adapter, bool forget)
 {
 	struct strict_object *object;
 
 	guard(spinlock_irqsave)(&adapter->lock);
-	strict_for_each(object, adapter, KIND_QP)
+	strict_for_each(object, adapter, KIND_QP) {
 		rxe_qp_error(to_rqp(object->verbs));
+		if (forget)
+			strict_forget_successes(object->verbs);
+	}
 }
 
 /* Reports the port down, pauses, and unregisters: the order in which drivers reset an adapter. */

@@ -68,6 +68,8 @@ void strict_calm(struct strict_adapter *adapter)
 	}
 	wake_up_all(&adapter->delays);
 	atomic_set(&adapter->sends_left, -1);
+	for (int queue = 0; queue < QUEUE_COUNT; queue++)
+		atomic_set(&adapter->fail_at[queue], 0);
 	WRITE_ONCE(adapter->late_flushes, false);
 	strict_stall(adapter, false);
 	strict_mask(adapter, false);

@@ -169,9 +169,10 @@ static int modify_qp(struct ib_qp *qp, struct ib_qp_attr *attr, int mask, struct
 		attr->timeout = INFINIBAND_ACK_TIMEOUT;
 		attr->min_rnr_timer = LONGEST_RNR_TIMER;
 	}
-	if (next == IB_QPS_ERR && strict_profile->stop_drops_successes)
-		strict_cq_drop_successes(qp->send_cq, qp);
-	return strict_rxe.modify_qp(qp, attr, mask, udata);
+	err = strict_rxe.modify_qp(qp, attr, mask, udata);
+	if (!err && next == IB_QPS_ERR && strict_profile->stop_drops_successes)
+		strict_forget_successes(qp);
+	return err;
 }
 
 static int destroy_qp(struct ib_qp *ibqp, struct ib_udata *udata)

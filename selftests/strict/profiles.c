@@ -32,7 +32,7 @@ static const struct strict_profile profiles[] = {
 		.max_qp_wr = 16383,
 		.max_cqe = 3145727,
 		.max_srq_wr = 131071,
-		.fenced_invalidation = true,
+		.keys_change_at_post = true,
 		.no_last_wqe = true,
 	}, {
 		.name = "irdma",
@@ -40,6 +40,7 @@ static const struct strict_profile profiles[] = {
 		.max_sge = 13,
 		.max_qp_wr = 4063,
 		.max_cqe = 1048574,
+		.retry_event = IB_EVENT_QP_FATAL,
 		.stale_completions = true,
 		.dma = true,
 	}, {
@@ -53,6 +54,7 @@ static const struct strict_profile profiles[] = {
 		.lost_id = 0x46454e43,
 		.no_last_wqe = true,
 		.stop_drops_successes = true,
+		.retry_event = IB_EVENT_QP_ACCESS_ERR,
 	}, {
 		.name = "qedr",
 		.driver_id = RDMA_DRIVER_QEDR,

@@ -53,6 +53,32 @@ void strict_sends_retire(struct ib_qp *ibqp)
 	}
 }
 
+static bool changes_keys_at_post(struct rxe_qp *qp)
+{
+	return strict_profile->keys_change_at_post && to_strict_qp(&qp->ibqp)->object.consumer;
+}
+
+/* Carries out a chain's registrations and invalidations, even if the queue pair has failed. */
+static int change_keys(struct rxe_qp *qp, const struct ib_send_wr *wr)
+{
+	int err = 0;
+
+	for (; wr && !err; wr = wr->next) {
+		if (wr->opcode == IB_WR_LOCAL_INV) {
+			err = rxe_invalidate_mr(qp, wr->ex.invalidate_rkey);
+		} else if (wr->opcode == IB_WR_REG_MR) {
+			struct rxe_send_wqe request = { .wr.wr.reg = {
+				.mr = reg_wr(wr)->mr,
+				.key = reg_wr(wr)->key,
+				.access = reg_wr(wr)->access,
+			} };
+
+			err = rxe_reg_fast_mr(qp, &request);
+		}
+	}
+	return err;
+}
+
 static int post_send(struct ib_qp *ibqp, const struct ib_send_wr *first,
 		     const struct ib_send_wr **bad)
 {
@@ -65,6 +91,8 @@ static int post_send(struct ib_qp *ibqp, const struct ib_send_wr *first,
 		return strict_rxe.post_send(ibqp, first, bad);
 	*bad = first;
 	err = strict_enter(ibqp->device, VERB_POST_SEND);
+	if (!err && changes_keys_at_post(&qp->rxe))
+		err = change_keys(&qp->rxe, first);
 	if (err)
 		return err;
 
@@ -129,12 +157,16 @@ static bool is_replay(struct rxe_qp *qp, struct rxe_send_wqe *request)
 
 int strict_reg_fast_mr(struct rxe_qp *qp, struct rxe_send_wqe *request)
 {
-	return is_replay(qp, request) ? 0 : rxe_reg_fast_mr(qp, request);
+	if (is_replay(qp, request) || changes_keys_at_post(qp))
+		return 0;
+	return rxe_reg_fast_mr(qp, request);
 }
 
 int strict_invalidate_mr(struct rxe_qp *qp, u32 key)
 {
-	return is_replay(qp, next_request(qp)) ? 0 : rxe_invalidate_mr(qp, key);
+	if (is_replay(qp, next_request(qp)) || changes_keys_at_post(qp))
+		return 0;
+	return rxe_invalidate_mr(qp, key);
 }
 
 /* Soft-RoCE would hold these until all before them are acknowledged. It reports any that fail. */
@@ -157,7 +189,7 @@ int strict_sender(struct rxe_qp *qp)
 		return rxe_sender(qp);
 	if (READ_ONCE(to_adapter(qp->ibqp.device)->stalled))
 		return rxe_completer(qp);
-	if (!strict_profile->fenced_invalidation && !qp->req.need_retry)
+	if (!strict_profile->keys_change_at_post && !qp->req.need_retry)
 		invalidate_at_once(qp);
 	return rxe_sender(qp);
 }

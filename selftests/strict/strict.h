@@ -23,7 +23,8 @@ struct strict_profile {
 	int max_srq_wr;
 	bool dma;
 	bool gaps;
-	bool fenced_invalidation;
+	/* Keys change as requests are posted, and the send queue then waits at an invalidation. */
+	bool keys_change_at_post;
 	bool regions_hold_pd;	/* a domain cannot be freed with a region in it */
 	bool no_last_wqe;	/* the last-WQE event never comes */
 	bool broken_srq;	/* a queue pair with a shared receive queue crashes at RTR */
@@ -31,6 +32,8 @@ struct strict_profile {
 	bool stop_drops_successes;	/* stopping a queue pair flushes what is not yet polled */
 	/* As with NVIDIA's stack: a try lasts 2.15 s, and accepting resets the RNR timer. */
 	bool infiniband_timers;
+	/* If not 0, this event comes before the completion that says that retries have run out. */
+	enum ib_event_type retry_event;
 	/* If not 0, wide requests fill a send queue of this many bytes before max_qp_wr. */
 	u32 send_queue_bytes;
 	/* If not 0, a send with this identifier never completes. */
@@ -84,10 +87,13 @@ enum strict_count {
 	COUNT_INTERRUPTS,
 	COUNT_SCRAMBLED,
 	COUNT_LOST,
+	COUNT_FORGOTTEN,
 	COUNT_COUNT
 };
 
 enum strict_layout { LAYOUT_SCATTERED, LAYOUT_MERGED, LAYOUT_SWIOTLB, LAYOUT_COUNT };
+
+enum strict_queue { QUEUE_SEND, QUEUE_RECEIVE, QUEUE_COUNT };
 
 /* In the order in which they can be destroyed. */
 enum strict_kind { KIND_QP, KIND_SRQ, KIND_CQ, KIND_PD, KIND_COUNT };
@@ -109,6 +115,7 @@ struct strict_adapter {
 	bool masked;		/* its completion queues do not interrupt */
 	bool late_flushes;	/* its failed requests are not reported */
 	atomic_t sends_left;	/* SENDs that may leave before its send queues stall; or -1 */
+	atomic_t fail_at[QUEUE_COUNT];	/* counts down to the success that fails a queue pair */
 	enum strict_layout layout;
 	u64 lost_id;
 	atomic64_t counts[COUNT_COUNT];
@@ -150,6 +157,7 @@ struct strict_qp {
 	void (*event_handler)(struct ib_event *event, void *context);	/* the core's */
 	bool cut;		/* of each message, only the first packet leaves */
 	bool flush_due;		/* a failed request has yet to be reported */
+	bool forgets[QUEUE_COUNT];	/* successes are polled as flushes */
 
 	spinlock_t lock;	/* for the rest */
 	struct strict_slot *slots;	/* a ring; only the consumer's have one */
@@ -195,7 +203,7 @@ void strict_completions_ops(struct ib_device_ops *ops);
 void strict_cq_init(struct strict_cq *cq);
 void strict_mask(struct strict_adapter *adapter, bool masked);
 void strict_cq_forget(struct ib_cq *cq, struct ib_qp *qp);
-void strict_cq_drop_successes(struct ib_cq *cq, struct ib_qp *qp);
+void strict_forget_successes(struct ib_qp *qp);
 
 /* control.c */
 void strict_control_init(void);
@@ -219,7 +227,7 @@ bool strict_dma_same_mapping(u64 one, u64 other);
 /* events.c */
 int strict_device_event(struct strict_adapter *adapter, enum ib_event_type type);
 void strict_queue_event(struct strict_adapter *adapter, enum strict_kind kind, int type);
-void strict_flush(struct strict_adapter *adapter);
+void strict_flush(struct strict_adapter *adapter, bool forget);
 void strict_unplug(struct strict_adapter *adapter, bool under_rtnl, unsigned int pause_ms);
 #define STRICT_COMPLETION (-1)	/* a type for strict_queue_event() */
 
