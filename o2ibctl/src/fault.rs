@@ -2,7 +2,8 @@
 
 //! What is wrong with a peer, and whether that is its doing, the fabric's or this node's.
 
-use crate::state::{Interface, Peer};
+use crate::state::{Interface, Peer, PeerState};
+use o2ibctl::features::has_feature;
 use serde::Serialize;
 use std::collections::HashMap;
 
@@ -33,6 +34,8 @@ pub enum Kind {
     Refused,
     /// The two ports differ in MTU
     Mtu,
+    /// Its connection has broken, and its messages wait for a new one
+    Held,
     /// It returns no credits
     Starved,
     /// Its LNet is slow to take messages
@@ -111,13 +114,21 @@ fn recent_loss(peer: &Peer) -> Option<&str> {
     peer.loss_cause.as_deref().filter(|_| is_recent)
 }
 
+/// Whether a connection has lately broken at the peer's end, and there is one again.
+fn broke_there(peer: &Peer) -> bool {
+    peer.connections > 0 && peer.disconnect_seconds.is_some_and(|age| age < RECENT)
+}
+
 /// A connection takes the dialler's MTU, so it fails only if that is more than a port now has.
 /// If the smaller port has dialled since such a failure, the new connection works, but the next
-/// from the other side will fail again.
+/// from the other side will fail again. The driver cannot name the cause if the peer's port shrank
+/// during the lost connection, since only a handshake tells of that.
 fn mtu(peer: &Peer, interface: &Interface) -> Option<Fault> {
     let (ours, theirs) = (interface.port_mtu, peer.its_port_mtu.unwrap_or(0));
     let largest = match recent_loss(peer) {
         Some("mtu_mismatch") => peer.mtu.max(Some(ours.max(theirs))),
+        Some("transport_error") => peer.mtu.max(peer.closed_mtu),
+        _ if broke_there(peer) => peer.mtu.max(peer.closed_mtu),
         _ => peer.mtu,
     };
     let exceeds = |port: u64| port > 0 && largest.is_some_and(|path| path > port);
@@ -144,10 +155,10 @@ fn lost(peer: &Peer) -> Option<Fault> {
     fault(kind, place, remedy.unwrap_or("see both nodes' logs"))
 }
 
-/// A peer that is still connected, but has answered no echo for a long time.
+/// A peer that is still connected or held, but has answered no echo for a long time.
 fn silent(peer: &Peer) -> Option<Fault> {
     let is_silent = peer.silence_seconds.is_some_and(|time| time >= SILENT);
-    if !is_silent || peer.connections == 0 {
+    if !is_silent || (peer.connections == 0 && peer.state != PeerState::Held) {
         return None;
     }
     if peer.echo_acknowledged? {
@@ -197,7 +208,27 @@ fn delayed(peer: &Peer, usual: Path, slow: f64) -> Option<Fault> {
     fault(Kind::Lossy, Place::Fabric, remedy).filter(|_| stands_out)
 }
 
+/// A peer that answers is resumed at once, unless neither side has anything to send.
+fn held(peer: &Peer) -> Option<Fault> {
+    let is_long = peer.held_seconds? >= LONG && peer.connections == 0;
+    let is_unanswered = peer.attempts > 0 || peer.silence_seconds.is_some_and(|time| time > 0.0);
+    if is_long && is_unanswered {
+        let remedy =
+            "its messages are held, but it does not answer: check that it is up, and its link";
+        return fault(Kind::Dead, Place::Peer, remedy);
+    }
+    let remedy =
+        "its connection broke, and messages wait for a new one: if this recurs, check its link";
+    fault(Kind::Held, Place::Fabric, remedy)
+}
+
 fn unstable(peer: &Peer) -> Option<Fault> {
+    // Unless the session was resumed, failed messages tell of the break.
+    let resumes = has_feature(peer.features.as_deref(), "resume");
+    if resumes && recent_loss(peer).is_none() && broke_there(peer) {
+        let remedy = "the connection broke at its end: see its log, and check the link";
+        return fault(Kind::Unstable, Place::Fabric, remedy);
+    }
     let place = match recent_loss(peer)? {
         "peer_frozen" | "credit_timeout" | "answer_timeout" | "protocol_error" => Place::Peer,
         "local_error" => Place::Here,
@@ -230,6 +261,7 @@ pub fn diagnose(peers: &mut [Peer], interfaces: &[Interface], slow: f64) {
                     .or_else(|| silent(peer))
                     .or_else(|| stalled(peer))
                     .or_else(|| delayed(peer, usual, slow))
+                    .or_else(|| held(peer))
                     .or_else(|| unstable(peer))
             };
         }

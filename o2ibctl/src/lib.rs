@@ -4,5 +4,6 @@
 
 #![forbid(unsafe_code)]
 
+pub mod features;
 pub mod hardware;
 pub mod output;

@@ -1,10 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The driver's files, parsed. `Documentation/observability.md` explains the fields.
+//!
+//! A field that release 693f883 lacks must be optional, so that its module and reports can be read.
 
 use crate::fault::{self, Fault};
 use crate::node::{Node, DEBUGFS};
 use anyhow::{Context, Result};
+use o2ibctl::features::has_feature;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -32,6 +35,7 @@ pub enum PeerState {
     Idle,
     Connecting,
     BackingOff,
+    Held,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -39,8 +43,10 @@ pub struct Peer {
     pub nid: String,
     pub local: String,
     pub state: PeerState,
+    pub held_seconds: Option<f64>,
     pub down: bool,
     pub connections: u64,
+    pub attempts: u64,
     pub reconnects: u64,
     pub errors: u64,
     pub last_cause: Option<String>,
@@ -59,6 +65,7 @@ pub struct Peer {
     pub oldest_waits_for: Option<String>,
     pub credit_wait_seconds: f64,
     pub mtu: Option<u64>,
+    pub closed_mtu: Option<u64>,
     pub features: Option<String>,
     pub its_port_mtu: Option<u64>,
     pub its_timeout: Option<u64>,
@@ -77,6 +84,9 @@ pub struct Peer {
     pub bytes_sent: u64,
     pub bytes_received: u64,
     pub messages_failed: u64,
+    /// The age of the latest break that this node saw only as a disconnect, from the history.
+    #[serde(skip_deserializing)]
+    pub disconnect_seconds: Option<f64>,
     #[serde(skip_deserializing)]
     pub fault: Option<Fault>,
 }
@@ -112,6 +122,9 @@ pub struct Interface {
     pub queue_depth: u64,
     pub timeout: u64,
     pub broken_invariants: u64,
+    pub breaks_resumed: Option<u64>,
+    pub messages_resent: Option<u64>,
+    pub holds_expired: Option<u64>,
 }
 
 impl Interface {
@@ -141,8 +154,16 @@ pub struct Event {
     pub local: String,
     pub stage: String,
     pub cause: String,
+    pub peer_cause: Option<String>,
     pub reason: String,
     pub remedy: Option<String>,
+}
+
+impl Event {
+    /// Whether the peer left an established connection without a goodbye.
+    fn is_bare_disconnect(&self) -> bool {
+        self.stage == "established" && self.cause == "peer_closed" && self.peer_cause.is_none()
+    }
 }
 
 #[derive(Deserialize, Serialize)]
@@ -166,6 +187,26 @@ pub fn build(node: &Node) -> Result<Build> {
     parse(node, "version")
 }
 
+/// Sets `disconnect_seconds`. If a peer says goodbye when it means to close, a bare disconnect is a
+/// break at its end. The driver does not count that as an error.
+fn note_disconnects(node: &Node, peers: &mut [Peer]) -> Result<()> {
+    let says_goodbye = |peer: &Peer| has_feature(peer.features.as_deref(), "goodbye");
+    if !peers.iter().any(says_goodbye) {
+        return Ok(());
+    }
+    let (history, now): (Vec<Event>, _) = (list(node, "history")?, node.now()?);
+    let mut latest = HashMap::new();
+    for event in history.iter().filter(|event| event.is_bare_disconnect()) {
+        let time = latest.entry((&*event.peer, &*event.local)).or_insert(0.0);
+        *time = event.time.max(*time);
+    }
+    for peer in peers.iter_mut().filter(|peer| says_goodbye(peer)) {
+        let time = latest.get(&(&*peer.nid, &*peer.local)).copied();
+        peer.disconnect_seconds = time.map(|time| (now - time).max(0.0));
+    }
+    Ok(())
+}
+
 /// The interfaces, and every peer with its fault.
 pub struct State {
     pub interfaces: Vec<Interface>,
@@ -185,8 +226,22 @@ impl State {
             .deserialize()
             .collect::<Result<_, _>>()
             .context("cannot parse peer_table")?;
+        note_disconnects(node, &mut peers)?;
         fault::diagnose(&mut peers, &interfaces, slow);
         Ok(Self { interfaces, peers })
+    }
+
+    /// The counters of resuming, summed over the interfaces, if the driver has them.
+    pub fn breaks(&self) -> Option<String> {
+        let sum = |counter: fn(&Interface) -> Option<u64>| {
+            (self.interfaces.iter().filter_map(counter)).reduce(u64::saturating_add)
+        };
+        Some(format!(
+            "{} breaks resumed, {} messages resent, {} holds expired",
+            sum(|it| it.breaks_resumed)?,
+            sum(|it| it.messages_resent)?,
+            sum(|it| it.holds_expired)?
+        ))
     }
 
     /// The peers that have a fault, the gravest first.

@@ -5,13 +5,13 @@ import re
 import time
 
 import monitoring
-from bed import NO_GUESTS, TOP, host, test, wait_for
+from bed import NO_GUESTS, TOP, host, release, test, wait_for
 from install import scratch
 from lustre.network import Shaper
 from peer import listing
 from standin import attach, start
 
-from ._standin import exchange, load, stop
+from ._standin import counter, exchange, flowing, load, stop
 
 MANY = 10_000
 
@@ -67,6 +67,7 @@ def commands(bed):
     a.guest.sh("cd /tmp && o2ibctl report && tar -xf o2ibctl-report.tar.gz")
     assert tool.json("peers --root /tmp/o2ibctl-report")[0]["nid"] == b.nid
     assert "in Rust" in a.guest.read("/tmp/o2ibctl-report/commands/dmesg")
+    assert "ko2iblnd/cut" not in a.guest.read("/tmp/o2ibctl-report/missing")
 
     denied = a.guest.run("setpriv --reuid 65534 o2ibctl doctor", check=False)
     assert (denied.status, denied.err) == (3, "o2ibctl: no permission to read debugfs; be root\n")
@@ -101,6 +102,107 @@ def doctor(bed):
     wait_for(lambda: tool.run("doctor").status == 2, "the link to be down")
     assert "error: o2ib on eth0 is down." in problems()
     a.guest.carrier(0, up=True)
+
+
+def verdict(tool):
+    """Return the state and the kind of fault of a node's only peer."""
+    (peer,) = tool.json("peers")
+    return peer["state"], peer["fault"] and peer["fault"]["kind"]
+
+
+@test(timeout=900)
+@test(timeout=900, cases={"several": 3})
+def resumed_breaks(bed, connections=1):
+    """Both ends call a link that breaks unstable, though no message fails."""
+    tools = [monitoring.Tool(guest) for guest in bed]
+    a, b = start(bed, up=False, resume_timeout=-1)
+    for node in a, b:
+        node.up(conns_per_peer=connections)
+    a.reach(b.nid)
+    for node in a, b:
+        wait_for(lambda n=node: len(n.connections()) == connections, "every connection")
+    jobs = [a.send(b.nid, "mix", 6000, seconds=3600, patience=50)]
+    for _ in range(3):
+        flowing(jobs)
+        # Of several connections, one that has nothing to send may not be resumed.
+        before = counter(a, "breaks_resumed")
+        a.cut(b.nid)
+        wait_for(lambda was=before: counter(a, "breaks_resumed") > was, "resuming")
+    jobs[0].stop().check()
+    for tool, other in zip(tools, (b, a), strict=True):
+        wait_for(lambda t=tool: verdict(t) == ("connected", "unstable"), "an unstable peer", 40)
+        (resumed,) = re.findall(r"(\d+) breaks resumed", tool.run(f"why {other.nid}").out)
+        assert int(resumed) >= 3
+        assert "unstable (fabric)" in tool.run("doctor").out
+
+
+@test(timeout=900)
+def holds(bed):
+    """A dead peer is named during its hold and after it, and one that restarted is not held on."""
+    links = [Shaper(guest) for guest in bed]
+    tool = monitoring.Tool(bed[0])
+    a, b = start(bed, resume_timeout=50)
+
+    def named(*wanted):
+        wait_for(lambda: verdict(tool) == wanted, f"a peer that is {wanted}")
+
+    # With nothing to send, neither side dials.
+    a.reach(b.nid)
+    wait_for(lambda: not counter(a, "sends_active") + counter(b, "sends_active"), "quiet")
+    a.cut(b.nid)
+    named("held", "held")
+    for command in "status", f"why {b.nid}", "doctor":
+        assert "messages wait for a new one" in tool.run(command).out
+    exchange(a, b)
+
+    with links[0]("loss 100%"), links[1]("loss 100%"):
+        job = a.send(b.nid, "put", 6000, seconds=3600, patience=3)
+        named("held", "dead")
+        assert "its messages are held" in tool.run("status").out
+        a.tune(resume_timeout=1)
+        wait_for(lambda: counter(a, "holds_expired"), "the hold to end")
+        assert tool.sick() == {b.nid: "dead"}
+        assert " 1 holds expired" in tool.run(f"why {b.nid}").out
+        job.poll(stop=True)
+    a.tune(resume_timeout=50)
+    exchange(a, b)
+
+    # Its goodbye is lost, so this node learns of the restart only when it tries to resume.
+    with links[0]("loss 100%"), links[1]("loss 100%"):
+        job = a.send(b.nid, "put", 6000, seconds=3600, patience=3)
+        named("held", "dead")
+        b.down()
+    named("backing_off", "refused")
+    b.up()
+    job.progress(8).stop()
+    named("connected", "unstable")
+    assert counter(a, "holds_expired") == 2
+
+    # An idle connection outlives the restart, until the peer dials.
+    with links[1]("loss 100%"):
+        b.down()
+        b.up()
+    b.reach(a.nid)
+    assert "the peer has restarted" in tool.run(f"why {b.nid}").out
+
+
+@test(timeout=release.TIMEOUT)
+def beside_the_release(bed):
+    """Each command works on the released module, which lacks the later fields."""
+    tool = monitoring.Tool(bed[0])
+    a = attach(bed, bed[0]).load(release.module(bed[0].system.kernel))
+    b = attach(bed, bed[1]).load(resume_timeout=-1)
+    a.up()
+    b.up(peer_credits=16)
+    exchange(a, b)
+    assert "peers: 1 connected" in tool.run("status").out
+    assert b.nid in tool.run("peers").out
+    assert b.nid in tool.run("top --count 1 --interval 100ms").out
+    assert "in the fabric" in tool.run(f"why {b.nid}").out
+    assert "peer_credits is 8 here, but 16" in tool.run("doctor").out
+    assert tool.scrape()["ko2iblnd_loaded"] == 1
+    a.guest.sh("cd /tmp && o2ibctl report && tar -xf o2ibctl-report.tar.gz")
+    assert tool.json("peers --root /tmp/o2ibctl-report")[0]["nid"] == b.nid
 
 
 # Under KASAN the first peers are forgotten before the last have been made.

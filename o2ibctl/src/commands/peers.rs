@@ -148,7 +148,11 @@ pub fn top(node: &Node, slow: f64, options: &Top, out: &Output) -> Result<()> {
         }
         out.show(&rows, |text| {
             let (peers, sick) = (state.peers.len(), state.sick().len());
-            text.line(format!("{peers} peers, {sick} sick"));
+            let breaks = state.breaks().filter(|_| !out.fold);
+            let breaks = breaks
+                .map(|it| format!("; in all {it}"))
+                .unwrap_or_default();
+            text.line(format!("{peers} peers, {sick} sick{breaks}"));
             table(text, &rows, "/s", out.fold);
         })?;
         (before, then) = (state, now);

@@ -41,6 +41,8 @@ fn files(node: &Node) -> Vec<String> {
         let names = node.list(&directory);
         files.extend(names.iter().map(|name| format!("{directory}/{name}")));
     }
+    // It takes a command, and cannot be read.
+    files.retain(|file| *file != format!("{DEBUGFS}/cut"));
     for device in node.list(counters::DEVICES) {
         let names = ["fw_ver", "hca_type", "board_id"].into_iter();
         let paths = names.map(|name| format!("{}/{device}/{name}", counters::DEVICES));

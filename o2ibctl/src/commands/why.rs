@@ -25,6 +25,13 @@ fn verdict(text: &mut Text, peer: &Peer) {
 fn facts(text: &mut Text, peer: &Peer) {
     let mut fact = |name: &str, value: String| text.row([format!("  {name}"), value]);
     fact("local NID", peer.local.clone());
+    if peer.held_seconds.is_some() {
+        let age = time(peer.held_seconds);
+        fact(
+            "held",
+            format!("for {age}, with what was in flight at the break"),
+        );
+    }
     if let Some(reason) = peer.last_reason.as_ref().filter(|_| peer.down) {
         fact("last attempt", reason.clone());
     }
@@ -74,7 +81,8 @@ pub fn why(node: &Node, slow: f64, nid: &str, out: &Output) -> Result<()> {
     let wanted = nid.strip_suffix("@o2ib0").map(|ip| format!("{ip}@o2ib"));
     let wanted = wanted.as_deref().unwrap_or(nid);
     let is_it = |nid: &str| nid == wanted || nid.split('@').next() == Some(wanted);
-    let mut peers = State::read(node, slow)?.peers;
+    let state = State::read(node, slow)?;
+    let (breaks, mut peers) = (state.breaks(), state.peers);
     let mut history: Vec<Event> = state::list(node, "history")?;
     peers.retain(|peer| is_it(&peer.nid));
     history.retain(|event| is_it(&event.peer));
@@ -91,6 +99,9 @@ pub fn why(node: &Node, slow: f64, nid: &str, out: &Output) -> Result<()> {
             if !out.fold {
                 facts(text, peer);
             }
+        }
+        if let Some(breaks) = breaks.filter(|_| !out.fold) {
+            text.line(format!("this node, with all its peers: {breaks}"));
         }
         if out.fold || history.is_empty() {
             return;

@@ -5,9 +5,11 @@
 use crate::site::{nid, Site, DEBUGFS, INTERFACE};
 
 pub const DOWN: &str = "state=backing_off connections=0 down=true";
+pub const HELD: &str = "state=held connections=0 last_cause=transport_error \
+    loss_cause=transport_error loss_seconds=1 held_seconds=1";
 const LATE: &str = "latency_fabric_min_seconds=0.1 latency_fabric_max_seconds=0.11";
 
-fn verdict(site: &Site) -> String {
+pub fn verdict(site: &Site) -> String {
     let first = site.run(&format!("why {} --fold", nid(0))).out;
     let (_, verdict) = first.lines().next().unwrap().split_once(": ").unwrap();
     verdict.into()
@@ -17,6 +19,8 @@ fn verdict(site: &Site) -> String {
 fn each_fault_is_named_and_placed_and_no_other_peer_is_blamed() {
     let frozen = "loss_cause=peer_frozen loss_remedy=look loss_seconds=3";
     let too_large = "loss_cause=mtu_mismatch loss_seconds=3";
+    let broke = "loss_cause=transport_error loss_seconds=3";
+    let shrunk = "closed_mtu=4096 mtu=1024 its_port_mtu=1024";
     for (facts, expected) in [
         (&*format!("{DOWN} last_cause=unreachable"), "dead (peer)"),
         (
@@ -40,6 +44,22 @@ fn each_fault_is_named_and_placed_and_no_other_peer_is_blamed() {
             "mtu (peer)",
         ),
         (too_large, "unstable (fabric)"),
+        (&format!("{broke} {shrunk}"), "mtu (peer)"),
+        (
+            &format!("{broke} {shrunk} closed_mtu=1024"),
+            "unstable (fabric)",
+        ),
+        (shrunk, "no fault"),
+        (&format!("{HELD} attempts=1"), "held (fabric)"),
+        (&format!("{HELD} held_seconds=9"), "held (fabric)"),
+        ("held_seconds=9 attempts=1", "held (fabric)"),
+        (&format!("{HELD} held_seconds=2 attempts=1"), "dead (peer)"),
+        (
+            &format!("{HELD} held_seconds=2 silence_seconds=3"),
+            "dead (peer)",
+        ),
+        (&format!("{HELD} silence_seconds=8"), "frozen (peer)"),
+        (&format!("{HELD} its_port_mtu=1024"), "mtu (peer)"),
         (
             "oldest_waits_for=credits oldest_seconds=3",
             "starved (peer)",

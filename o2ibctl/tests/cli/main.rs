@@ -6,4 +6,6 @@ mod check;
 mod commands;
 mod doctor;
 mod faults;
+mod holds;
+mod release;
 mod site;

@@ -12,8 +12,10 @@ pub const DEBUGFS: &str = "sys/kernel/debug/ko2iblnd";
 pub const DRIVER: &str = "filename: /lib/modules/6.1/ko2iblnd.ko\nimplementation: rust\n\
     driver_commit: abc\nvermagic: 6.1 SMP\nlnet_srcversion: 11\nlustre_version: 2.17.0\n";
 pub const INTERFACE: &str = "interfaces:\n- {nid: 10.0.0.1@o2ib, interface: ib0, state: up, \
-    adapter: mlx5_0, port: 1, port_mtu: 4096, queue_depth: 8, timeout: 50, broken_invariants: 0}";
+    adapter: mlx5_0, port: 1, port_mtu: 4096, queue_depth: 8, timeout: 50, broken_invariants: 0, \
+    breaks_resumed: 0, messages_resent: 0, holds_expired: 0}";
 const HEALTHY: &str = "local=10.0.0.1@o2ib state=connected down=false connections=1 reconnects=0 \
+    attempts=0 held_seconds= closed_mtu= \
     errors=0 last_cause= last_reason= last_remedy= loss_cause= loss_reason= loss_remedy= \
     loss_seconds= queue_depth=8 credits_held=8 sends_queued=0 sends_active=0 sends_unconnected=0 \
     oldest_seconds=0 oldest_waits_for= credit_wait_seconds=0 mtu=4096 features=echo \
@@ -39,9 +41,13 @@ fn pairs(text: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 impl Site {
+    pub fn empty() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
     /// A healthy node with `count` peers, the first of which differ as `changes` say.
     pub fn new(count: usize, changes: &[&str]) -> Self {
-        let site = Self(TempDir::new().unwrap());
+        let site = Self::empty();
         let keys: Vec<_> = pairs(HEALTHY).map(|(key, _)| key).collect();
         let mut table = format!("nid\t{}\n", keys.join("\t"));
         for index in 0..count {

@@ -229,8 +229,10 @@ fn show_peer(item: &mut Record<'_>, (net, peer): &(Arc<Net>, Arc<Peer>)) -> Resu
     item.maybe("loss_seconds", age)?;
     item.field("queue_depth", flow.depth)?;
     show_flow(item, &flow)?;
-    let path = flow.path.or_else(|| peer.last_path());
+    let closed = peer.last_path();
+    let path = flow.path.or(closed);
     item.maybe("mtu", path.map(|path| path.mtu))?;
+    item.maybe("closed_mtu", closed.map(|path| path.mtu))?;
     show_path(item, path.as_ref())?;
     item.fields(TrafficStats::named(&flow.traffic))
 }
