@@ -115,6 +115,35 @@ tests:
             exp_annotations:
               summary: "Connections of a keep failing"
 
+  - name: a break every three minutes is resumed on a, and expires on b; c has only four
+    interval: 3m
+    input_series:
+      - series: 'ko2iblnd_breaks_resumed_total{instance="n", nid="a"}'
+        values: 0+1x20
+      - series: 'ko2iblnd_holds_expired_total{instance="n", nid="a"}'
+        values: 0x20
+      - series: 'ko2iblnd_breaks_resumed_total{instance="n", nid="b"}'
+        values: 0x20
+      - series: 'ko2iblnd_holds_expired_total{instance="n", nid="b"}'
+        values: 0+1x20
+      - series: 'ko2iblnd_breaks_resumed_total{instance="n", nid="c"}'
+        values: 0 4x19
+      - series: 'ko2iblnd_holds_expired_total{instance="n", nid="c"}'
+        values: 0x20
+    alert_rule_test:
+      - {eval_time: 21m, alertname: Ko2iblndFrequentBreaks}
+      - eval_time: 39m
+        alertname: Ko2iblndFrequentBreaks
+        exp_alerts:
+          - exp_labels: {instance: n, nid: a, severity: warning}
+            exp_annotations:
+              summary: "Connections of a keep breaking"
+              description: "Run `o2ibctl status` on n."
+          - exp_labels: {instance: n, nid: b, severity: warning}
+            exp_annotations:
+              summary: "Connections of b keep breaking"
+              description: "Run `o2ibctl status` on n."
+
   - name: a bug
     interval: 10s
     input_series:

@@ -58,6 +58,16 @@ groups:
         annotations:
           summary: "Connections of {{ $labels.nid }} keep failing"
 
+      # A break that is resumed fails no I/O, so nothing else may show it.
+      - alert: Ko2iblndFrequentBreaks
+        expr: >-
+          increase(ko2iblnd_breaks_resumed_total[1h])
+          + increase(ko2iblnd_holds_expired_total[1h]) > 10
+        labels: {severity: warning}
+        annotations:
+          summary: "Connections of {{ $labels.nid }} keep breaking"
+          description: "Run `o2ibctl status` on {{ $labels.instance }}."
+
       - alert: Ko2iblndDriverBug
         expr: ko2iblnd_broken_invariants_total > 0
         labels: {severity: warning}
