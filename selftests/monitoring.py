@@ -72,9 +72,9 @@ def require(scrapes: Sequence[Scrape], checks: Iterable[tuple[str, Sequence[str]
         host("promtool", "test", "rules", file.name)
 
 
-def require_alerts(scrapes: Sequence[Scrape], *alerts: tuple[str, str]) -> None:
-    """Require that just these alerts fire, each for its peer."""
-    query = 'group by (alertname, peer) (ALERTS{alertstate="firing"})'
+def require_alerts(scrapes: Sequence[Scrape], *alerts: tuple[str, str], ignore: str = "") -> None:
+    """Require that just these alerts fire, each for its peer, apart from any that match `ignore`."""
+    query = f'group by (alertname, peer) (ALERTS{{alertstate="firing", alertname!~"{ignore}"}})'
     require(scrapes, [(query, [f'{{alertname="{x}", peer="{peer}"}}' for x, peer in alerts])])
 
 
