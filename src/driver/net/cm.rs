@@ -22,7 +22,6 @@ use crate::proto::reason::Reason;
 use crate::proto::sizing;
 use crate::proto::wire::{Position, Token};
 use crate::rdma::{Handler, Locked};
-use core::sync::atomic::Ordering::Relaxed;
 
 pub(super) type Outcome<T = ()> = Result<T, Reason>;
 
@@ -89,7 +88,6 @@ impl Conn {
 
     fn establish_new(this: &Arc<Self>, id: &Locked<'_>, agreement: Agreement) -> Outcome {
         let (net, token) = (&this.net, this.prepare_session(agreement)?);
-        this.token.store(token.map_or(0, |token| token.0), Relaxed);
         if agreement.depth < net.tunables.depth() {
             log!(
                 Net,
@@ -115,6 +113,14 @@ impl Conn {
         let (net, mut resumed) = (&self.net, None);
         let mut waiting = loop {
             let result = self.peer.handle(net, |peer| {
+                // Whoever has ended the hold is about to close this connection.
+                if peer
+                    .sessions
+                    .owned_by(self)
+                    .is_some_and(|it| it.machine.has_ended())
+                {
+                    return EstablishResult::TooLate;
+                }
                 let result =
                     peer.machine
                         .establish(self.number, &mut self.state.lock().machine, os::now());

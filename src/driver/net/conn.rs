@@ -151,8 +151,9 @@ pub(crate) struct Conn {
     pub(super) counters: Counters,
     /// One more than the `enum ib_event_type` with which the queue pair failed, or 0.
     pub(super) fault: AtomicU32,
-    /// The [`crate::proto::wire::Token`] of the session that it has or had, or 0.
-    pub(super) token: AtomicU64,
+    /// The number of the first connection of the session that it has or had. A peer chooses tokens,
+    /// and could repeat one, so only this says which session a received message belongs to.
+    pub(super) session: AtomicU64,
     _counted: Counted,
     pub(crate) peer: Arc<Peer>,
     /// The last field, because the net's shutdown may finish as soon as this is dropped.
@@ -200,13 +201,13 @@ impl Conn {
         let number = NEXT_NUMBER.fetch_add(1, Relaxed);
         alloc::shared(pin_init!(Self {
             trace: trace::Subject::new(net.local.nid.0, peer.nid.0, number),
+            session: AtomicU64::new(number),
             number,
             side: origin.side(),
             state <- new_spinlock!(state(), "ko2iblnd::conn"),
             run_entry: RunQueueEntry::new(),
             counters: net.counters.clone(),
             fault: AtomicU32::new(0),
-            token: AtomicU64::new(0),
             _counted: CONNECTIONS.count(),
             peer: peer.clone(),
             net: net.clone(),

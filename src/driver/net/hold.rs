@@ -23,7 +23,9 @@ impl Peer {
         } else {
             0
         };
-        let each = state.sessions.all.iter().map(|it| it.machine.messages());
+        let messages =
+            |it: &Resumable| it.machine.messages().saturating_add(it.parked.unsent.len());
+        let each = state.sessions.all.iter().map(messages);
         let count = each.fold(waiting, usize::saturating_add);
         self.net_cpt.held_messages.add(count);
         self.net_cpt
@@ -128,6 +130,20 @@ impl Resumable {
 }
 
 impl Conn {
+    /// Closes the connection, and ends its session even if that is held or has moved to another.
+    #[cold]
+    pub(super) fn end_session(&self, reason: Reason) {
+        self.close(reason);
+        let owner = self.peer.handle(&self.net, |peer| {
+            let session = peer.sessions.of(self)?;
+            session.machine.end(Ending::Closed(reason));
+            let owner = session.owner.clone();
+            self.peer.note_holds(peer);
+            Some(owner)
+        });
+        owner.inspect(|owner| owner.give_up(reason));
+    }
+
     /// Has a reaper fail the messages of the connection's session, whose hold has ended.
     fn give_up(&self, reason: Reason) {
         self.close(reason);

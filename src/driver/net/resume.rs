@@ -48,6 +48,12 @@ impl QpLimits {
     }
 }
 
+/// Whether `transfer` is one of LNet's sends, and could go another way. The caller must hold no
+/// spinlock.
+fn has_other_route(transfer: &Transfer) -> bool {
+    transfer.state().role.is_ours() && transfer.has_other_route()
+}
+
 impl Peer {
     /// Judges a request to resume a session. Returns the session's agreement if it may be accepted.
     pub(crate) fn judge_resumption(
@@ -87,6 +93,7 @@ impl Conn {
     ) -> Result<Option<Node<Resumable>>, Reason> {
         let record = |token| {
             Node::with(|| Resumable {
+                number: this.number,
                 machine: Resume::new(token, agreement, this.side),
                 owner: this.clone(),
                 parked: Parked::default(),
@@ -124,9 +131,7 @@ impl Conn {
         for transfer in detached.take_finished().drain() {
             self.finish(transfer, Some(&transport.pools));
         }
-        let has_other_route = detached
-            .channel()
-            .any(|it| it.state().role.is_ours() && it.has_other_route());
+        let has_other_route = detached.channel().any(has_other_route);
         let stopped = detached.stopped();
         self.peer.handle(&self.net, |peer| {
             let mut state = self.state.lock();
@@ -154,6 +159,7 @@ impl Conn {
             let is_closing = this.state.lock().machine.phase() == Phase::Closing;
             let session = peer.sessions.named(token).filter(|_| !is_closing)?;
             let ours = session.machine.claim(this.side, theirs.epoch)?;
+            this.session.store(session.number, Relaxed);
             let old = core::mem::replace(&mut session.owner, this.clone());
             let mut state = old.state.lock();
             let fits = state
@@ -168,12 +174,11 @@ impl Conn {
             return Err(Reason::Refused(Refusal::NotYet));
         };
         this.net.reaper.wake();
-        this.token.store(token.0, Relaxed);
         let rewound = match fits {
             true => detached.rewind(theirs, this.side, os::now(), |it, what| {
                 it.renew(&limits.pools, what)
             }),
-            false => Err(Unresumable::Changed),
+            false => Err(detached.refuse(Unresumable::Changed)),
         };
         // Even after a failure, or a close meanwhile: the reaper waits for this handler, and then
         // fails the session's messages.
@@ -238,12 +243,24 @@ impl Conn {
 
     /// Passes on an answer that has found this connection closed. See [`Conn::pass_on`].
     pub(super) fn pass_on_answer(&self, rx: Rx) -> Option<Rx> {
-        self.pass_on(rx, |parked| &mut parked.answers, Self::answer_again)
+        let has_other_route = rx.context.source.as_deref().is_some_and(has_other_route);
+        self.pass_on(
+            rx,
+            has_other_route,
+            |parked| &mut parked.answers,
+            Self::answer_again,
+        )
     }
 
     /// Passes on a prepared message that has found this connection closed. See [`Conn::pass_on`].
     pub(super) fn pass_on_send(&self, transfer: Node<Transfer>) -> Option<Node<Transfer>> {
-        self.pass_on(transfer, |parked| &mut parked.unsent, Self::submit)
+        let has_other_route = has_other_route(&transfer);
+        self.pass_on(
+            transfer,
+            has_other_route,
+            |parked| &mut parked.unsent,
+            Self::submit,
+        )
     }
 
     /// If this closed connection's session has been resumed, has its new connection `take` the `item`.
@@ -253,17 +270,18 @@ impl Conn {
     fn pass_on<T>(
         &self,
         item: Node<T>,
+        has_other_route: bool,
         queue: fn(&mut Parked) -> &mut Queue<T>,
         take: fn(&Self, Node<T>),
     ) -> Option<Node<T>> {
         let mut item = Some(item);
         let successor = self.peer.handle(&self.net, |peer| {
-            let session = peer.sessions.named(Token(self.token.load(Relaxed)));
-            let session = session.filter(|it| !it.machine.has_ended())?;
+            let session = peer.sessions.of(self)?;
             if session.machine.is_open() {
                 return Some(session.owner.clone());
             }
             queue(&mut session.parked).push(item.take()?);
+            peer.sessions.has_other_route |= has_other_route;
             peer.machine.wake();
             None
         });

@@ -101,8 +101,8 @@ impl Conn {
         let is_for_us = LnetHeader(&header).destination() == net.local.nid;
         match reclaim::for_arrival(is_for_us, || net.ni.parse(&header, this.peer.nid, rdma, rx)) {
             Ok(()) => {}
-            Err((_, Errno::ESHUTDOWN)) => this.close(Reason::Shutdown),
-            Err((_, errno)) => this.close(Reason::Unparsable(errno)),
+            Err((_, Errno::ESHUTDOWN)) => this.end_session(Reason::Shutdown),
+            Err((_, errno)) => this.end_session(Reason::Unparsable(errno)),
         }
     }
 

@@ -14,6 +14,7 @@ use crate::os::{Arc, Fifo, Node, Queue};
 use crate::proto::resume::Resume;
 use crate::proto::wire::Token;
 use crate::rdma::RecvPage;
+use core::sync::atomic::Ordering::Relaxed;
 
 /// What was meant for a session while it had no established connection.
 #[derive(Default)]
@@ -25,6 +26,8 @@ pub(super) struct Parked {
 }
 
 pub(super) struct Resumable {
+    /// See [`Conn::session`].
+    pub(super) number: u64,
     pub(super) machine: Resume,
     /// This reference ends when the owner's reaper removes the record.
     pub(super) owner: Arc<Conn>,
@@ -46,6 +49,14 @@ impl Sessions {
         self.all.iter_mut().find(|it| it.machine.token() == token)
     }
 
+    /// The session that `conn` has or had, unless that has ended.
+    pub(super) fn of(&mut self, conn: &Conn) -> Option<&mut Resumable> {
+        let number = conn.session.load(Relaxed);
+        self.all
+            .iter_mut()
+            .find(|it| it.number == number && !it.machine.has_ended())
+    }
+
     pub(super) fn owned_by(&mut self, conn: &Conn) -> Option<&mut Resumable> {
         self.all
             .iter_mut()
@@ -59,7 +70,10 @@ impl Sessions {
         conn: &Conn,
         new: Option<Node<Resumable>>,
     ) -> Option<(Instant, Parked)> {
-        new.into_iter().for_each(|it| self.all.push(it));
+        // A session to which the peer has given another's token cannot be resumed.
+        if let Some(new) = new.filter(|it| self.named(it.machine.token()).is_none()) {
+            self.all.push(new);
+        }
         let session = self.owned_by(conn)?;
         Some((
             session.machine.handle_established()?,

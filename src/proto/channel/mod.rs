@@ -38,7 +38,7 @@ use super::credits::Credits;
 use super::handshake::{Agreement, Trailers};
 use super::invariant::{Invariant, Latch};
 use super::negotiated::Negotiated;
-use super::wire::{Cookie, Token, Trailer};
+use super::wire::{Cookie, Features, Token, Trailer};
 use crate::base::errno::Errno;
 use crate::base::fifo::Fifo;
 use crate::base::time::{Instant, Stopwatch};
@@ -180,14 +180,14 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> Channel<S, Q> {
     }
 
     /// The token by which the session may be resumed, if either side has given one. It can be only
-    /// if [`super::wire::Features::RESUME`] has been negotiated too.
+    /// if [`Features::RESUME`] has been negotiated too.
     pub fn token(&self) -> Option<Token> {
         let token = match (self.framing.ours.token, self.framing.agreement.trailers) {
             (_, Trailers::None) => 0,
             (0, Trailers::Heard(theirs)) => theirs.token,
             (ours, _) => ours,
         };
-        (token != 0).then_some(Token(token))
+        (token != 0 && self.framing.ours.features.has(Features::RESUME)).then_some(Token(token))
     }
 
     /// Whether we are waiting for the peer's first message, which carries its trailer.

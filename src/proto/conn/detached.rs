@@ -124,6 +124,12 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> DetachedSession<
         })
     }
 
+    /// Records that the session cannot be resumed, now or by a later connection, and returns `why`.
+    pub fn refuse(&mut self, why: Unresumable) -> Unresumable {
+        self.session.violated = true;
+        why
+    }
+
     /// Readies the session for [`super::Conn::restore_session`] on a new connection, of which this
     /// node is that `side`. See [`Channel::rewind`].
     pub fn rewind(
@@ -133,7 +139,8 @@ impl<S: DerefMut<Target = [Slot<Q::Node>]>, Q: Fifo<Value: Tx>> DetachedSession<
         now: Instant,
         renew: impl FnMut(&mut Q::Value, Renew) -> Result<(), Errno>,
     ) -> Result<u32, Unresumable> {
-        let repeated = self.session.channel.rewind(theirs, renew)?;
+        let rewound = self.session.channel.rewind(theirs, renew);
+        let repeated = rewound.map_err(|why| self.refuse(why))?;
         self.session.restart(side == Side::Dialled, now);
         Ok(repeated)
     }

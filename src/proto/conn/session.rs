@@ -36,8 +36,8 @@ pub struct Session<S, Q> {
     draining: bool,
     /// Nothing may be sent until the peer's first message has come.
     awaits_first_message: bool,
-    /// A message that was processed after the close has violated the protocol, or has ended a
-    /// session that was to be resumed. Later ones are dropped.
+    /// A message that was processed after the close has violated the protocol, or the session
+    /// could not be resumed. Later messages are dropped.
     pub(super) violated: bool,
     last_alive: Instant,
     liveness: Liveness,
