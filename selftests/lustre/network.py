@@ -4,7 +4,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bed import Guest, wait_for
+from bed import Guest, parallel, wait_for
+
+UNDISTURBED = "delay 0 loss 0 rate 100gbit"
 
 
 def add_dummy(guest: Guest, name: str, address: str, device: str | None = None) -> None:
@@ -37,19 +39,44 @@ def silenced(guest: Guest, link: int = 0) -> Iterator[None]:
 
 
 class Shaper:
-    """Disturbs what a guest sends on eth0.
+    """Disturbs what a guest sends on eth<link>.
 
     Soft-RoCE fails a queue pair that sends while a qdisc is added, so make this before any traffic.
     """
 
-    def __init__(self, guest: Guest) -> None:
+    def __init__(self, guest: Guest, link: int = 0) -> None:
         self._guest = guest
-        guest.sh("tc qdisc add dev eth0 root netem limit 100000")
+        self._qdisc = f"dev eth{link} root netem limit 100000"
+        guest.sh(f"tc qdisc add {self._qdisc}")
+
+    def apply(self, rule: str = UNDISTURBED) -> None:
+        """Apply a netem rule, or by default none."""
+        self._guest.sh(f"tc qdisc change {self._qdisc} {rule}")
 
     @contextmanager
     def __call__(self, rule: str) -> Iterator[None]:
         """Apply a netem rule meanwhile."""
-        change = "tc qdisc change dev eth0 root netem limit 100000"
-        self._guest.sh(f"{change} {rule}")
+        self.apply(rule)
         yield
-        self._guest.sh(f"{change} delay 0 loss 0 rate 100gbit")
+        self.apply()
+
+
+class PromptShaper(Shaper):
+    """Keeps tc running. Starting it takes a busy guest seconds, which would stretch an outage."""
+
+    def __init__(self, guest: Guest, link: int = 0) -> None:
+        super().__init__(guest, link)
+        self._show = f"qdisc show dev eth{link}"
+        self._tc = guest.spawn("tc -batch -")
+
+    def apply(self, rule: str = UNDISTURBED) -> None:
+        self._tc.send(f"qdisc change {self._qdisc} {rule}\n{self._show}\n")
+        self._tc.readline()
+
+
+@contextmanager
+def outage(*ends: Shaper) -> Iterator[None]:
+    """Lose all that these ends of a link send meanwhile, while the link stays up."""
+    parallel(lambda end: end.apply("loss 100%"), ends)
+    yield
+    parallel(lambda end: end.apply(), ends)

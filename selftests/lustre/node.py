@@ -131,6 +131,18 @@ class Node:
         """Return one of our driver's YAML files in debugfs."""
         return yaml.safe_load(self.guest.read(f"/sys/kernel/debug/ko2iblnd/{file}"))
 
+    def total(self, counter: str) -> int:
+        """Return one of our driver's counters, over all interfaces."""
+        return sum(interface[counter] for interface in self.state("interfaces")["interfaces"])
+
+    def is_holding(self) -> bool:
+        """Whether a broken connection waits to be resumed."""
+        return any(peer.get("held_seconds") is not None for peer in self.state("peers")["peers"])
+
+    def cut(self, nid: str) -> None:
+        """Fail the queue pairs of our driver's connections to a peer."""
+        self.guest.write("/sys/kernel/debug/ko2iblnd/cut", nid)
+
     # lnetctl
 
     def lnetctl(self, arguments: str, *, check: bool = True, stdin: str = "") -> Result:
@@ -184,6 +196,11 @@ class Node:
         """Count, by kind, the failures that LNet has charged to this node's interfaces."""
         charged = re.compile("local_|network_timeout")
         return {k: v for k, v in self.statistics().items() if v and charged.match(k)}
+
+    def failed_messages(self) -> int:
+        """Count the failures that the driver has reported to LNet, whoever was charged."""
+        charged = re.compile("local_|remote_|network_timeout")
+        return sum(count for kind, count in self.statistics().items() if charged.match(kind))
 
     def health(self) -> int:
         """Return the least health of an o2ib interface, which is 1000 at best."""

@@ -12,8 +12,9 @@ from bed.guest import Hardware
 from bed.runner import session
 from bed.util import choices, number
 
+from .breaks import breaks_alone
 from .faults import ANYWHERE, OURS_ONLY, STRICT_ONLY
-from .members import DRIVER_TIMEOUT, OverLnet, OverStandin, Pair
+from .members import OverLnet, OverStandin, Pair
 
 PAIRS: dict[str, Sequence[Driver]] = {
     "standin": ("standin", "standin"),
@@ -21,7 +22,6 @@ PAIRS: dict[str, Sequence[Driver]] = {
     "rust-rust": ("rust", "rust"),
 }
 BRIEF = (0, 0.2, 1, 2)
-LASTING = (*BRIEF, *BRIEF, 5, DRIVER_TIMEOUT + 3)
 
 
 def soak(bed: Bed, name: str, seconds: float, seed: int) -> None:
@@ -33,19 +33,26 @@ def soak(bed: Bed, name: str, seconds: float, seed: int) -> None:
     deck = [*ANYWHERE, *OURS_ONLY, *(STRICT_ONLY if bed[0].adapter else ())]
     dealt: Counter[str] = Counter()
     slowest = 0.0
+    durations = (*BRIEF, *BRIEF, 5, pair.timeout + 3)
+
+    def announce(what: str) -> None:
+        bed.note(f"{name} {time.monotonic() - start:6.1f} s: {what}")
+        for each in bed:
+            each.write("/dev/kmsg", f"soak: {what}\n")
+
     for turn in itertools.count():
         first_round = turn < len(deck)
         if not first_round and time.monotonic() - start > seconds:
             break
         if turn % len(deck) == 0:
             random.shuffle(deck)
+        if turn % len(deck) == len(deck) // 2 and isinstance(pair, OverLnet) and pair.resumes:
+            dealt += breaks_alone(pair, random, announce)
         fault = deck[turn % len(deck)]
         guest = random.choice(bed.guests if fault in ANYWHERE else pair.ours)
-        lasting = random.choice(BRIEF if first_round else LASTING)
+        lasting = random.choice(BRIEF if first_round else durations)
         what = f"{fault.__name__} in {guest.name} for {lasting:g} s"
-        bed.note(f"{name} {time.monotonic() - start:6.1f} s: {what}")
-        for each in bed:
-            each.write("/dev/kmsg", f"soak: {what}\n")
+        announce(what)
         fault(pair, guest, lasting, random)
         dealt[fault.__name__] += 1
         if fault in OURS_ONLY and guest.revive_soft_roce():

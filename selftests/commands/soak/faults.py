@@ -6,6 +6,7 @@ from collections.abc import Callable
 from random import Random
 
 from bed import Guest
+from lustre.network import outage
 from strict import Adapter, Event
 
 from .members import Pair
@@ -28,11 +29,21 @@ def link_flap(_pair: Pair, guest: Guest, seconds: float, _: Random) -> None:
     guest.carrier(0, up=True)
 
 
-def packet_loss(_pair: Pair, guest: Guest, seconds: float, random: Random) -> None:
+def packet_loss(pair: Pair, guest: Guest, seconds: float, random: Random) -> None:
     percent, seed = random.choice((1, 5, 25)), random.getrandbits(31)
-    guest.sh(f"tc qdisc add dev eth0 root netem loss {percent}% seed {seed}")
-    time.sleep(seconds)
-    guest.sh("tc qdisc del dev eth0 root")
+    with pair.links[guest.index](f"loss {percent}% seed {seed}"):
+        time.sleep(seconds)
+
+
+def cuts(pair: Pair, guest: Guest, seconds: float, _: Random) -> None:
+    for _repeat in range(3):
+        pair.cut(guest)
+        time.sleep(seconds / 6)
+
+
+def silence(pair: Pair, _guest: Guest, seconds: float, _: Random) -> None:
+    with outage(*pair.links):
+        time.sleep(seconds)
 
 
 def net_deletion(pair: Pair, guest: Guest, seconds: float, _: Random) -> None:
@@ -81,7 +92,15 @@ def adapter_reset(_pair: Pair, guest: Guest, seconds: float, random: Random) -> 
 
 
 ANYWHERE: tuple[Fault, ...] = (disconnects,)
-OURS_ONLY: tuple[Fault, ...] = (link_flap, packet_loss, net_deletion, device_removal, module_reload)
+OURS_ONLY: tuple[Fault, ...] = (
+    link_flap,
+    packet_loss,
+    cuts,
+    silence,
+    net_deletion,
+    device_removal,
+    module_reload,
+)
 """The C driver cannot lose its device while LNet is up, and soft-RoCE may need that to recover."""
 STRICT_ONLY: tuple[Fault, ...] = (failed_queue_pairs, troubled_verbs, adapter_reset)
 """These need the strict adapter, and are also for our driver only."""
