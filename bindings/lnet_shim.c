@@ -458,22 +458,54 @@ bool o2ib_shim_inject_error(struct o2ib_msg *msg, enum o2ib_health *health)
 	return true;
 }
 
+/* A router also has NIDs on nets that this node is not on. Those are no way to reach it. */
+static u32 reachable_nis(struct lnet_peer *peer)
+{
+	struct lnet_peer_net *theirs;
+	struct lnet_net *ours;
+	struct list_head *each;
+	u32 count = 0;
+
+	list_for_each_entry(theirs, &peer->lp_peer_nets, lpn_peer_nets)
+		list_for_each_entry(ours, &the_lnet.ln_nets, net_list)
+			if (ours->net_id == theirs->lpn_net_id)
+				list_for_each(each, &theirs->lpn_peer_nis)
+					count++;
+	return count;
+}
+
+static bool share_a_remote_net(struct lnet_peer *one, struct lnet_peer *other)
+{
+	struct lnet_route *first, *second;
+
+	list_for_each_entry(first, &one->lp_routes, lr_gwlist)
+		list_for_each_entry(second, &other->lp_routes, lr_gwlist)
+			if (first->lr_net == second->lr_net)
+				return true;
+	return false;
+}
+
 void o2ib_shim_routes(struct o2ib_msg *handle, struct o2ib_routes *routes)
 {
 	struct lnet_msg *msg = lnet_msg_of(handle);
+	struct lnet_peer *peer = NULL, *router;
 	struct list_head *each;
 
 	*routes = (struct o2ib_routes){};
+	/* LNet changes these lists only with every partition locked. */
 	lnet_net_lock(msg->msg_tx_cpt);
 	if (msg->msg_txni) {
 		list_for_each(each, &msg->msg_txni->ni_net->net_ni_list)
 			routes->local_nis++;
 	}
 	if (msg->msg_txpeer && msg->msg_txpeer->lpni_peer_net)
-		routes->peer_nis = msg->msg_txpeer->lpni_peer_net->lpn_peer->lp_nnis;
-	if (msg->msg_target_is_router) {
-		list_for_each(each, &the_lnet.ln_routers)
-			routes->routers++;
+		peer = msg->msg_txpeer->lpni_peer_net->lpn_peer;
+	if (peer) {
+		routes->peer_nis = reachable_nis(peer);
+		if (msg->msg_target_is_router) {
+			list_for_each_entry(router, &the_lnet.ln_routers, lp_rtr_list)
+				routes->routers += share_a_remote_net(peer, router);
+		}
 	}
 	lnet_net_unlock(msg->msg_tx_cpt);
 }

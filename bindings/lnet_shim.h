@@ -178,8 +178,8 @@ bool o2ib_shim_inject_error(struct o2ib_msg *msg, enum o2ib_health *health);
 /* The ways in which LNet could reach the next hop of @msg, which came from o2ib_drv_send(). */
 struct o2ib_routes {
 	u32 local_nis;
-	u32 peer_nis;
-	u32 routers; /* those that this node knows, or 0 if the next hop is none */
+	u32 peer_nis; /* on nets that this node is on */
+	u32 routers; /* to the same nets as the next hop, which counts too; 0 if that is none */
 };
 
 /* The caller holds no spinlock. */
