@@ -6,7 +6,8 @@ use super::*;
 use ko2iblnd::base::queues::PostError;
 use ko2iblnd::proto::conn::{Call, DisconnectAction};
 use ko2iblnd::proto::invariant::Invariant;
-use ko2iblnd::proto::wire::{Reject, Why};
+use ko2iblnd::proto::phase::Side;
+use ko2iblnd::proto::wire::{Position, Reject, Why};
 
 const PHASES: [Phase; 6] = [
     Phase::ResolvingAddress,
@@ -511,6 +512,21 @@ fn a_restored_session_still_ends_its_messages() {
     assert_eq!(bulk, [Role::PutSource]);
     rig.conns[0].restore_session(detached);
     assert_eq!(rig.conns[0].detach_session().unwrap().abort().len(), 3);
+}
+
+#[test]
+fn a_session_whose_rewind_has_failed_is_never_held_again() {
+    let mut rig = Rig::in_phase(Phase::Established);
+    rig.close(0, Reason::PeerClosed);
+    let mut detached = rig.conns[0].detach_session().unwrap();
+    assert!(detached.stopped().is_some());
+    let impossible = Position {
+        received: 99,
+        ..Position::default()
+    };
+    let rewound = detached.rewind(impossible, Side::Dialled, seconds(0), |_, _| Ok(()));
+    assert_eq!(rewound, Err(Unresumable::Violation(Violation::Position)));
+    assert_eq!(detached.stopped(), None);
 }
 
 #[test]
