@@ -215,13 +215,15 @@ def unacknowledged(bed):
 
 
 # A cut sends a NOOP, which is lost.
-LIES = {
+NEAR_LIES = {
     "one message too many": (position(received=lambda n: n + 2), "impossible count"),
+    "one message too few": (position(received=lambda n: n - 1), "that it then lost"),
+    "a credit more than the depth": (position(credits=lambda _: 9), "impossible count"),
+}
+FAR_LIES = {
     "half the range too many": (position(received=lambda n: n + 2**31), "impossible count"),
     "a count below 0": (position(received=lambda _: -1), "impossible count"),
     "a count of 0": (position(received=lambda _: 0), "that it then lost"),
-    "one message too few": (position(received=lambda n: n - 1), "that it then lost"),
-    "a credit more than the depth": (position(credits=lambda _: 9), "impossible count"),
     "all the credits there are": (position(credits=lambda _: 0xFFFF), "impossible count"),
 }
 BAD_REPLIES = {
@@ -232,10 +234,11 @@ BAD_REPLIES = {
 }
 
 
-@own_queues_on_request
-def lies(bed, use_srq):
+@test(cases={"near": NEAR_LIES})
+@test(cases={"far": FAR_LIES}, on_request=True)
+def lies(bed, positions):
     """An impossible position or reply ends that session, with a reason, and its token is stale."""
-    trial = Trial(bed, use_srq, **PATIENT)
+    trial = Trial(bed, 1, **PATIENT)
     node, peer = trial.node, trial.peer
 
     def refuse(initiator, lie, phrase):
@@ -250,8 +253,8 @@ def lies(bed, use_srq):
         assert peer.refusal(session.request(session.epoch + 1)).why == Why.CONN_STALE
         end(node, session, others=1)
 
-    each_case(LIES, lambda case: refuse(True, *case))
-    each_case(LIES | BAD_REPLIES, lambda case: refuse(False, *case))
+    each_case(positions, lambda case: refuse(True, *case))
+    each_case(positions | BAD_REPLIES, lambda case: refuse(False, *case))
     assert not counter(node, "breaks_resumed")
     finish(trial)
 
