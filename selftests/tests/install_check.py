@@ -2,6 +2,7 @@
 """`o2ibctl check` between two guests that have Lustre and both drivers installed."""
 
 import json
+import re
 import signal
 import time
 
@@ -12,6 +13,7 @@ from lustre import start
 from ._site import SLOW, lustre_site
 
 CHECK = "/usr/local/bin/o2ibctl check"
+RESUMING = "rust to rust: resuming after breaks"
 
 
 def check_site(bed):
@@ -55,7 +57,8 @@ def hardware_check_leaves_a_running_lnet_alone(bed):
 @test(**SLOW)
 def hardware_check(bed):
     """Every part passes, and every pairing is measured."""
-    done = bed[0].run(f"{check_site(bed)} --rounds 1 --json report.json", 6000, check=False)
+    check = f"{check_site(bed)} --options 'peer_credits=32 resume_timeout=-1'"
+    done = bed[0].run(f"{check} --rounds 1 --json report.json", 6000, check=False)
     bed.note(done.out + done.err)
     assert done.ok
     report = check_report(bed, "report.json")
@@ -64,6 +67,8 @@ def hardware_check(bed):
     assert results["rust to c: read unaligned and scattered"] == "ok"
     assert results["256 connections: a burst at this node"] == "ok"
     assert results["256 connections: the peer closes them while busy"] == "ok"
+    assert results[RESUMING] == "ok"
+    assert int(re.findall(r"(\d+) messages resent", report["notes"][RESUMING])[0]) > 0
     timers = [result for name, result in results.items() if name.startswith("RNR timer")]
     assert len(timers) == 4
     assert all(each == "ok" or "no rnr_timer is shown" in each for each in timers)
@@ -89,6 +94,21 @@ def hardware_check_by_default(bed):
     verdict = "passed" if set(report["results"].values()) == {"ok"} else "incomplete"
     assert report["verdict"] == verdict
     assert done.out.splitlines()[-1].startswith(verdict.upper())
+
+
+@test(**SLOW, cases={"off": ("resume_timeout=0", "it is off")})
+@test(**SLOW, cases={"masked": ("resume_timeout=-1 features=239", "features turns it off")})
+@test(**SLOW, cases={"siw": ("resume_timeout=-1", "not offered on iWARP")}, fabric="siw")
+def hardware_check_without_resuming(bed, case):
+    """The step is skipped, with the reason."""
+    options, reason = case
+    job = bed[0].spawn(f"{check_site(bed)} --rounds 0 --options '{options}'")
+    while RESUMING not in job.readline(600):
+        pass
+    job.kill(signal.SIGINT)
+    job.wait(600, check=False)
+    result = check_report(bed)["results"][RESUMING]
+    assert result.startswith("skipped: ") and reason in result, result
 
 
 @test(**SLOW)

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::Deserialize;
 use std::collections::HashMap;
 
-const DIRECTORY: &str = "/sys/kernel/debug/ko2iblnd";
+pub(super) const DIRECTORY: &str = "/sys/kernel/debug/ko2iblnd";
 
 #[derive(Deserialize)]
 pub struct Connection {
@@ -20,6 +20,7 @@ pub struct Connection {
     pub messages_received: u64,
     pub late_sends: u64,
     pub rnr_timer: Option<u8>,
+    pub features: Option<String>,
 }
 
 impl Connection {
@@ -41,7 +42,7 @@ pub fn parse<T: DeserializeOwned>(name: &str, text: &str) -> Result<Vec<T>> {
         .with_context(|| format!("no list in {name}"))
 }
 
-fn read<T: DeserializeOwned>(node: &mut Node, name: &str) -> Result<Vec<T>> {
+pub(super) fn read<T: DeserializeOwned>(node: &mut Node, name: &str) -> Result<Vec<T>> {
     let text = node.sh(&format!("[ ! -d {DIRECTORY} ] || cat {DIRECTORY}/{name}"))?;
     if text.is_empty() {
         bail!(Skip(format!(

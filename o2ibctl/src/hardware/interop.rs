@@ -5,7 +5,7 @@
 use super::pair::{Drivers, End, Pair};
 use super::progress::Progress;
 use super::workload::{Kind, Workload, KIB, MIB};
-use super::{lst, rnr};
+use super::{lst, resume, rnr};
 
 const CONCURRENCY: u32 = 8;
 /// Sizes and offsets, on both sides of the limits of immediate and of eager messages.
@@ -54,6 +54,10 @@ fn steps(pair: &mut Pair, progress: &mut Progress, drivers: Drivers) {
     for kind in [Kind::Read, Kind::Write] {
         let name = format!("{drivers}: {kind} unaligned and scattered");
         progress.step(&name, || lst::verify(pair, End::Here, &unaligned(kind)));
+    }
+    if drivers == Drivers::RUST {
+        let name = format!("{drivers}: resuming after breaks");
+        progress.noted_step(&name, || resume::run(pair));
     }
 }
 

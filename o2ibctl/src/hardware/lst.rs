@@ -7,6 +7,7 @@ use super::sample::{Sample, READING};
 use super::shell::quote;
 use super::workload::Workload;
 use anyhow::{ensure, Result};
+use std::time::Duration;
 
 /// LNet is ours alone, so any key will do.
 const KEY: &str = "export LST_SESSION=1";
@@ -78,14 +79,28 @@ fn stop(pair: &mut Pair) -> Result<()> {
 
 /// Runs workloads together, with every byte checked.
 pub(super) fn verify(pair: &mut Pair, client: End, workloads: &[Workload]) -> Result<()> {
+    verify_during(pair, client, workloads, |pair| {
+        std::thread::sleep(Duration::from_secs(pair.seconds));
+        Ok(())
+    })
+}
+
+/// Runs workloads together for as long as `body` takes, with every byte checked.
+pub(super) fn verify_during<T>(
+    pair: &mut Pair,
+    client: End,
+    workloads: &[Workload],
+    body: impl FnOnce(&mut Pair) -> Result<T>,
+) -> Result<T> {
     session(pair, client, workloads, true, |pair| {
         let read = |pair: &mut Pair| pair.node(client).sh(READING);
         let before = read(pair)?;
-        lst(pair, &format!("lst run load; sleep {}", pair.seconds))?;
+        lst(pair, "lst run load")?;
+        let value = body(pair)?;
         stop(pair)?;
         let sample = Sample::parse(&format!("{before}\n{}", read(pair)?))?;
         ensure!(sample.covers(workloads), "too little was moved: {sample:?}");
-        Ok(())
+        Ok(value)
     })
 }
 

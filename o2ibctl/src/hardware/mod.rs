@@ -14,6 +14,7 @@ mod options;
 mod pair;
 pub mod progress;
 pub mod report;
+pub mod resume;
 pub mod rnr;
 pub mod sample;
 mod scale;

@@ -6,5 +6,6 @@ mod connections;
 mod figures;
 mod logs;
 mod progress;
+mod resume;
 mod shell;
 mod workloads;
