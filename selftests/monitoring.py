@@ -73,7 +73,7 @@ def require(scrapes: Sequence[Scrape], checks: Iterable[tuple[str, Sequence[str]
 
 
 def require_alerts(scrapes: Sequence[Scrape], *alerts: tuple[str, str], ignore: str = "") -> None:
-    """Require that just these alerts fire, each for its peer, apart from any that match `ignore`."""
+    """Require that just these alerts fire, each for its peer. `ignore` matches any others."""
     query = f'group by (alertname, peer) (ALERTS{{alertstate="firing", alertname!~"{ignore}"}})'
     require(scrapes, [(query, [f'{{alertname="{x}", peer="{peer}"}}' for x, peer in alerts])])
 
