@@ -305,8 +305,11 @@ impl Transmit<Part> for Poster<'_> {
             let len = LnetHeader(&header).payload_len();
             message.spill = len.saturating_sub(IN_FRAME);
             // The C driver would send it by RDMA, and restart its timeout, once.
-            if item.posted == 0 && len as usize > MAX_MESSAGE - PAYLOAD_AT {
-                item.deadline = self.deadline;
+            if len as usize > MAX_MESSAGE - PAYLOAD_AT {
+                match item.posted {
+                    0 => item.deadline = self.deadline,
+                    _ => self.seen = Some(Seen::EagerResent),
+                }
             }
             item.posted = len;
         }

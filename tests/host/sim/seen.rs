@@ -68,6 +68,7 @@ pub enum Seen {
     /// A request to resume came after its sender had given it up, or for the second time.
     OutdatedRequest,
     HeldArrival,
+    EagerResent,
     ParkedAnswer,
     ParkedSend,
     /// LNet answered a request after its session had been resumed.
@@ -146,6 +147,7 @@ pub fn at_random() -> impl Iterator<Item = Seen> {
         ToldOfBreak,
         OutdatedRequest,
         HeldArrival,
+        EagerResent,
         ParkedAnswer,
         ParkedSend,
         AnswerAfterResuming,

@@ -164,6 +164,9 @@ impl World {
 
         let end = &mut self.links[at];
         let session = end.conn.as_mut().unwrap().open().unwrap();
+        if seen == Some(Seen::EagerResent) {
+            Self::check_deadlines(session.channel());
+        }
         if session.take_wakeup() {
             let tick = self.agenda.now.after(ECHO_TIMEOUT.tick());
             self.agenda
