@@ -21,8 +21,9 @@ pub struct Record {
     pub owner: At,
     /// What was meant for the session while it had no established connection.
     pub parked: Vec<Parked>,
-    /// When the hold must have ended, by the documented rules.
-    pub end_by: Option<Instant>,
+    /// When the hold must have ended: by its limit, and by the first deadline of the messages that it
+    /// had when it was last stopped.
+    pub end_by: [Option<Instant>; 2],
 }
 
 #[derive(Debug)]
@@ -86,7 +87,7 @@ impl World {
                 true => Duration::secs(1),
                 false => holds.limit,
             };
-            record.end_by.get_or_insert(now.after(longest));
+            record.end_by[0].get_or_insert(now.after(longest));
             let goes_on = record.machine.is_stopping();
             let offered = self.links[self.links[at.link].session].offered;
             assert!(offered == [true; 2] || !goes_on, "held without the feature");
@@ -114,10 +115,7 @@ impl World {
         let now = self.agenda.now;
         let record = self.owned_by(at).unwrap();
         record.machine.handle_stopped(stopped);
-        record.end_by = [record.end_by, deadline.map(|it| it.max(now))]
-            .into_iter()
-            .flatten()
-            .min();
+        record.end_by[1] = deadline.map(|it| it.max(now));
         if !record.machine.is_held() {
             self.agenda.soon(at.side, Lane::Cm, Task::Reap(at));
         }
@@ -201,7 +199,8 @@ impl World {
 
     pub(super) fn assert_holds_end_on_time(&self) {
         for record in self.sessions.iter().flatten() {
-            let end_by = record.machine.broke_at().and(record.end_by);
+            let first = record.end_by.into_iter().flatten().min();
+            let end_by = record.machine.broke_at().and(first);
             let in_time = end_by.map_or(true, |it| self.agenda.now <= it.after(WAKEUP));
             assert!(in_time, "a hold outlasts its limit or a deadline");
         }

@@ -139,7 +139,7 @@ impl World {
         if let Some(record) = self.owned_by(at) {
             let broke_at = record.machine.handle_established();
             assert!(broke_at.is_some(), "resumed after its hold has ended");
-            record.end_by = None;
+            record.end_by = [None; 2];
             let parked = std::mem::take(&mut record.parked);
             self.saw(Seen::Resumed);
             self.note_holds(at.side);
@@ -151,7 +151,7 @@ impl World {
                 machine: Resume::new(token, agreement, side),
                 owner: at,
                 parked: Vec::new(),
-                end_by: None,
+                end_by: [None; 2],
             });
         }
         Vec::new()
