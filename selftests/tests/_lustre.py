@@ -3,12 +3,7 @@
 
 from bed import Skip, parallel, release
 from lustre import Node
-
-PROMPT_ROUTER = (
-    "tiny_router_buffers=512 small_router_buffers=4096 large_router_buffers=256 "
-    "alive_router_check_interval=3 router_ping_timeout=20"
-)
-"""LNet's options for the fewest buffers. A router starts to forward after the sum of the times."""
+from lustre.routing import PROMPT_ROUTER, join
 
 
 def on_rhel_8(guest):
@@ -49,13 +44,6 @@ def load(guest, kind, options=""):
 
 def routed(bed, kinds, options=""):
     """Return a node on o2ib, a router, and a node on o2ib1, once the ends reach each other."""
-    a, middle, c = nodes = parallel(lambda n: load(*n, options), zip(bed, kinds, strict=True))
-    gateways = middle.add_net("o2ib", 0), middle.add_net("o2ib1", 1)
-    middle.lnetctl("set routing 1")
-    a.add_net("o2ib")
-    c.nid = c.add_net("o2ib1")
-    a.lnetctl(f"route add --net o2ib1 --gateway {gateways[0]}")
-    c.lnetctl(f"route add --net o2ib --gateway {gateways[1]}")
-    a.wait_reachable(c.nid)
-    c.wait_reachable(a.nid)
+    nodes = parallel(lambda n: load(*n, options), zip(bed, kinds, strict=True))
+    join(*nodes)
     return nodes
