@@ -10,7 +10,7 @@ from bed.guest import Hardware
 from bed.runner import session, sessions
 from bed.util import number, say
 
-from . import costs, own, plot, rates
+from . import costs, own, plot, rates, stalls
 from .footprint import depth, footprint
 from .plan import Plan
 from .results import Results
@@ -42,6 +42,15 @@ def _costs(system: kernels.System, plan: Plan, results: Results) -> None:
                 else:
                     found = measures[name](bed, ends, plan.operations)
                     results.costs.setdefault(name, {})[row] = found
+
+
+def _stalls(system: kernels.System, plan: Plan, results: Results, out: Path) -> None:
+    for name, end, scene in plan.stalls:
+        say(f"stalls of {name}: {scene}")
+        results.setup["stalls"] = f"1-CPU guests, strict adapter {stalls.adapter()}"
+        results.setup[f"options of stalls {name}"] = end.options or "none"
+        results.stalls.setdefault(name, {})[scene] = stalls.measure(system, name, end, scene)
+        results.save(out)
 
 
 def _setup(bed: Bed, plan: Plan) -> dict[str, object]:
@@ -91,6 +100,7 @@ def main() -> None:
             for done in rates.measure(beds, plan, results):
                 results.setup["samples"] = f"{done} rounds of {plan.milliseconds} ms"
                 results.save(out)
+    _stalls(system, plan, results, out)
     print(results.text())
     if results.rates or results.footprint:
         plot.draw(results, out / "bench.png")

@@ -4,13 +4,14 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from bed import BedError, builds
+from bed import BedError, adapters, builds
 from bed.kernels import System
 from bed.util import choices, number, setting
 from lustre import filesystem
 
 from .operations import OPERATIONS
 from .rigs import WORKLOADS, End
+from .stalls import SCENES
 
 # On rxe the C driver cannot connect at twice this depth.
 C_TUNED = "peer_credits=64 peer_credits_hiw=32 credits=1024 ntx=2048 fmr_pool_size=2048"
@@ -20,6 +21,11 @@ UNPRIVILEGED = "use_privileged_port=0"
 
 class Plan:
     def __init__(self, system: System) -> None:
+        # Stalls take long and share no guests with the rest, so naming either leaves out the other.
+        if any(setting(name, "") for name in ("ROWS", "WORKLOADS", "FOOTPRINT", "COSTS")):
+            os.environ.setdefault("STALLS", "none")
+        elif setting("STALLS", "none") != "none":
+            os.environ.update(ROWS="none", FOOTPRINT="none")
         both = f"peer_credits=32 {setting('OPTIONS', '')}".strip()
         driver: builds.Driver = "rust" if system.lustre else "standin"
         ours = End(driver, f"{both} {setting('RUST_OPTIONS', '')}".strip())
@@ -53,14 +59,25 @@ class Plan:
         self.rest_seconds = number("REST_S", 60, least=0)
         self.operations = choices("OPERATIONS", OPERATIONS)
         self.profile = setting("PROFILE", "0", ("0", "1")) == "1"
+        # Stalls are measured at each driver's default depth.
+        stalling = {"rust": End("rust", f"resume_timeout=-1 {setting('RUST_OPTIONS', '')}".strip())}
+        stalling["c"] = End("c", "")
+        possible = [f"{name}-{scene}" for name in stalling for scene in SCENES]
+        wanted = choices("STALLS", possible if files and adapters.fits(system.kernel) else [])
+        self.stalls = [
+            (name, end, scene)
+            for name, end in stalling.items()
+            for scene in SCENES
+            if f"{name}-{scene}" in wanted
+        ]
         # Whoever names workloads is tuning them, and has no use for the rest.
         os.environ.setdefault("FOOTPRINT", "none" if setting("WORKLOADS", "") else "*")
         os.environ.setdefault("COSTS", "none" if setting("WORKLOADS", "") else "*")
         self.costs = choices("COSTS", ("instructions", "own", "crossings")) if self.rows else []
         self.ends = {name: self.ends[name] for name in choices("FOOTPRINT", self.ends)}
         self.footprint_mib = 8192 if "c-1000" in self.ends else 2048
-        if not (self.workloads or self.ends or self.costs):
-            raise BedError("ROWS, WORKLOADS, COSTS and FOOTPRINT leave nothing to measure")
+        if not (self.workloads or self.ends or self.costs or self.stalls):
+            raise BedError("ROWS, WORKLOADS, COSTS, FOOTPRINT and STALLS leave nothing to measure")
 
     def everyone(self) -> list[End]:
         return [*self.ends.values(), *(end for ends in self.rows.values() for end in ends)]

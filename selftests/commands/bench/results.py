@@ -2,16 +2,21 @@
 """Samples from all rounds, and their summary as text and JSON."""
 
 import json
+import math
 import statistics
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from random import Random
+
+from lustre.mounted import HARMS
 
 from .own import Cost
 from .profile import Profile
 from .sampling import DRIVER_COUNTERS
+from .stalls import CAP, FAULTS, Stalls
 
 BASELINE = "c-c"
 RESAMPLES = 2000
@@ -22,6 +27,11 @@ FOOTPRINT = {
     "after_load_kib": "the same after load",
     "connect_100_ms": "100 connections, ms",
 }
+STALL_BINS = (0, 1, 2, 3, 10, CAP, math.inf)
+STALL_HEADS = (
+    *("trials", "least", "median", "95%", "most"),
+    *("under 1", "1-2", "2-3", "3-10", f"10-{CAP}", "given up"),
+)
 
 type Series = dict[str, dict[str, list[float]]]
 """For each row, for each figure, its value in each round."""
@@ -67,6 +77,17 @@ def _median(figures: dict[str, list[float]], name: str) -> str:
     return f"{statistics.median(figures[name]):.2f}" if name in figures else "-"
 
 
+def _distribution(seconds: Sequence[float]) -> list[str]:
+    """Return the cells under STALL_HEADS. A percentile is one of the values, by nearest rank."""
+    ordered = sorted(seconds)
+    ranks = [ordered[max(math.ceil(share * len(ordered)) - 1, 0)] for share in (0, 0.5, 0.95, 1)]
+    return [
+        str(len(ordered)),
+        *(f"{each:.2f}" if each < CAP else f">{CAP}" for each in ranks),
+        *(str(sum(low <= each < high for each in ordered)) for low, high in pairwise(STALL_BINS)),
+    ]
+
+
 @dataclass
 class Results:
     setup: dict[str, object]
@@ -82,6 +103,8 @@ class Results:
     depths: dict[str, dict[int, int | None]] = field(default_factory=dict)
     profiles: dict[str, dict[str, list[Profile]]] = field(default_factory=dict)
     """By workload and row: the client's, then the server's."""
+    stalls: dict[str, dict[str, Stalls]] = field(default_factory=dict)
+    """By driver and scene."""
 
     @staticmethod
     def add(series: Series, row: str, figures: dict[str, float]) -> None:
@@ -162,6 +185,23 @@ class Results:
         lines = [["", *rows], *([name, *(cell(row, name) for row in rows)] for name in names)]
         return _table(f"{measure} for one GET, or one PUT and its ACK", lines)
 
+    def _stall_tables(self) -> list[str]:
+        times, harms = [["", *STALL_HEADS]], [["", *HARMS, "resumed"]]
+        for name, scenes in self.stalls.items():
+            for fault in FAULTS:
+                by_scene = {f"  {scene}": each.seconds[fault] for scene, each in scenes.items()}
+                every = [seconds for each in by_scene.values() for seconds in each]
+                for row, values in {f"{name}, {fault}": every, **by_scene}.items():
+                    times.append([row, *_distribution(values)])
+            for scene, each in scenes.items():
+                counts = [*(each.harm.get(harm, 0) for harm in HARMS), each.resumed]
+                harms.append([f"{name}, {scene}", *map(str, counts)])
+        title = (
+            "stalls: seconds from the path's return until each thread has done a new operation\n"
+            f"(a trial is given up after {CAP} s, and the C driver has fewer since they take long)"
+        )
+        return [_table(title, times), _table("what those trials cost, on all nodes", harms)]
+
     def _profile_text(self, workload: str) -> str:
         lines = [f"{workload}: per cent of each guest's time"]
         for row, profiles in self.profiles[workload].items():
@@ -179,10 +219,14 @@ class Results:
         parts += map(self._profile_text, self.profiles)
         if self.footprint:
             parts.append(self._footprint_table())
+        if self.stalls:
+            parts += self._stall_tables()
         for row, depths in self.depths.items():
             for asked, reached in depths.items():
                 outcome = f"connects at depth {reached}" if reached else "cannot connect"
                 parts.append(f"{row}, peer_credits={asked}: {outcome}")
+        if not (self.rates or self.costs or self.footprint):
+            return "\n".join(parts)
         parts.append(
             "\nMedians, with quartiles; a ratio is taken within each round and has its 90% "
             "interval.\nRows are client-server; `control` is c-c again. Context switches are "
