@@ -16,6 +16,7 @@ from bed import Bed, release, test
 RECORD: dict[str, Any] = yaml.safe_load(Path(__file__).with_name("interface.yaml").read_text())
 CHANGED = {
     "/parameters/echo_timeout was 'uint 644 10', and is 'uint 644 0'",
+    "/parameters/features was 'uint 644 239', and is 'uint 644 495'",
     "/parameters/pmr_pool_size is gone",
     "/scripts/scripts/hardware-check is gone",
 }

@@ -39,7 +39,7 @@ def _fields(value: object) -> Any:
 
 def debugfs(node: Node) -> dict[str, object]:
     """Give the fields that each YAML file has at this moment."""
-    names = _modes(node, DEBUGFS).keys() - {"metrics", "inject", "peer_table", "version"}
+    names = _modes(node, DEBUGFS).keys() - {"metrics", "cut", "inject", "peer_table", "version"}
     return {name: _fields(node.state(name)[name]) for name in names}
 
 

@@ -33,7 +33,7 @@ def trusts_short_gets(node, peer, link):
 def acceptor_announces(bed, build):
     """The CONNACK has a trailer if the CONNREQ's credit field is exactly 0x80, and only then."""
     node, peer = face(bed, build(bed))
-    for field in 0, 1, READS_TRAILERS | 1, READS_TRAILERS:
+    for field in 0, 1, READS_TRAILERS | 2, READS_TRAILERS:
         link = dialled(peer, credits=field)
         if field == READS_TRAILERS:
             assert link.handshake.features & BOTH == BOTH
