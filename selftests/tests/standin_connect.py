@@ -235,10 +235,12 @@ def both_dial_at_once(bed):
 def redials_back_off(bed):
     """Attempts are paced, memory and the log stay flat, and recovery is quick."""
     a, b = start(bed, use_privileged_port=0, require_privileged_port=1)
+    # The first request over a link that has just come up can be lost, and is resent after 4.3 s.
+    assert a.put(b.nid, 10).failed
     report = a.put(b.nid, 10, seconds=5, depth=16)
     assert report.failed == report.issued
     attempts = len(causes(a))
-    assert 4 <= attempts <= 16
+    assert 4 <= attempts <= 17
     wait_closed(a, b)
     lines = [line for line in a.guest.dmesg().splitlines() if "rejected:" in line]
     assert 1 <= len(lines) <= attempts
