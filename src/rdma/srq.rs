@@ -23,6 +23,10 @@ use crate::os::{Arc, Fifo, Node, Queue, Result, SpinLock, Wakeup};
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+/// How many receives an SRQ may take from the kernel's reserves in one shortage, unless its floor is
+/// higher. With the least floor, that outlasts 127 queue pairs that each die with one half filled.
+const RESERVED_RECEIVES: u32 = 96;
+
 /// The `srq_context` of the event handler: what events and completions have reported. Any context
 /// may set the flags.
 struct SrqContext {
@@ -280,13 +284,14 @@ impl<N: Default + Send> Srq<N> {
         }
     }
 
-    /// Allocates and posts one receive. If the SRQ `may_be_empty`, up to `floor` of them may come
+    /// Allocates and posts one receive. If the SRQ `may_be_empty`, [some](RESERVED_RECEIVES) may come
     /// from the kernel's reserves: a client whose memory is all dirty can free some only by
     /// receiving.
     fn add(&self, may_be_empty: bool) -> Result {
         reclaim::wait_for_memory().or_else(|errno| {
             let mut state = self.state.lock();
-            let may_use_reserves = may_be_empty && state.from_reserves < state.target.floor();
+            let most = state.target.floor().max(RESERVED_RECEIVES);
+            let may_use_reserves = may_be_empty && state.from_reserves < most;
             state.from_reserves = state.from_reserves.saturating_add(may_use_reserves.into());
             may_use_reserves.then_some(()).ok_or(errno)
         })?;
