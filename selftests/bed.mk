@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 # Targets that use the test bed. Their variables reach it through the
-# environment; Documentation/testing.md lists them.
+# environment; Documentation/developer/testing.md lists them.
 
 .PHONY: test lint demo shell soak bench
 

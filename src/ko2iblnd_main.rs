@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! LNet's driver for InfiniBand, RoCE and iWARP. `Documentation/architecture.md` is the map.
+//! LNet's driver for InfiniBand, RoCE and iWARP. `Documentation/developer/architecture.md` is the map.
 
 #![cfg_attr(o2ib_portable, no_std, feature(coerce_unsized, unsize))]
 #![deny(clippy::arithmetic_side_effects, clippy::indexing_slicing)]

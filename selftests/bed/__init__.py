@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The test bed: QEMU guests joined by software RDMA. See Documentation/testing.md."""
+"""The test bed: QEMU guests joined by software RDMA. See Documentation/developer/testing.md."""
 
 from .adapters import PROFILES
 from .builds import Driver

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Drives the strict adapter in a guest. See Documentation/strict-adapter.md.
+"""Drives the strict adapter in a guest. See Documentation/developer/strict-adapter.md.
 
 adapter = Adapter(bed[0])
 adapter.fail("destroy_qp", 1)

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
  * The strict adapter: soft-RoCE, made to forgive no more than hardware does.
- * Documentation/strict-adapter.md describes it.
+ * Documentation/developer/strict-adapter.md describes it.
  *
  * The "consumer" is the driver under test. The RDMA core's management queue
  * pair uses the same DMA and interrupts, but meets no fault and is not counted.

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The bytes on the wire. `Documentation/wire-protocol.md` has the layouts.
+//! The bytes on the wire. `Documentation/developer/wire-protocol.md` has the layouts.
 
 mod bytes;
 mod decode;
