@@ -7,10 +7,35 @@ pub mod counters;
 mod module;
 mod peers;
 
-use crate::node::Node;
+use crate::node::{Node, Query, MODULE};
 use crate::state::{self, Adapter, State};
 use anyhow::Result;
 use serde::Serialize;
+
+/// The commands that the checks run. A report saves their output.
+#[allow(dead_code)]
+pub const QUERIES: &[Query] = &[
+    Query::DRIVER,
+    Query::LNET,
+    Query::ADDRESSES,
+    Query("commands/dmesg", "dmesg"),
+];
+
+/// The files that the checks read, apart from the driver's own in debugfs. A report saves them.
+#[allow(dead_code)]
+pub fn files(node: &Node) -> Vec<String> {
+    let mut directories = counters::directories(node);
+    directories.push(format!("{MODULE}/parameters"));
+    let mut files = vec!["proc/sys/kernel/osrelease".to_owned()];
+    for directory in directories {
+        let names = node.list(&directory);
+        files.extend(names.iter().map(|name| format!("{directory}/{name}")));
+    }
+    for interface in node.list(arp::SETTINGS) {
+        files.extend(arp::WANTED.map(|(name, _)| format!("{}/{interface}/{name}", arp::SETTINGS)));
+    }
+    files
+}
 
 /// Its number is the exit status. A peer's own fault is a notice: this node is still fit for work.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
