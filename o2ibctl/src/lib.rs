@@ -6,4 +6,8 @@
 
 pub mod features;
 pub mod hardware;
+pub mod lnet;
+pub mod node;
 pub mod output;
+pub mod output_file;
+pub mod process;

@@ -8,12 +8,11 @@ mod checks;
 mod cli;
 mod commands;
 mod fault;
-mod node;
 mod state;
 
 use cli::{Cli, Command};
 use node::Node;
-use o2ibctl::{hardware, output};
+use o2ibctl::{hardware, lnet, node, output, output_file};
 use output::Output;
 use std::io::ErrorKind;
 use std::process::ExitCode;

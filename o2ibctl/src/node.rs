@@ -2,18 +2,23 @@
 
 //! Where facts come from: this node's files and commands, or a report's copies of them.
 
+use crate::process::output_within;
 use anyhow::{bail, Context, Result};
+use std::collections::HashSet;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::SystemTime;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
 
 pub const DEBUGFS: &str = "sys/kernel/debug/ko2iblnd";
 pub const MODULE: &str = "sys/module/ko2iblnd";
 /// A parameter that the C driver lacks.
 const OUR_PARAMETER: &str = "parameters/direct_get";
 const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
+/// How long a command may take.
+const TIME_LIMIT: Duration = Duration::from_secs(15);
 
 /// A command, with the name under which a report keeps its output.
 #[derive(Clone, Copy)]
@@ -27,19 +32,29 @@ impl Query {
 
 pub struct Node {
     root: PathBuf,
+    /// Programs that have passed the time limit. They are not run again.
+    hung: Mutex<HashSet<&'static str>>,
 }
 
 impl Node {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.into() }
+        Self {
+            root: root.into(),
+            hung: Mutex::default(),
+        }
     }
 
     pub fn is_live(&self) -> bool {
         self.root == Path::new("/")
     }
 
+    /// For messages, and for a live node. A report may be an archive, so use the methods below.
     pub fn path(&self, name: &str) -> PathBuf {
         self.root.join(name)
+    }
+
+    pub fn exists(&self, name: &str) -> bool {
+        self.path(name).exists()
     }
 
     pub fn read(&self, name: &str) -> Result<String> {
@@ -66,19 +81,35 @@ impl Node {
         names
     }
 
+    /// What a command prints, or printed for the report. A failure or a hang is an error.
     pub fn ask(&self, Query(saved, line): Query) -> Result<String> {
         if !self.is_live() {
             return self.read(saved);
         }
         let mut words = line.split(' ');
+        let program = words.next().unwrap_or_default();
+        if self.hung.lock().is_ok_and(|hung| hung.contains(program)) {
+            bail!("{line}: not run, since {program} hangs");
+        }
         let path = std::env::var("PATH").unwrap_or_default();
-        let done = Command::new(words.next().unwrap_or_default())
-            .args(words)
-            .env("PATH", format!("{SYSTEM_PATH}:{path}"))
-            .output()
-            .with_context(|| format!("cannot run {line}"))?;
+        let mut command = Command::new(program);
+        command.args(words).env("LC_ALL", "C");
+        command.env(
+            "PATH",
+            format!("{SYSTEM_PATH}:{path}").trim_end_matches(':'),
+        );
+        let done = output_within(&mut command, TIME_LIMIT);
+        if matches!(&done, Err(error) if error.kind() == ErrorKind::TimedOut) {
+            let _ = self.hung.lock().map(|mut hung| hung.insert(program));
+        }
+        let done = done.with_context(|| format!("cannot run {line}"))?;
         if !done.status.success() {
-            bail!("{line}: {}", String::from_utf8_lossy(&done.stderr).trim());
+            let said = String::from_utf8_lossy(&done.stderr);
+            let said = said.split_whitespace().collect::<Vec<_>>().join(" ");
+            match said.is_empty() {
+                true => bail!("{line}: {}", done.status),
+                false => bail!("{line}: {said}"),
+            }
         }
         Ok(String::from_utf8_lossy(&done.stdout).into_owned())
     }

@@ -2,9 +2,11 @@
 
 //! Printing: JSON, or text in which nothing that was read can steer the terminal.
 
+use crate::output_file;
 use anyhow::Result;
 use serde::Serialize;
 use std::io::{self, Write};
+use std::path::Path;
 use tabwriter::TabWriter;
 
 pub struct Output {
@@ -44,6 +46,19 @@ impl Output {
         let mut aligned = TabWriter::new(Vec::new());
         aligned.write_all(text.0.as_bytes())?;
         Ok(io::stdout().write_all(&aligned.into_inner()?)?)
+    }
+
+    /// As `show`, for a command that has written `path`. If that is standard output, nothing is added.
+    pub fn wrote(
+        &self,
+        path: &Path,
+        value: &impl Serialize,
+        write: impl FnOnce(&mut Text),
+    ) -> Result<()> {
+        match output_file::is_stdout(path) {
+            true => Ok(()),
+            false => self.show(value, write),
+        }
     }
 
     /// Prints what `write` makes while work goes on, unless JSON is wanted.

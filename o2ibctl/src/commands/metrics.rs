@@ -6,15 +6,13 @@ use crate::cli::Metrics;
 use crate::fault::Kind;
 use crate::node::{Node, DEBUGFS};
 use crate::output::{printable, Output};
+use crate::output_file::{self, Readers};
 use crate::state::{Peer, State};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::ValueEnum;
 use serde_json::json;
 use std::collections::BTreeMap;
-use std::fs::Permissions;
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::time::SystemTime;
 
 const PARTS: [&str; 3] = ["here", "fabric", "peer"];
@@ -72,15 +70,6 @@ fn names(peer: &Peer) -> [(&str, &str); 2] {
     [("nid", &peer.local), ("peer", &peer.nid)]
 }
 
-fn replace(path: &Path, text: &str) -> Result<()> {
-    let mut file = tempfile::Builder::new()
-        .permissions(Permissions::from_mode(0o644))
-        .tempfile_in(path.with_file_name(""))?;
-    file.write_all(text.as_bytes())?;
-    file.persist(path)?;
-    Ok(())
-}
-
 pub fn metrics(node: &Node, slow: f64, options: &Metrics, out: &Output) -> Result<()> {
     let mut gauges = Gauges::default();
     let drivers = State::read(node, slow).and_then(|state| {
@@ -97,9 +86,9 @@ pub fn metrics(node: &Node, slow: f64, options: &Metrics, out: &Output) -> Resul
 
     if let Some(path) = &options.output {
         let text = format!("{}{ours}", drivers.as_deref().unwrap_or_default());
-        replace(path, &text).with_context(|| format!("cannot write {}", path.display()))?;
+        output_file::write(path, text.as_bytes(), Readers::Everyone)?;
         drivers?;
-        return out.show(&json!({ "metrics": path }), |_| {});
+        return out.wrote(path, &json!({ "metrics": path }), |_| {});
     }
     let text = drivers? + &ours;
     if !out.json {

@@ -3,13 +3,14 @@
 //! An archive for a bug report. Its files have their paths on the node, so `--root` can read it.
 
 use crate::checks::{self, arp, counters};
+use crate::lnet;
 use crate::node::{Node, Query, DEBUGFS, MODULE};
 use crate::output::Output;
-use anyhow::{Context, Result};
+use crate::output_file::{self, Readers};
+use anyhow::Result;
 use flate2::{write::GzEncoder, Compression};
 use serde_json::json;
 use std::path::Path;
-use tempfile::NamedTempFile;
 
 const TOP: &str = "o2ibctl-report";
 const QUERIES: [Query; 9] = [
@@ -58,17 +59,15 @@ pub fn report(node: &Node, slow: f64, path: &Path, out: &Output) -> Result<()> {
     node.require_driver()?;
     let findings = checks::all(node, slow).and_then(|it| Ok(serde_json::to_string_pretty(&it)?));
     let mut parts = vec![("doctor.json".to_owned(), findings)];
-    parts.extend(QUERIES.map(|query| (query.0.to_owned(), node.ask(query))));
+    let queries = QUERIES.into_iter().chain(lnet::QUERIES);
+    parts.extend(queries.map(|query| (query.0.to_owned(), node.ask(query))));
     parts.extend(files(node).iter().map(|it| (it.clone(), node.read(it))));
     let missing: Vec<_> = (parts.iter())
         .filter_map(|(_, content)| Some(format!("{:#}", content.as_ref().err()?)))
         .collect();
     parts.push(("missing".into(), Ok(missing.join("\n"))));
 
-    // Only its owner can read it, as with the files that it holds.
-    let cannot = || format!("cannot write {}", path.display());
-    let file = NamedTempFile::new_in(path.with_file_name("")).with_context(cannot)?;
-    let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::fast()));
+    let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
     let now = node.now()? as u64;
     for (name, content) in parts {
         let Ok(content) = content else { continue };
@@ -78,9 +77,13 @@ pub fn report(node: &Node, slow: f64, path: &Path, out: &Output) -> Result<()> {
         header.set_mtime(now);
         archive.append_data(&mut header, format!("{TOP}/{name}"), content.as_bytes())?;
     }
-    let file = archive.into_inner()?.finish()?;
-    file.persist(path).with_context(cannot)?;
-    out.show(&json!({ "report": path, "missing": missing }), |text| {
-        text.line(format!("wrote {}", path.display()));
-    })
+    // Only its owner can read it, as with the files that it holds.
+    output_file::write(path, &archive.into_inner()?.finish()?, Readers::Owner)?;
+    out.wrote(
+        path,
+        &json!({ "report": path, "missing": missing }),
+        |text| {
+            text.line(format!("wrote {}", path.display()));
+        },
+    )
 }

@@ -3,11 +3,10 @@
 //! The results, their verdict, and the file that holds them.
 
 use crate::output::Text;
-use anyhow::{Context, Result};
+use crate::output_file::{self, Readers};
+use anyhow::Result;
 use indexmap::IndexMap;
 use serde::{Serialize, Serializer};
-use std::fs::File;
-use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 
 /// Samples by workload, and then by pairing.
@@ -107,43 +106,20 @@ impl Report {
     }
 }
 
-pub struct ReportFile {
-    file: File,
-    path: PathBuf,
-    /// Whether it can be written more than once, unlike a pipe.
-    is_regular: bool,
-}
+pub struct ReportFile(PathBuf);
 
 impl ReportFile {
     pub fn create(path: &Path) -> Result<Self> {
-        let file = File::create(path).with_context(|| cannot_write(path))?;
-        let (path, is_regular) = (path.into(), file.metadata()?.is_file());
-        Ok(Self {
-            file,
-            path,
-            is_regular,
-        })
+        output_file::probe(path)?;
+        Ok(Self(path.into()))
     }
 
-    /// Puts the report on disk, in place of the last.
-    pub fn save(&mut self, report: &Report) -> Result<()> {
+    /// Puts the report on disk, in place of the last. A pipe gets only the finished one.
+    pub fn save(&self, report: &Report) -> Result<()> {
+        if report.verdict == Verdict::Unfinished && output_file::is_stream(&self.0) {
+            return Ok(());
+        }
         let json = serde_json::to_string_pretty(report)? + "\n";
-        let saved = match report.verdict {
-            _ if self.is_regular => self.replace(&json),
-            Verdict::Unfinished => Ok(()),
-            _ => self.file.write_all(json.as_bytes()),
-        };
-        saved.with_context(|| cannot_write(&self.path))
+        output_file::write(&self.0, json.as_bytes(), Readers::Everyone)
     }
-
-    fn replace(&mut self, json: &str) -> std::io::Result<()> {
-        self.file.rewind()?;
-        self.file.write_all(json.as_bytes())?;
-        self.file.set_len(json.len() as u64)?;
-        self.file.sync_data()
-    }
-}
-
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
 }

@@ -7,5 +7,7 @@ mod commands;
 mod doctor;
 mod faults;
 mod holds;
+mod lnet;
+mod output_files;
 mod release;
 mod site;
