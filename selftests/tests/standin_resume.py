@@ -159,13 +159,14 @@ def idle(bed):
 
     # One side's hold has ended and the other's has not, so a new session begins.
     for node, peer in (a, b), (b, a):
-        expired = counter(peer, "holds_expired")
+        expired, errors = counter(peer, "holds_expired"), peer.guest.dmesg().count("gave up")
         peer.tune(resume_timeout=1)
         node.cut(peer.nid)
         wait_count(peer, "holds_expired", expired + 1)
         peer.tune(**PATIENT)
         node.put(peer.nid, BULK).check()
         assert not held_peers(a) + held_peers(b)
+        assert peer.guest.dmesg().count("gave up") == errors, "an idle hold's end is no error"
 
 
 @test(fabric="siw")

@@ -18,7 +18,7 @@ use super::handshake::{Agreement, Redial};
 use super::nid::{Endpoint, Incarnation};
 use super::phase::Side;
 use super::reason::Reason;
-use super::wire::{Position, Token};
+use super::wire::{Position, Token, Why};
 use crate::base::time::{Duration, Instant};
 
 /// The hold for a peer that LNet can also reach another way. With the timer's resolution it delays
@@ -113,6 +113,9 @@ impl core::fmt::Display for Ending {
         match self {
             Self::Expired => f.write_str("its time is up"),
             Self::Crowded => f.write_str("other peers need its messages' credits"),
+            Self::Closed(Reason::Rejected(reject)) if reject.why == Why::CONN_STALE => {
+                f.write_str("the peer has restarted, or its own hold has ended")
+            }
             Self::Closed(reason) => reason.fmt(f),
         }
     }
@@ -244,6 +247,13 @@ impl Resume {
     pub fn failed_hold(&self) -> Option<(Instant, Ending)> {
         let hold = self.hold.filter(|_| self.has_ended())?;
         Some((hold.since, hold.ending?))
+    }
+
+    /// Whether the hold has had nothing to resume for, so that its end fails no message.
+    pub fn was_idle(&self) -> bool {
+        self.hold.is_some_and(|hold| {
+            hold.attempts == 0 && hold.stopped.is_some_and(|it| !it.has_transfers)
+        })
     }
 
     /// Ends the session for good.

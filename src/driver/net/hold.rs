@@ -121,9 +121,8 @@ impl Peer {
 
 impl Resumable {
     fn config(&self, config: Config) -> Config {
-        let has_parked = !(self.parked.answers.is_empty() && self.parked.unsent.is_empty());
         Config {
-            wanted: config.wanted || has_parked,
+            wanted: config.wanted || !self.parked.is_empty(),
             ..config
         }
     }

@@ -218,19 +218,28 @@ impl Conn {
             return;
         };
         if let Some((broke_at, ending)) = record.machine.failed_hold() {
-            self.report_failed_hold(broke_at, ending);
+            let idle = record.machine.was_idle() && record.parked.is_empty();
+            self.report_failed_hold(broke_at, ending, idle);
         }
         self.replay(core::mem::take(&mut record.parked));
     }
 
-    fn report_failed_hold(&self, broke_at: Instant, ending: Ending) {
+    fn report_failed_hold(&self, broke_at: Instant, ending: Ending, idle: bool) {
         self.counters.add(Count::HoldsExpired, 1);
         self.trace.conn("not_resumed");
         let (local, held) = (self.net.local.nid, os::now().since(broke_at));
-        self.net
-            .shared
-            .history
-            .not_resumed(local, self.peer.nid, held, ending);
+        let peer = self.peer.nid;
+        if idle {
+            log!(
+                Net,
+                "{local}: forgot the idle connection to {peer} after {held} s: {ending}"
+            );
+        } else {
+            self.net
+                .shared
+                .history
+                .not_resumed(local, peer, held, ending);
+        }
     }
 
     fn replay(&self, mut parked: Parked) {

@@ -25,6 +25,12 @@ pub(super) struct Parked {
     pub(super) unsent: Queue<Transfer>,
 }
 
+impl Parked {
+    pub(super) fn is_empty(&self) -> bool {
+        self.answers.is_empty() && self.unsent.is_empty()
+    }
+}
+
 pub(super) struct Resumable {
     /// See [`Conn::session`].
     pub(super) number: u64,

@@ -272,6 +272,19 @@ fn a_failed_rewind_or_the_end_of_the_hold_ends_a_claimed_session() {
 }
 
 #[test]
+fn only_a_hold_that_nothing_has_waited_for_was_idle() {
+    assert!(!held(Dialled, BUSY).was_idle());
+    let mut session = held(Dialled, IDLE);
+    assert!(session.was_idle());
+    let wanted = Config {
+        wanted: true,
+        ..CONFIG
+    };
+    dial(&mut session, &wanted, seconds(1));
+    assert!(!session.was_idle());
+}
+
+#[test]
 fn a_hold_ends_at_its_limit_at_a_deadline_or_within_a_second_if_there_is_another_route() {
     for (deadline, has_other_route, expiry) in [
         (None, false, seconds(20)),
