@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """The numbers in debugfs, and the form of the YAML and the metrics."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -43,6 +44,20 @@ def value(series, name, **labels):
 def traffic(node, name):
     (entry,) = listing(node, name)
     return tuple(entry[key] for key in TRAFFIC)
+
+
+@test()
+def fabric_ids(bed):
+    """A peer shows the queue pairs and the GID that `rdma` shows."""
+    a, b = start(bed)
+    a.put(b.nid, 100).check()
+    for node, other in (a, b), (b, a):
+        (peer,) = listing(node, "peers")
+        pairs = json.loads(node.guest.sh("rdma -j resource show qp"))
+        (pair,) = (each for each in pairs if each["type"] == "RC")
+        assert (peer["qp"], peer["its_qp"]) == (pair["lqpn"], pair["rqpn"])
+        assert peer["its_gid"] == f"::ffff:{other.nid.partition('@')[0]}"
+        assert "its_lid" not in peer
 
 
 @test()

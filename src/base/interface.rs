@@ -47,6 +47,8 @@ pub struct Interface {
     /// Operationally up, with a carrier.
     pub running: bool,
     pub bond: bool,
+    /// The device's MTU. That of a VLAN can be less than its port's.
+    pub mtu: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

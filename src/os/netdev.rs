@@ -56,11 +56,12 @@ impl Namespace {
 /// The caller holds RTNL, and `device` is registered.
 unsafe fn describe(device: *mut c::net_device, visit: &mut impl FnMut(Interface)) {
     // SAFETY: The caller holds RTNL, and `device` is registered. These calls only read it.
-    let (enabled, running, bond, mut address) = unsafe {
+    let (enabled, running, bond, mtu, mut address) = unsafe {
         (
             c::o2ib_netif_running(device),
             c::o2ib_netif_oper_up(device) && c::o2ib_netif_carrier_ok(device),
             c::o2ib_netif_is_bond_master(device),
+            c::o2ib_netdev_mtu(device),
             c::o2ib_first_ifaddr(device),
         )
     };
@@ -73,6 +74,7 @@ unsafe fn describe(device: *mut c::net_device, visit: &mut impl FnMut(Interface)
                 enabled,
                 running,
                 bond,
+                mtu,
             });
         }
     };

@@ -33,7 +33,7 @@ pub(crate) use cq::{Cq, CqReservation, Notify, BATCH};
 pub(crate) use device::{Client, Device, DeviceRef, DeviceWatcher, Resources, CM_IDS};
 use dma::{Dma, DmaBlock};
 pub(crate) use events::Owner;
-pub(crate) use handshake::ConnParams;
+pub(crate) use handshake::{ConnParams, FabricIds};
 pub(crate) use listener::{Acceptor, ConnRequest, Listener, Location};
 pub(crate) use pd::Pd;
 pub(crate) use qp::Qp;

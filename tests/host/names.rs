@@ -84,6 +84,7 @@ fn find(name: Option<&str>, last: Option<u8>) -> Result<(String, Ipv4Addr), Miss
             // A link without a carrier is no reason to refuse.
             running: false,
             bond: false,
+            mtu: 1500,
         });
     }
     search

@@ -18,7 +18,8 @@ use core::sync::atomic::AtomicU32;
 pub(crate) struct Dev {
     pub(crate) namespace: Namespace,
     pub(crate) addr: Ipv4Addr,
-    /// The MTU of the adapter's port when it was last queried, or 0.
+    /// The MTU of the adapter's port when it was last queried, or 0. On RoCE it is no more than the
+    /// address's network device allows.
     pub(crate) port_mtu: AtomicU32,
     #[pin]
     adapter: SpinLock<Option<Arc<Adapter>>>,

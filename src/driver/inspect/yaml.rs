@@ -52,7 +52,16 @@ fn show_path(item: &mut Record<'_>, path: Option<&PathInfo>) -> Result {
         path.map(|path| path.negotiated.max_outbound),
     )?;
     let theirs = path.map(|path| path.theirs).unwrap_or_default();
+    let ids = path.map(|path| path.ids).unwrap_or_default();
+    item.maybe("qp", ids.qp)?;
+    item.maybe("its_qp", ids.peer_qp)?;
+    item.maybe("its_gid", ids.peer_gid.map(Quoted))?;
+    item.maybe("its_lid", ids.peer_lid)?;
     for (key, value) in [
+        (
+            "announced_port_mtu",
+            path.map_or(0, |path| path.announced_mtu),
+        ),
         ("its_port_mtu", theirs.port_mtu),
         ("its_timeout", theirs.timeout),
         ("its_peer_credits", theirs.peer_credits),

@@ -65,7 +65,14 @@ impl Address {
         drop(binding);
 
         // Query the port with `binding` unlocked, since some adapters take RTNL for it.
-        let ask = |adapter: Arc<Adapter>| adapter.pd.open.port(adapter.port);
+        let ask = |adapter: Arc<Adapter>| {
+            let (device, port) = (&adapter.pd.open, adapter.port);
+            // RoCE paths take their MTU from the address's own network device. That may be a VLAN
+            // with a smaller MTU than its port.
+            let limit = interface.and_then(|it| device.roce_mtu(port, it.mtu));
+            let limited = |(active, mtu): (bool, u32)| (active, mtu.min(limit.unwrap_or(mtu)));
+            device.port(port).map(limited)
+        };
         let answer = this.dev.adapter().map(ask);
 
         let mut binding = this.binding.lock();

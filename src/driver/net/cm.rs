@@ -110,6 +110,7 @@ impl Conn {
     /// Starts using a connection that has its session. `record` is for a new one that can be resumed.
     fn establish(&self, id: &Locked<'_>, mut record: Option<Node<Resumable>>) -> Outcome {
         self.confirm_rnr_timer(id);
+        self.record_ids(id);
         let (net, mut resumed) = (&self.net, None);
         let mut waiting = loop {
             let result = self.peer.handle(net, |peer| {

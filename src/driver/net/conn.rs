@@ -24,7 +24,7 @@ use crate::proto::conn::{self, Origin};
 use crate::proto::phase::{Phase, Side};
 use crate::proto::reason::Reason;
 use crate::proto::wire::Trailer;
-use crate::rdma::{CmId, Qp};
+use crate::rdma::{CmId, FabricIds, Qp};
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 pub(crate) static CONNECTIONS: Gauge = Gauge::new();
@@ -45,6 +45,8 @@ pub(super) struct Transport {
     pub(super) rnr_timer: Option<u8>,
     /// The path's MTU in bytes, or 0 if that is unknown. iWARP has none.
     pub(super) mtu: u32,
+    /// Empty until the connection is established.
+    pub(super) ids: FabricIds,
     /// The features and message sizes that we offer with this queue pair.
     pub(super) trailer: Trailer,
     /// A copy of [`State::timer`], for the data path.

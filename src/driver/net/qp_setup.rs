@@ -140,12 +140,21 @@ impl Conn {
             pools,
             sizes,
             rnr_timer: None,
+            ids: Default::default(),
             trailer,
             timer,
             batches: 0,
             traffic: Default::default(),
         };
         Ok((transport, reads))
+    }
+
+    /// Records how the fabric's tools know this established connection. Sleeps.
+    pub(super) fn record_ids(&self, id: &Locked<'_>) {
+        let ids = id.fabric_ids();
+        if let Some(transport) = &mut self.state.lock().transport {
+            transport.ids = ids;
+        }
     }
 
     /// Makes sure that a queue pair with an SRQ has the short RNR timer, so that a peer that finds

@@ -20,6 +20,8 @@ impl SessionGuard<'_> {
                 Trailers::None | Trailers::Asked => Trailer::default(),
             },
             mtu: self.transport.mtu,
+            announced_mtu: self.transport.trailer.port_mtu,
+            ids: self.transport.ids,
             latency: channel.latency(),
             silence: self.session.silence(),
             acknowledged: self.session.is_acknowledged(),

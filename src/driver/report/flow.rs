@@ -7,6 +7,7 @@ use crate::base::time::Duration;
 use crate::proto::channel::{Latency, Pending};
 use crate::proto::negotiated::Negotiated;
 use crate::proto::wire::Trailer;
+use crate::rdma::FabricIds;
 
 /// What a connection knows about its peer and the path to it.
 #[derive(Clone, Copy)]
@@ -15,6 +16,9 @@ pub(crate) struct PathInfo {
     /// The peer's trailer, or all zeroes if it sent none.
     pub(crate) theirs: Trailer,
     pub(crate) mtu: u32,
+    /// Our port's MTU at the time of the handshake, or 0.
+    pub(crate) announced_mtu: u32,
+    pub(crate) ids: FabricIds,
     pub(crate) latency: Latency,
     pub(crate) silence: Duration,
     /// The peer's adapter has acknowledged our echoes.

@@ -148,6 +148,15 @@ impl DeviceRef {
         check(unsafe { c::ib_query_port(self.raw(), number as _, &mut attr) })?;
         Ok((attr.state == c::IB_PORT_ACTIVE, mtu_bytes(attr.active_mtu)))
     }
+
+    /// The largest path MTU that fits a network device with `netdev_mtu`, if the port is a RoCE port.
+    pub(crate) fn roce_mtu(&self, number: u32, netdev_mtu: u32) -> Option<u32> {
+        // SAFETY: The device is registered, and the helper checks the number.
+        let is_roce = unsafe { c::o2ib_ib_is_roce(self.raw(), number) };
+        // SAFETY: The helper only does arithmetic.
+        let code = unsafe { c::o2ib_iboe_get_mtu(netdev_mtu.try_into().ok()?) };
+        is_roce.then(|| mtu_bytes(code))
+    }
 }
 
 // SAFETY: A registered adapter keeps its parent device.
