@@ -95,6 +95,8 @@ pub enum Command {
     /// up to five minutes. Its report holds addresses, and what the kernels logged meanwhile.
     #[command(after_help = CHECK_STATUSES)]
     Check(hardware::Options),
+    /// Change to the other driver while the file system stays mounted
+    Switch(o2ibctl::switch::Options),
     /// Write the manual pages and the shells' completions
     #[command(hide = true)]
     Manual { directory: PathBuf },

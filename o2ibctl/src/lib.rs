@@ -11,3 +11,4 @@ pub mod node;
 pub mod output;
 pub mod output_file;
 pub mod process;
+pub mod switch;

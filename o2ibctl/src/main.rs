@@ -38,6 +38,13 @@ fn run(cli: &Cli, out: &Output) -> anyhow::Result<ExitCode> {
             );
             return hardware::check(options, out);
         }
+        Command::Switch(options) => {
+            anyhow::ensure!(
+                node.is_live(),
+                "switch runs on this node, so it takes no --root"
+            );
+            return o2ibctl::switch::run(options, out);
+        }
         Command::Manual { directory } => commands::manual(directory)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -1,0 +1,231 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! LNet's configuration, as `lnetctl` shows it in Lustre 2.15 and later.
+
+use super::host::{Command, Host};
+use anyhow::{ensure, Context, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_norway::Value;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Bits of a peer's state.
+const CONFIGURED: u32 = 1 << 3;
+const LOCK_PRIMARY: u32 = 1 << 20;
+
+pub type Tunables = BTreeMap<String, i64>;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Net {
+    pub name: String,
+    pub nis: Vec<Ni>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Ni {
+    pub nid: String,
+    pub interface: String,
+    /// Its CPU partitions, unless it has all.
+    pub cpts: Option<Vec<u32>>,
+    pub tunables: Tunables,
+    pub lnd_tunables: Tunables,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Route {
+    pub net: String,
+    pub gateway: String,
+    pub hop: i64,
+    pub priority: i64,
+    /// Lustre 2.17 has none.
+    pub health_sensitivity: Option<i64>,
+}
+
+/// A peer that `lnetctl peer add` made. LNet finds the others again by itself.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Peer {
+    pub primary: String,
+    pub others: Vec<String>,
+    pub multi_rail: bool,
+    pub locked: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Config {
+    /// In LNet's order, without the loopback net. The first NID is the node's primary one.
+    pub nets: Vec<Net>,
+    pub routes: Vec<Route>,
+    pub peers: Vec<Peer>,
+    /// Forwarding, router buffers and selection policies, which outlast a net.
+    pub lasting: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct ShownNet {
+    #[serde(rename = "net type")]
+    name: String,
+    #[serde(rename = "local NI(s)")]
+    nis: Vec<ShownNi>,
+}
+
+#[derive(Deserialize)]
+struct ShownNi {
+    nid: String,
+    #[serde(default)]
+    interfaces: BTreeMap<u32, String>,
+    #[serde(rename = "CPT")]
+    cpts: String,
+    tunables: Tunables,
+    #[serde(rename = "lnd tunables")]
+    lnd_tunables: Option<BTreeMap<String, Value>>,
+}
+
+#[derive(Deserialize)]
+struct ShownPeer {
+    #[serde(rename = "primary nid")]
+    primary: String,
+    #[serde(rename = "Multi-Rail", default)]
+    multi_rail: bool,
+    #[serde(rename = "peer state")]
+    state: u32,
+    #[serde(rename = "peer ni")]
+    nis: Vec<ShownPeerNi>,
+}
+
+#[derive(Deserialize)]
+struct ShownPeerNi {
+    nid: String,
+}
+
+pub fn net_of(nid: &str) -> &str {
+    nid.rsplit('@').next().unwrap_or_default()
+}
+
+/// The list that `lnetctl <what> show` prints under the key `what`. It may print nothing.
+fn show<T: DeserializeOwned>(host: &Host, what: &str, verbosity: &str) -> Result<Vec<T>> {
+    let command = Command::new(&format!("lnetctl {what} show {verbosity}"));
+    // A peer that discovery merges meanwhile fails the listing.
+    let text = host.run(&command).or_else(|_| host.run(&command))?;
+    let lists: Option<BTreeMap<String, Option<Vec<T>>>> = serde_norway::from_str(&text)
+        .with_context(|| format!("cannot understand the output of {command}"))?;
+    let mut lists = lists.unwrap_or_default();
+    let list = lists.remove(what).flatten().unwrap_or_default();
+    ensure!(
+        lists.is_empty(),
+        "cannot understand the output of {command}"
+    );
+    Ok(list)
+}
+
+pub fn read_nets(host: &Host) -> Result<Vec<Net>> {
+    let shown: Vec<ShownNet> = show(host, "net", "-v")?;
+    let (loopback, others): (Vec<_>, _) = shown.into_iter().partition(|net| net.name == "lo");
+    let loopback = loopback.iter().flat_map(|net| &net.nis).next();
+    let all_cpts = &loopback.context("LNet is not configured")?.cpts;
+    let ni = |ni: ShownNi| -> Result<Ni> {
+        // `timeout` only mirrors the module's parameter, and `map_on_demand` is obsolete.
+        let lnd_tunables = (ni.lnd_tunables.into_iter().flatten())
+            .filter(|(key, _)| key != "timeout" && key != "map_on_demand")
+            .filter_map(|(key, value)| Some((key, value.as_i64()?)));
+        let cpts = (ni.cpts != *all_cpts).then(|| serde_norway::from_str(&ni.cpts));
+        Ok(Ni {
+            cpts: (cpts.transpose()).with_context(|| format!("{} has odd CPTs", ni.nid))?,
+            nid: ni.nid,
+            interface: Vec::from_iter(ni.interfaces.into_values()).join(","),
+            tunables: ni.tunables,
+            lnd_tunables: lnd_tunables.collect(),
+        })
+    };
+    let net = |net: ShownNet| {
+        Ok(Net {
+            name: net.name,
+            nis: net.nis.into_iter().map(ni).collect::<Result<_>>()?,
+        })
+    };
+    others.into_iter().map(net).collect()
+}
+
+pub fn read_routes(host: &Host) -> Result<Vec<Route>> {
+    show(host, "route", "-v")
+}
+
+fn read_peers(host: &Host) -> Result<Vec<Peer>> {
+    let shown: Vec<ShownPeer> = show(host, "peer", "-v 3")?;
+    let peer = |peer: ShownPeer| Peer {
+        others: (peer.nis.into_iter().map(|ni| ni.nid))
+            .filter(|nid| *nid != peer.primary)
+            .collect(),
+        primary: peer.primary,
+        multi_rail: peer.multi_rail,
+        locked: peer.state & LOCK_PRIMARY != 0,
+    };
+    let configured = shown.into_iter().filter(|it| it.state & CONFIGURED != 0);
+    Ok(configured.map(peer).collect())
+}
+
+fn read_lasting(host: &Host) -> Result<Vec<String>> {
+    let words = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
+    let routing = host.run(&Command::new("lnetctl routing show"))?;
+    // The counts of free buffers change with the traffic.
+    let settings = routing.lines().filter(|line| !line.contains("credits"));
+    let routing = words(&settings.collect::<Vec<_>>().join(" "));
+    let policies = words(&host.run(&Command::new("lnetctl udsp show"))?);
+    Ok(vec![routing, policies])
+}
+
+impl Config {
+    pub fn read(host: &Host) -> Result<Self> {
+        Ok(Self {
+            nets: read_nets(host)?,
+            routes: read_routes(host)?,
+            peers: read_peers(host)?,
+            lasting: read_lasting(host)?,
+        })
+    }
+
+    /// One line for each setting that a switch must keep.
+    pub fn settings(&self) -> BTreeSet<String> {
+        let mut lines = BTreeSet::from_iter(self.lasting.iter().cloned());
+        let nis = || self.nets.iter().flat_map(|net| &net.nis);
+        let nids: Vec<_> = nis().map(|ni| ni.nid.as_str()).collect();
+        lines.insert(format!("NIDs [{}]", nids.join(" ")));
+        for ni in nis() {
+            let nid = &ni.nid;
+            lines.insert(format!("{nid} on {}", ni.interface));
+            lines.extend(ni.cpts.iter().map(|cpts| format!("{nid} CPT {cpts:?}")));
+            let tunables = ni.tunables.iter().chain(&ni.lnd_tunables);
+            lines.extend(tunables.map(|(key, value)| format!("{nid} {key}={value}")));
+        }
+        lines.extend(
+            self.routes
+                .iter()
+                .map(|it| format!("route {}", it.options())),
+        );
+        // Lustre locks a peer's primary NID whenever it likes, so that is not compared.
+        for peer in &self.peers {
+            let kind = if peer.multi_rail {
+                "peer"
+            } else {
+                "non-MR peer"
+            };
+            let nids = std::iter::once(&peer.primary).chain(&peer.others);
+            lines.extend(nids.map(|nid| format!("{kind} {} with {nid}", peer.primary)));
+        }
+        lines
+    }
+}
+
+impl Route {
+    /// The options of `lnetctl route add` that make it.
+    pub fn options(&self) -> String {
+        let mut text = format!("--net {} --gateway {}", self.net, self.gateway);
+        if self.hop > 0 {
+            text += &format!(" --hop-count {}", self.hop);
+        }
+        text += &format!(" --priority {}", self.priority);
+        if let Some(sensitivity) = self.health_sensitivity {
+            text += &format!(" --health_sensitivity {sensitivity}");
+        }
+        text
+    }
+}
