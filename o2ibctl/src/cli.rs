@@ -6,12 +6,15 @@ use crate::fault::Kind;
 use crate::hardware;
 use crate::state::PeerState;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
-use humantime::parse_duration;
+use o2ibctl::units::{self, Keyword};
 use std::path::PathBuf;
 use std::time::Duration;
 
 const STATUSES: &str = "Exit status: 0 if all is well, and 3 if the driver cannot be examined. \
     doctor gives 1 for a warning and 2 for an error. check gives 1 for a failure.";
+const PEER_FORMS: &str = "A PEER is a NID, an address or a host name, in either case. It may be \
+    as Lustre logs it (12345-192.0.2.2@o2ib:), a range (192.0.2.[2-9]@o2ib, 192.0.2.*, oss[01-04]) \
+    or a list with commas. A primary NID stands for all of that peer's NIDs.";
 const CHECK_STATUSES: &str = "Exit status: 0 if nothing failed, 1 if something did, 3 if the \
     check could not start or write its report, and 130 if it was interrupted.";
 
@@ -26,18 +29,22 @@ pub struct Cli {
     #[arg(long)]
     pub json: bool,
 
-    /// Leave out measurements and local addresses, so that `clush -b` can fold like nodes.
-    /// status and doctor always do
+    /// Leave out measurements, local addresses and host names, so that `clush -b` can fold like
+    /// nodes
     #[arg(long, global = true)]
     pub fold: bool,
 
+    /// Show no host names, and save none in a report
+    #[arg(long, global = true)]
+    pub numeric: bool,
+
     /// The least delay in the fabric that makes a peer slow
     #[arg(long, global = true, env = "O2IBCTL_SLOW", value_name = "TIME")]
-    #[arg(default_value = "25ms", value_parser = parse_duration)]
+    #[arg(default_value = "25ms", value_parser = units::duration)]
     pub slow: Duration,
 
-    /// Examine an unpacked report in place of this node
-    #[arg(long, global = true, value_name = "DIRECTORY", default_value = "/")]
+    /// Examine a report in place of this node: its archive, or a directory that it was unpacked in
+    #[arg(long, global = true, value_name = "REPORT", default_value = "/")]
     pub root: PathBuf,
 }
 
@@ -63,27 +70,42 @@ impl Cli {
     }
 }
 
+/// Whether arguments that cannot be parsed ask for JSON.
+pub fn wants_json() -> bool {
+    let mut own = std::env::args_os().take_while(|word| word != "check" && word != "--");
+    own.any(|word| word == "--json")
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Show the driver, its interfaces and its sick peers on one screen
+    ///
+    /// With Lustre's C driver or with none, it shows the RDMA ports, LNet's view of its o2ib
+    /// interfaces and peers, and the reason in the kernel's log if this driver did not load.
     Status,
     /// List peers, the sick ones first
+    #[command(after_help = PEER_FORMS)]
     Peers(Choice),
     /// Show peers live, with their traffic, failures and credit wait per second
+    #[command(after_help = PEER_FORMS)]
     Top(Top),
-    /// Tell one peer's story
+    /// Show a peer's fault, measurements and history
+    #[command(after_help = PEER_FORMS)]
     Why {
-        /// The peer's NID, or its address
-        nid: String,
+        /// The peers to explain
+        #[arg(value_name = "PEER", required = true)]
+        peers: Vec<String>,
     },
     /// Check what sites get wrong, and give remedies
     Doctor,
-    /// Bundle all that a bug report needs. It holds addresses and the kernel's log
+    /// Save all that a bug report needs, with either driver or none
+    ///
+    /// The archive holds addresses, the peers' host names, LNet's settings and the kernel's log.
     Report {
+        /// The archive to write, or - for standard output [default:
+        /// o2ibctl-report-HOST-TIME.tar.gz]
         #[arg(short, long, value_name = "FILE")]
-        #[arg(default_value = "o2ibctl-report.tar.gz")]
-        /// The archive to write
-        output: PathBuf,
+        output: Option<PathBuf>,
     },
     /// Give metrics for Prometheus, with the worst peers by name
     Metrics(Metrics),
@@ -109,20 +131,24 @@ pub enum Key {
     State,
     /// Failed messages, connections and attempts
     Failures,
-    /// Round-trip time, in seconds
+    /// Round-trip time
     Rtt,
-    /// Seconds here, in the fabric and in the peer's LNet together
+    /// Time here, in the fabric and in the peer's LNet together
     Latency,
     /// Bytes sent and received
     Traffic,
-    /// Seconds spent without credits
+    /// Time spent without credits
     CreditWait,
 }
 
 #[derive(Args)]
 pub struct Choice {
+    /// Only these peers
+    #[arg(value_name = "PEER")]
+    pub peers: Vec<String>,
+
     /// Put the greatest first [default: state; for top, traffic]
-    #[arg(long, value_name = "KEY")]
+    #[arg(long, value_name = "KEY", value_parser = Keyword::<Key>::default())]
     pub sort: Option<Key>,
 
     /// Only peers with a fault
@@ -130,20 +156,24 @@ pub struct Choice {
     pub sick: bool,
 
     /// Only peers with one of these faults
-    #[arg(long, value_delimiter = ',')]
+    #[arg(long, value_delimiter = ',', value_parser = Keyword::<Kind>::default())]
     pub fault: Vec<Kind>,
 
     /// Only peers in one of these states
-    #[arg(long, value_delimiter = ',')]
+    #[arg(long, value_delimiter = ',', value_parser = Keyword::<PeerState>::default())]
     pub state: Vec<PeerState>,
 
-    /// Only peers with more than this, such as rtt=0.005. The keys are those of --sort
-    #[arg(long, value_name = "KEY=NUMBER", value_parser = threshold)]
+    /// Only peers with more than this, such as rtt=5ms or traffic=1G. The keys are those of --sort
+    #[arg(long, value_name = "KEY=AMOUNT", value_parser = threshold)]
     pub over: Vec<(Key, f64)>,
 
     /// At most so many
     #[arg(short = 'n', long, value_name = "COUNT")]
     pub limit: Option<usize>,
+
+    /// Show queue pairs, LIDs and GIDs in place of the measurements
+    #[arg(long)]
+    pub fabric: bool,
 }
 
 #[derive(Args)]
@@ -152,7 +182,7 @@ pub struct Top {
     pub choice: Choice,
 
     /// The time between screens
-    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = units::duration)]
     pub interval: Duration,
 
     /// Stop after so many screens
@@ -172,7 +202,23 @@ pub struct Metrics {
 }
 
 fn threshold(text: &str) -> Result<(Key, f64), String> {
-    let (key, number) = text.split_once('=').ok_or("expected KEY=NUMBER")?;
-    let number = number.parse().map_err(|error| format!("{error}"))?;
-    Ok((Key::from_str(key, false)?, number))
+    let (key, amount) = text
+        .split_once('=')
+        .ok_or("expected KEY=AMOUNT, such as rtt=5ms")?;
+    // Clap's own error would not list the keys.
+    let key = units::keyword(key).ok_or_else(|| {
+        let keys = Key::value_variants()
+            .iter()
+            .filter_map(Key::to_possible_value);
+        let keys: Vec<_> = keys.map(|it| it.get_name().to_owned()).collect();
+        format!("the key must be one of {}", keys.join(", "))
+    })?;
+    // `top` compares rates.
+    let amount = amount.trim_end().trim_end_matches("/s");
+    let amount = match key {
+        Key::Rtt | Key::Latency | Key::CreditWait => units::duration(amount)?.as_secs_f64(),
+        Key::Traffic => units::size(amount)? as f64,
+        Key::State | Key::Failures => units::number(amount)?,
+    };
+    Ok((key, amount))
 }

@@ -4,11 +4,19 @@
 
 #![forbid(unsafe_code)]
 
+pub mod archive;
 pub mod features;
 pub mod hardware;
+pub mod hosts;
 pub mod lnet;
+pub mod names;
+pub mod nid;
 pub mod node;
 pub mod output;
 pub mod output_file;
+pub mod pattern;
 pub mod process;
+pub mod ranges;
+pub mod saved;
 pub mod switch;
+pub mod units;

@@ -14,7 +14,7 @@ pub const MODULE: &str = "sys/module/lnet";
 
 // Health comes with the second level of detail.
 const NETS: Query = Query("commands/lnetctl-net", "lnetctl net show -v 2");
-const PEERS: Query = Query("commands/lnetctl-peer", "lnetctl peer show");
+pub const PEERS: Query = Query("commands/lnetctl-peer", "lnetctl peer show");
 const PEER_HEALTH: Query = Query("commands/lnetctl-peer-health", "lnetctl peer show -v 2");
 /// What a report must save for this module.
 pub const QUERIES: [Query; 3] = [NETS, PEERS, PEER_HEALTH];
@@ -99,9 +99,15 @@ pub struct PeerNi {
     pub health: Option<Health>,
 }
 
+/// A report knows for itself why it lacks an answer.
+pub fn require(node: &Node) -> Result<()> {
+    ensure!(!node.is_live() || node.exists(MODULE), "LNet is not loaded");
+    Ok(())
+}
+
 /// Parses an answer of `lnetctl`. With nothing to list, that is empty, which gives the default.
 pub fn ask<T: DeserializeOwned + Default>(node: &Node, query: Query) -> Result<T> {
-    ensure!(!node.is_live() || node.exists(MODULE), "LNet is not loaded");
+    require(node)?;
     let answer: Option<T> = serde_norway::from_str(&node.ask(query)?)
         .with_context(|| format!("cannot parse the answer of {}", query.1))?;
     Ok(answer.unwrap_or_default())

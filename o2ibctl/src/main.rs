@@ -14,22 +14,28 @@ use cli::{Cli, Command};
 use node::Node;
 use o2ibctl::{hardware, lnet, node, output, output_file};
 use output::Output;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 /// The status when the driver cannot be examined. With those of `doctor`, it is as Nagios has it.
 const UNKNOWN: u8 = 3;
 
+const LOST_TIME: &str = "this report keeps its time only as its files' dates, which have changed; \
+    ages are too great, and recent faults may be missed. Use the original .tar.gz";
+
 fn run(cli: &Cli, out: &Output) -> anyhow::Result<ExitCode> {
-    let node = Node::new(&cli.root);
+    let node = Node::open(&cli.root)?;
+    if node.has_lost_its_time() {
+        out.warn(LOST_TIME);
+    }
     let slow = cli.slow.as_secs_f64();
     match &cli.command {
-        Command::Status => commands::status(&node, slow, out)?,
+        Command::Status => return commands::status(&node, slow, out),
         Command::Peers(choice) => commands::peers(&node, slow, choice, out)?,
         Command::Top(options) => commands::top(&node, slow, options, out)?,
-        Command::Why { nid } => commands::why(&node, slow, nid, out)?,
+        Command::Why { peers } => commands::why(&node, slow, peers, out)?,
         Command::Doctor => return commands::doctor(&node, slow, out),
-        Command::Report { output } => commands::report(&node, slow, output, out)?,
+        Command::Report { output } => commands::report(&node, slow, output.as_deref(), out)?,
         Command::Metrics(options) => commands::metrics(&node, slow, options, out)?,
         Command::Check(options) => {
             anyhow::ensure!(
@@ -50,18 +56,40 @@ fn run(cli: &Cli, out: &Output) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// Prints help, the version or a mistake in the arguments.
+fn usage(error: &clap::Error) -> ExitCode {
+    if !error.use_stderr() {
+        let _ = error.print();
+        return ExitCode::SUCCESS;
+    }
+    // The error quotes the argument, which may hold control characters.
+    let text = error.render().to_string();
+    let mut lines = text.lines().map(output::printable);
+    if cli::wants_json() {
+        let problem = lines.take_while(|line| !line.is_empty());
+        let problem: Vec<_> = problem.map(|line| line.trim().to_owned()).collect();
+        let problem = problem.join(" ").replacen("error: ", "", 1);
+        let out = Output {
+            json: true,
+            ..Output::default()
+        };
+        out.error(&anyhow::anyhow!(problem));
+    } else {
+        let _ = lines.try_for_each(|line| writeln!(std::io::stderr(), "{line}"));
+    }
+    // Clap's own status for bad usage would pass for a finding.
+    ExitCode::from(UNKNOWN)
+}
+
 fn main() -> ExitCode {
     let cli = match Cli::from_arguments() {
         Ok(cli) => cli,
-        Err(error) => {
-            // Its own status for bad usage would pass for a finding.
-            let _ = error.print();
-            return ExitCode::from(if error.use_stderr() { UNKNOWN } else { 0 });
-        }
+        Err(error) => return usage(&error),
     };
     let out = Output {
         json: cli.json,
         fold: cli.fold,
+        numeric: cli.numeric,
     };
     run(&cli, &out).unwrap_or_else(|error| {
         let kind = error.downcast_ref().map(std::io::Error::kind);

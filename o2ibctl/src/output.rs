@@ -9,10 +9,13 @@ use std::io::{self, Write};
 use std::path::Path;
 use tabwriter::TabWriter;
 
+#[derive(Default)]
 pub struct Output {
     pub json: bool,
     /// Leave out what differs between like nodes.
     pub fold: bool,
+    /// Leave out host names.
+    pub numeric: bool,
 }
 
 /// Lines of cells. The cells of consecutive lines are aligned.
@@ -69,14 +72,18 @@ impl Output {
         }
     }
 
+    /// Tells of a problem that does not stop the command. It stays out of the JSON.
+    pub fn warn(&self, text: &str) {
+        // There is nobody left to tell if this fails.
+        let _ = writeln!(io::stderr(), "o2ibctl: {}", printable(text));
+    }
+
     pub fn error(&self, error: &anyhow::Error) {
         let text = format!("{error:#}");
-        // There is nobody left to tell if this fails.
-        let _ = if self.json {
-            writeln!(io::stdout(), "{}", serde_json::json!({ "error": text }))
-        } else {
-            writeln!(io::stderr(), "o2ibctl: {}", printable(&text))
-        };
+        if !self.json {
+            return self.warn(&text);
+        }
+        let _ = writeln!(io::stdout(), "{}", serde_json::json!({ "error": text }));
     }
 }
 

@@ -8,6 +8,7 @@ use crate::fault::{self, Fault};
 use crate::node::{Node, DEBUGFS};
 use anyhow::{Context, Result};
 use o2ibctl::features::has_feature;
+use o2ibctl::nid;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -97,6 +98,11 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// A key that sorts peers by their NIDs, as numbers.
+    pub fn order(&self) -> impl Ord + '_ {
+        (nid::order(&self.nid), nid::order(&self.local))
+    }
+
     /// The parts of its latency: here, in the fabric and in its LNet.
     pub fn latencies(&self) -> [Option<f64>; 3] {
         [
@@ -254,7 +260,7 @@ impl State {
         let mut sick: Vec<_> = (self.peers.iter())
             .filter_map(|peer| Some((peer, peer.fault.as_ref()?)))
             .collect();
-        sick.sort_by_key(|(peer, fault)| (fault.kind, &peer.nid));
+        sick.sort_by_key(|(peer, fault)| (fault.kind, peer.order()));
         sick
     }
 }

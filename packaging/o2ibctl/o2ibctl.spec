@@ -9,7 +9,7 @@ Name:           o2ibctl
 Version:        @VERSION@
 Release:        @REVISION@
 Summary:        Diagnosis and monitoring for Lustre's InfiniBand driver
-License:        GPL-2.0-only AND LGPL-2.1-or-later AND MIT AND BSL-1.0
+License:        GPL-2.0-only AND LGPL-2.1-or-later AND MIT AND BSD-3-Clause AND BSL-1.0
 Recommends:     iproute, kmod
 
 %description

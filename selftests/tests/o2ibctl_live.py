@@ -64,7 +64,7 @@ def commands(bed):
     host("sh", "-c", 'promtool check metrics <"$0"', a.guest.share / "ko2iblnd.prom")
     stop(jobs)
 
-    a.guest.sh("cd /tmp && o2ibctl report && tar -xf o2ibctl-report.tar.gz")
+    a.guest.sh("cd /tmp && o2ibctl report -o - | tar -xz")
     assert tool.json("peers --root /tmp/o2ibctl-report")[0]["nid"] == b.nid
     assert "in Rust" in a.guest.read("/tmp/o2ibctl-report/commands/dmesg")
     assert "ko2iblnd/cut" not in a.guest.read("/tmp/o2ibctl-report/missing")
@@ -201,8 +201,8 @@ def beside_the_release(bed):
     assert "in the fabric" in tool.run(f"why {b.nid}").out
     assert "peer_credits is 8 here, but 16" in tool.run("doctor").out
     assert tool.scrape()["ko2iblnd_loaded"] == 1
-    a.guest.sh("cd /tmp && o2ibctl report && tar -xf o2ibctl-report.tar.gz")
-    assert tool.json("peers --root /tmp/o2ibctl-report")[0]["nid"] == b.nid
+    a.guest.sh("cd /tmp && o2ibctl report")
+    assert tool.json("peers --root /tmp/o2ibctl-report-*.tar.gz")[0]["nid"] == b.nid
 
 
 # Under KASAN the first peers are forgotten before the last have been made.

@@ -13,7 +13,6 @@ use anyhow::Result;
 use serde::Serialize;
 
 /// The commands that the checks run. A report saves their output.
-#[allow(dead_code)]
 pub const QUERIES: &[Query] = &[
     Query::DRIVER,
     Query::LNET,
@@ -22,7 +21,6 @@ pub const QUERIES: &[Query] = &[
 ];
 
 /// The files that the checks read, apart from the driver's own in debugfs. A report saves them.
-#[allow(dead_code)]
 pub fn files(node: &Node) -> Vec<String> {
     let mut directories = counters::directories(node);
     directories.push(format!("{MODULE}/parameters"));

@@ -5,9 +5,12 @@
 mod doctor;
 mod manual;
 mod metrics;
+mod named;
 mod peers;
 mod report;
+mod select;
 mod status;
+mod status_lnet;
 mod why;
 
 pub use doctor::doctor;

@@ -2,12 +2,16 @@
 
 //! Tables of peers: once, with totals, or live, with rates.
 
+use super::named::{self, Named};
+use super::select;
 use crate::cli::{Choice, Key, Top};
 use crate::node::Node;
 use crate::output::{time, Output, Text};
 use crate::state::{Peer, State};
 use anyhow::Result;
 use console::Term;
+use o2ibctl::names::Names;
+use o2ibctl::pattern;
 use serde::Serialize;
 use std::collections::HashMap;
 use std::time::Instant;
@@ -42,11 +46,8 @@ impl Counts {
     }
 }
 
-#[derive(Serialize)]
 struct Row<'a> {
-    #[serde(flatten)]
     peer: &'a Peer,
-    #[serde(flatten)]
     counts: Counts,
 }
 
@@ -73,27 +74,75 @@ impl Row<'_> {
             && (choice.state.is_empty() || choice.state.contains(&self.peer.state))
             && (choice.over.iter()).all(|(key, least)| self.value(*key) > *least)
     }
+}
 
-    fn cells(&self, fold: bool) -> Vec<String> {
-        let (peer, counts) = (self.peer, self.counts);
-        let fault = peer.fault.as_ref();
-        let mut cells = vec![
-            peer.nid.clone(),
-            peer.state.to_string(),
-            fault.map_or("-".into(), |it| format!("{} ({})", it.kind, it.place)),
-        ];
-        if !fold {
-            cells.push(time(peer.rtt_seconds));
-            cells.extend(peer.latencies().map(time));
-            cells.extend([
-                time(Some(counts.credit_wait)),
-                format!("{}", counts.failures.ceil()),
-                format!("{:.1}", counts.traffic / MIB),
-                peer.local.clone(),
-            ]);
+/// A row that has been chosen, and so is worth the look-up of its names.
+#[derive(Serialize)]
+struct Shown<'a> {
+    #[serde(flatten)]
+    named: Named<'a>,
+    #[serde(flatten)]
+    counts: Counts,
+}
+
+#[derive(Clone, Copy)]
+enum Columns {
+    Folded,
+    Fabric,
+    /// With what follows the headings of the counts.
+    Measurements(&'static str),
+}
+
+impl Columns {
+    fn new(choice: &Choice, per: &'static str, out: &Output) -> Self {
+        match (out.fold, choice.fabric) {
+            (true, _) => Self::Folded,
+            (_, true) => Self::Fabric,
+            _ => Self::Measurements(per),
         }
-        cells
     }
+
+    fn headings(self) -> String {
+        match self {
+            Self::Folded => "NID STATE FAULT".into(),
+            Self::Fabric => "NID HOST STATE FAULT QP ITS-QP LID GID LOCAL PRIMARY".into(),
+            Self::Measurements(per) => format!(
+                "NID HOST STATE FAULT RTT HERE FABRIC PEER CREDIT-WAIT{per} FAILURES{per} MiB{per} \
+                 LOCAL PRIMARY"
+            ),
+        }
+    }
+
+    fn cells(self, Shown { named, counts }: &Shown<'_>) -> Vec<String> {
+        let Named { peer, identity } = named;
+        let fault = peer.fault.as_ref();
+        let fault = or_dash(fault.map(|it| format!("{} ({})", it.kind, it.place)));
+        let (nid, state) = (peer.nid.clone(), peer.state.to_string());
+        let middle = match self {
+            Self::Folded => return vec![nid, state, fault],
+            Self::Fabric => {
+                let numbers = [peer.qp, peer.its_qp, peer.its_lid].map(or_dash);
+                [&numbers[..], &[or_dash(peer.its_gid.as_ref())]].concat()
+            }
+            Self::Measurements(_) => {
+                let mut cells = vec![time(peer.rtt_seconds)];
+                cells.extend(peer.latencies().map(time));
+                cells.extend([
+                    time(Some(counts.credit_wait)),
+                    format!("{}", counts.failures.ceil()),
+                    format!("{:.1}", counts.traffic / MIB),
+                ]);
+                cells
+            }
+        };
+        let first = vec![nid, or_dash(identity.host.as_ref()), state, fault];
+        let last = vec![peer.local.clone(), or_dash(identity.primary_nid.as_ref())];
+        [first, middle, last].concat()
+    }
+}
+
+fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |it| it.to_string())
 }
 
 fn choose<'a>(rows: impl Iterator<Item = Row<'a>>, choice: &Choice, usual: Key) -> Vec<Row<'a>> {
@@ -101,60 +150,97 @@ fn choose<'a>(rows: impl Iterator<Item = Row<'a>>, choice: &Choice, usual: Key) 
     let key = choice.sort.unwrap_or(usual);
     rows.sort_by(|one, other| {
         let order = other.value(key).total_cmp(&one.value(key));
-        order.then_with(|| one.peer.nid.cmp(&other.peer.nid))
+        order.then_with(|| one.peer.order().cmp(&other.peer.order()))
     });
     rows.truncate(choice.limit.unwrap_or(usize::MAX));
     rows
 }
 
-/// `per` follows the headings of the counts.
-fn table(text: &mut Text, rows: &[Row<'_>], per: &str, fold: bool) {
-    let headings = format!(
-        "NID STATE FAULT RTT HERE FABRIC PEER CREDIT-WAIT{per} FAILURES{per} MiB{per} LOCAL"
-    );
-    text.row(headings.split(' ').take(if fold { 3 } else { usize::MAX }));
-    rows.iter().for_each(|row| text.row(row.cells(fold)));
+/// Prints a table, after `heading` if there is one.
+fn show(
+    rows: &[Row<'_>],
+    names: &mut Names<'_>,
+    columns: Columns,
+    heading: Option<String>,
+    out: &Output,
+) -> Result<()> {
+    let named = Named::all(names, rows.iter().map(|row| row.peer));
+    let rows = named.into_iter().zip(rows.iter().map(|row| row.counts));
+    let rows: Vec<_> = rows
+        .map(|(named, counts)| Shown { named, counts })
+        .collect();
+    let table = |text: &mut Text| {
+        heading.iter().for_each(|line| text.line(line));
+        text.row(columns.headings().split(' '));
+        rows.iter().for_each(|row| text.row(columns.cells(row)));
+    };
+    match out.fold {
+        true => out.show(
+            &Vec::from_iter(rows.iter().map(|it| it.named.folded())),
+            table,
+        ),
+        false => out.show(&rows, table),
+    }
+}
+
+fn nids(state: &State) -> Vec<&str> {
+    state.peers.iter().map(|peer| &*peer.nid).collect()
 }
 
 pub fn peers(node: &Node, slow: f64, choice: &Choice, out: &Output) -> Result<()> {
+    let patterns = pattern::parse(&choice.peers)?;
     let state = State::read(node, slow)?;
-    let rows = state.peers.iter().map(|peer| Row {
+    let mut names = named::names(node, out);
+    let wanted = select::known(&mut names, &patterns, &nids(&state), out)?;
+    let peers = state.peers.iter();
+    let rows = peers.filter(|peer| names.selects(&wanted, &peer.nid));
+    let rows = rows.map(|peer| Row {
         peer,
         counts: Counts::of(peer),
     });
     let rows = choose(rows, choice, Key::State);
-    out.show(&rows, |text| table(text, &rows, "", out.fold))
+    show(&rows, &mut names, Columns::new(choice, "", out), None, out)
+}
+
+fn summary(state: &State, out: &Output) -> String {
+    let (peers, sick) = (state.peers.len(), state.sick().len());
+    let breaks = state.breaks().filter(|_| !out.fold);
+    let breaks = breaks.map(|it| format!("; in all {it}"));
+    format!("{peers} peers, {sick} sick{}", breaks.unwrap_or_default())
 }
 
 pub fn top(node: &Node, slow: f64, options: &Top, out: &Output) -> Result<()> {
-    let terminal = Term::stdout();
+    let (terminal, choice) = (Term::stdout(), &options.choice);
+    let patterns = pattern::parse(&choice.peers)?;
     let (mut before, mut then) = (State::read(node, slow)?, Instant::now());
+    let mut names = named::names(node, out);
+    // A peer that the driver does not know yet may still come.
+    let wanted = patterns.iter().map(|it| names.selector(it, &nids(&before)));
+    let wanted = wanted.collect::<Result<Vec<_>>>()?;
     for _ in 0..options.count.unwrap_or(u64::MAX) {
         std::thread::sleep(options.interval);
         let (state, now) = (State::read(node, slow)?, Instant::now());
         let earlier: HashMap<_, _> = (before.peers.iter())
             .map(|peer| ((&peer.nid, &peer.local), Counts::of(peer)))
             .collect();
-        let rows = state.peers.iter().map(|peer| {
-            let earlier = earlier.get(&(&peer.nid, &peer.local)).copied();
+        let earlier = |peer: &Peer| earlier.get(&(&peer.nid, &peer.local)).copied();
+        if state.peers.iter().any(|peer| earlier(peer).is_none()) {
+            names.ask_lnet();
+        }
+        let peers = state.peers.iter();
+        let rows = peers.filter(|peer| names.selects(&wanted, &peer.nid));
+        let rows = rows.map(|peer| {
             let seconds = (now - then).as_secs_f64();
-            let counts = Counts::of(peer).rate(earlier.unwrap_or_default(), seconds);
+            let counts = Counts::of(peer).rate(earlier(peer).unwrap_or_default(), seconds);
             Row { peer, counts }
         });
-        let mut rows = choose(rows, &options.choice, Key::Traffic);
+        let mut rows = choose(rows, choice, Key::Traffic);
         if let Some((lines, _)) = terminal.size_checked().filter(|_| !out.json) {
             rows.truncate(lines.saturating_sub(3).into());
             terminal.clear_screen()?;
         }
-        out.show(&rows, |text| {
-            let (peers, sick) = (state.peers.len(), state.sick().len());
-            let breaks = state.breaks().filter(|_| !out.fold);
-            let breaks = breaks
-                .map(|it| format!("; in all {it}"))
-                .unwrap_or_default();
-            text.line(format!("{peers} peers, {sick} sick{breaks}"));
-            table(text, &rows, "/s", out.fold);
-        })?;
+        let columns = Columns::new(choice, "/s", out);
+        show(&rows, &mut names, columns, Some(summary(&state, out)), out)?;
         (before, then) = (state, now);
     }
     Ok(())

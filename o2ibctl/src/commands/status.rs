@@ -2,41 +2,70 @@
 
 //! The node on one screen.
 
+use super::named::{self, Named};
+use super::status_lnet;
 use crate::node::Node;
 use crate::output::{Output, Text};
-use crate::state::{self, PeerState, State};
+use crate::state::{self, Interface, PeerState, State};
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{json, Value};
 use std::collections::BTreeMap;
+use std::process::ExitCode;
 
-const MOST_SICK: usize = 8;
-const MOST_INTERFACES: usize = 8;
+/// How many sick peers are listed, and how many interfaces.
+pub(super) const MOST: usize = 8;
 
-fn more(text: &mut Text, count: usize, shown: usize, where_to_look: &str) {
-    if count > shown {
-        text.line(format!("and {} more: {where_to_look}", count - shown));
+pub(super) fn more(text: &mut Text, count: usize, where_to_look: &str) {
+    if count > MOST {
+        text.line(format!("and {} more: {where_to_look}", count - MOST));
     }
 }
 
-pub fn status(node: &Node, slow: f64, out: &Output) -> Result<()> {
+fn folded(interface: &Interface) -> Value {
+    json!({
+        "interface": interface.interface,
+        "net": o2ibctl::nid::split(&interface.nid).1,
+        "state": interface.state,
+        "adapter": interface.adapter,
+        "port_mtu": interface.port_mtu,
+        "queue_depth": interface.queue_depth,
+    })
+}
+
+pub fn status(node: &Node, slow: f64, out: &Output) -> Result<ExitCode> {
+    if let Err(error) = node.require_driver() {
+        return status_lnet::status(node, &error, out);
+    }
     let state = State::read(node, slow)?;
     let (build, sick) = (state::build(node)?, state.sick());
+    let sick = match sick.is_empty() {
+        true => Vec::new(),
+        false => Named::all(&mut named::names(node, out), sick.iter().map(|it| it.0)),
+    };
     let mut counts = BTreeMap::<PeerState, usize>::new();
     for peer in &state.peers {
         *counts.entry(peer.state).or_default() += 1;
     }
+    let (interfaces, listed) = match out.fold {
+        true => (
+            state.interfaces.iter().map(folded).collect(),
+            sick.iter().map(Named::folded).collect(),
+        ),
+        false => (json!(state.interfaces), json!(sick)),
+    };
     let value = json!({
+        "implementation": node.implementation(),
         "driver": build,
-        "interfaces": state.interfaces,
+        "interfaces": interfaces,
         "peers": counts,
-        "sick": sick.iter().map(|(peer, _)| peer).collect::<Vec<_>>(),
+        "sick": listed,
     });
     out.show(&value, |text| {
         text.line(format!(
             "ko2iblnd {}, commit {}",
             build.version, build.commit
         ));
-        for interface in state.interfaces.iter().take(MOST_INTERFACES) {
+        for interface in state.interfaces.iter().take(MOST) {
             text.row([
                 interface.name(),
                 interface.state.clone(),
@@ -45,17 +74,19 @@ pub fn status(node: &Node, slow: f64, out: &Output) -> Result<()> {
                 format!("{} credits", interface.queue_depth),
             ]);
         }
-        more(text, state.interfaces.len(), MOST_INTERFACES, "--json");
+        more(text, state.interfaces.len(), "--json");
         let counts = counts.iter().map(|(state, n)| format!("{n} {state}, "));
         let counts: String = counts.collect();
         text.line(format!("peers: {counts}{} sick", sick.len()));
-        for (peer, fault) in sick.iter().take(MOST_SICK) {
+        for Named { peer, identity } in sick.iter().take(MOST) {
+            let Some(fault) = &peer.fault else { continue };
             text.row([
-                peer.nid.clone(),
+                named::label(&peer.nid, identity),
                 format!("{} ({})", fault.kind, fault.place),
                 fault.remedy.clone(),
             ]);
         }
-        more(text, sick.len(), MOST_SICK, "o2ibctl peers --sick");
-    })
+        more(text, sick.len(), "o2ibctl peers --sick");
+    })?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One peer's story.
+//! A peer's fault, measurements and history.
 
+use super::named::{self, Named};
+use super::select;
 use crate::node::Node;
 use crate::output::{time, Output, Text};
 use crate::state::{self, Event, Peer, State};
-use anyhow::{bail, Result};
+use anyhow::Result;
+use o2ibctl::{nid, pattern};
 use serde_json::json;
 
 fn verdict(text: &mut Text, peer: &Peer) {
@@ -19,6 +22,22 @@ fn verdict(text: &mut Text, peer: &Peer) {
             text.row(["  remedy", &fault.remedy]);
         }
         None => text.line(format!("{nid} is {state}: no fault")),
+    }
+}
+
+/// What other tools call the peer.
+fn other_names(text: &mut Text, Named { peer, identity }: &Named<'_>) {
+    let lid = peer.its_lid.map(|lid| format!("{lid} ({lid:#x})"));
+    let there = peer.its_qp.map(|qp| format!(", {qp} ({qp:#x}) there"));
+    let here = |qp| format!("{qp} ({qp:#x}) here{}", there.unwrap_or_default());
+    for (name, value) in [
+        ("  host", &identity.host),
+        ("  primary NID", &identity.primary_nid),
+        ("  its GID", &peer.its_gid),
+        ("  its LID", &lid),
+        ("  queue pair", &peer.qp.map(here)),
+    ] {
+        value.iter().for_each(|value| text.row([name, value]));
     }
 }
 
@@ -76,44 +95,62 @@ fn facts(text: &mut Text, peer: &Peer) {
     fact("failures", failures);
 }
 
-pub fn why(node: &Node, slow: f64, nid: &str, out: &Output) -> Result<()> {
-    // The driver leaves out the number of net 0, which LNet's tools also accept.
-    let wanted = nid.strip_suffix("@o2ib0").map(|ip| format!("{ip}@o2ib"));
-    let wanted = wanted.as_deref().unwrap_or(nid);
-    let is_it = |nid: &str| nid == wanted || nid.split('@').next() == Some(wanted);
-    let state = State::read(node, slow)?;
-    let (breaks, mut peers) = (state.breaks(), state.peers);
-    let mut history: Vec<Event> = state::list(node, "history")?;
-    peers.retain(|peer| is_it(&peer.nid));
-    history.retain(|event| is_it(&event.peer));
-    if peers.is_empty() && history.is_empty() {
-        bail!("the driver knows nothing of {nid}");
-    }
-    let now = node.now()?;
-    out.show(&json!({ "peers": peers, "history": history }), |text| {
-        if peers.is_empty() {
-            text.line(format!("{wanted} has no connection, and none is wanted"));
-        }
-        for peer in &peers {
-            verdict(text, peer);
-            if !out.fold {
-                facts(text, peer);
-            }
-        }
-        if let Some(breaks) = breaks.filter(|_| !out.fold) {
-            text.line(format!("this node, with all its peers: {breaks}"));
-        }
-        if out.fold || history.is_empty() {
-            return;
-        }
+fn history(text: &mut Text, events: &[&Event], now: f64) {
+    if !events.is_empty() {
         text.line("history, oldest first");
-        for event in &history {
-            let remedy = event.remedy.as_ref().map(|remedy| format!("; {remedy}"));
-            text.row([
-                format!("  {:.0}s ago", (now - event.time).max(0.0)),
-                format!("{}x {}", event.count, event.cause),
-                format!("{}{}", event.reason, remedy.unwrap_or_default()),
-            ]);
+    }
+    for event in events {
+        let remedy = event.remedy.as_ref().map(|remedy| format!("; {remedy}"));
+        text.row([
+            format!("  {:.0}s ago", (now - event.time).max(0.0)),
+            format!("{}x {}", event.count, event.cause),
+            format!("{}{}", event.reason, remedy.unwrap_or_default()),
+        ]);
+    }
+}
+
+pub fn why(node: &Node, slow: f64, typed: &[String], out: &Output) -> Result<()> {
+    let patterns = pattern::parse(typed)?;
+    let state = State::read(node, slow)?;
+    let events: Vec<Event> = state::list(node, "history")?;
+    let now = node.now()?;
+
+    let nids = state.peers.iter().map(|peer| &*peer.nid);
+    let mut nids: Vec<_> = nids.chain(events.iter().map(|it| &*it.peer)).collect();
+    nids.sort_by_key(|it| nid::order(it));
+    nids.dedup();
+    let mut names = named::names(node, out);
+    let wanted = select::known(&mut names, &patterns, &nids, out)?;
+    let is_wanted = |nid: &str| names.selects(&wanted, nid);
+    nids.retain(|nid| is_wanted(nid));
+    let events: Vec<_> = events.iter().filter(|it| is_wanted(&it.peer)).collect();
+    let mut peers: Vec<_> = state.peers.iter().filter(|it| is_wanted(&it.nid)).collect();
+    peers.sort_by_key(|peer| peer.order());
+    let peers = Named::all(&mut names, peers);
+
+    let value = match out.fold {
+        true => json!({ "peers": Vec::from_iter(peers.iter().map(Named::folded)) }),
+        false => json!({ "peers": peers, "history": events }),
+    };
+    out.show(&value, |text| {
+        for nid in nids {
+            let own: Vec<_> = peers.iter().filter(|it| it.peer.nid == nid).collect();
+            if own.is_empty() {
+                let label = named::label(nid, &names.identity(nid));
+                text.line(format!("{label} has no connection, and none is wanted"));
+            }
+            for named in own {
+                verdict(text, named.peer);
+                if !out.fold {
+                    other_names(text, named);
+                    facts(text, named.peer);
+                }
+            }
+            let own = events.iter().copied().filter(|it| it.peer == nid);
+            history(text, &Vec::from_iter(own.filter(|_| !out.fold)), now);
+        }
+        if let Some(breaks) = state.breaks().filter(|_| !out.fold) {
+            text.line(format!("this node, with all its peers: {breaks}"));
         }
     })
 }

@@ -2,7 +2,8 @@
 
 //! The command line of `o2ibctl check`.
 
-use clap::{value_parser, Args};
+use crate::units;
+use clap::Args;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -32,8 +33,8 @@ pub struct Options {
     #[arg(long)]
     pub rounds: Option<u32>,
 
-    /// How long each workload runs. Lifts the limit of five minutes [default: 1]
-    #[arg(long, value_parser = value_parser!(u64).range(1..=60))]
+    /// How long each workload runs. Lifts the limit of five minutes [default: 1s]
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
     pub seconds: Option<u64>,
 
     /// The Rust module on both nodes, if it is not installed
@@ -77,9 +78,19 @@ fn host(text: &str) -> Result<String, &'static str> {
     Ok(text.into())
 }
 
+fn seconds(text: &str) -> Result<u64, &'static str> {
+    match units::duration(text)? {
+        time if time.subsec_nanos() == 0 && (1..=60).contains(&time.as_secs()) => {
+            Ok(time.as_secs())
+        }
+        _ => Err("expected whole seconds, from 1s to 60s"),
+    }
+}
+
 fn net(text: &str) -> Result<String, &'static str> {
+    let text = text.trim().to_lowercase();
     match text.strip_prefix("o2ib") {
-        Some(number) if number.bytes().all(|byte| byte.is_ascii_digit()) => Ok(text.into()),
+        Some(number) if number.bytes().all(|byte| byte.is_ascii_digit()) => Ok(text),
         _ => Err("expected o2ib, o2ib0, o2ib1 and so on"),
     }
 }

@@ -46,7 +46,7 @@ pub struct Options {
 
     /// How long one command may take, and how long a peer has to answer the new driver
     #[arg(long, value_name = "TIME", default_value = "60s")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = crate::units::duration)]
     pub timeout: Duration,
 
     /// Put the node back as it was before a switch that did not finish

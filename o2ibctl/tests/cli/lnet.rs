@@ -9,7 +9,7 @@ use std::io::ErrorKind;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-const NETS_2_15: &str = "net:
+pub const NETS_2_15: &str = "net:
     - net type: lo
       local NI(s):
         - nid: 0@lo
@@ -51,7 +51,7 @@ const NETS_2_17: &str = "net:
 fn answering(name: &str, text: &str) -> (Site, Node) {
     let site = Site::new(0, &[]);
     site.put(&format!("commands/lnetctl-{name}"), text);
-    let node = Node::new(&site.path(""));
+    let node = Node::open(&site.path("")).unwrap();
     (site, node)
 }
 

@@ -18,14 +18,21 @@ struct Saved {
 }
 
 fn unpack() -> (Site, Saved) {
-    let saved: Saved = serde_json::from_str(include_str!("report-693f883.json")).unwrap();
+    // Only the wording for a file that is not in the report has changed.
+    let fixture = include_str!("report-693f883.json").replace(
+        "cannot read ./commands/modinfo-ko2iblnd: No such file or directory (os error 2)",
+        "the report lacks commands/modinfo-ko2iblnd",
+    );
+    let saved: Saved = serde_json::from_str(&fixture).unwrap();
     let site = Site::empty();
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(saved.time);
     for (name, text) in &saved.files {
         site.put(name, text);
+        File::open(site.path(name))
+            .unwrap()
+            .set_modified(time)
+            .unwrap();
     }
-    let history = File::open(site.path(&format!("{DEBUGFS}/history"))).unwrap();
-    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(saved.time);
-    history.set_modified(time).unwrap();
     (site, saved)
 }
 
@@ -60,4 +67,25 @@ fn counters_that_the_release_lacks_are_not_shown_as_zero() {
     let (site, _) = unpack();
     assert!(!site.run("why 10.0.0.2").out.contains("breaks"));
     assert!(site.json("status")["interfaces"][0]["breaks_resumed"].is_null());
+}
+
+#[test]
+fn its_archive_opens_and_a_loss_of_its_dates_is_named() {
+    let (site, saved) = unpack();
+    let mut archive = tar::Builder::new(Vec::new());
+    archive
+        .append_dir_all("o2ibctl-report", site.path(""))
+        .unwrap();
+    std::fs::write(site.path("r.tar"), archive.into_inner().unwrap()).unwrap();
+    let ran = site.run("why 10.0.0.9 --root r.tar");
+    assert!(
+        ran.out.contains(" 5s ago") && ran.err.is_empty(),
+        "{}",
+        ran.err
+    );
+
+    let history = format!("{DEBUGFS}/history");
+    site.put(&history, &saved.files[&history]);
+    let ran = site.run("why 10.0.0.9");
+    assert!(ran.status == 0 && ran.err.contains("dates, which have changed"));
 }

@@ -86,9 +86,17 @@ impl Site {
     }
 
     pub fn run(&self, line: &str) -> Ran {
+        self.run_words(&Vec::from_iter(line.split(' ')))
+    }
+
+    pub fn run_words(&self, words: &[&str]) -> Ran {
         let done = Command::new(env!("CARGO_BIN_EXE_o2ibctl"))
-            .args(["--root", "."].iter().filter(|_| !line.contains("--root")))
-            .args(line.split(' '))
+            .args(
+                ["--root", "."]
+                    .iter()
+                    .filter(|_| !words.contains(&"--root")),
+            )
+            .args(words)
             .current_dir(self.0.path())
             .output()
             .unwrap();

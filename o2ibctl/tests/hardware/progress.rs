@@ -21,7 +21,7 @@ fn run(limit: u64, steps: impl FnOnce(&mut Progress, &Path, &AtomicBool)) -> Val
     let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let quiet = Output {
         json: true,
-        fold: false,
+        ..Output::default()
     };
     let (file, flag) = (ReportFile::create(&path).unwrap(), Arc::default());
     let (now, limit) = (Instant::now(), Some(Duration::from_secs(limit)));
