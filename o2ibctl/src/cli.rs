@@ -192,7 +192,7 @@ pub struct Top {
 
 #[derive(Args)]
 pub struct Metrics {
-    /// Replace this file at once, even if the driver is gone, instead of printing
+    /// Replace this file instead of printing. That also succeeds without this driver
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
 

@@ -21,6 +21,9 @@ rules and a Grafana dashboard.
 mkdir -p %{buildroot}
 cp -a %{_sourcedir}/root/. %{buildroot}
 
+%post
+[ ! -d /run/systemd/system ] || systemctl daemon-reload || :
+
 %preun
 [ "$1" != 0 ] || /usr/share/o2ibctl/stop-metrics
 

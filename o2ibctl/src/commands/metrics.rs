@@ -2,17 +2,21 @@
 
 //! The driver's metrics, and those that take a diagnosis. Only the worst few peers are named.
 
+mod role;
+
 use crate::cli::Metrics;
 use crate::fault::Kind;
-use crate::node::{Node, DEBUGFS};
+use crate::node::{Implementation, Node, DEBUGFS};
 use crate::output::{printable, Output};
 use crate::output_file::{self, Readers};
 use crate::state::{Peer, State};
-use anyhow::Result;
+use anyhow::{anyhow, Result};
 use clap::ValueEnum;
+use role::Role;
 use serde_json::json;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::path::Path;
 use std::time::SystemTime;
 
 const PARTS: [&str; 3] = ["here", "fabric", "peer"];
@@ -64,33 +68,58 @@ impl Gauges {
             }
         }
     }
+
+    /// The alert rules tell servers from clients by this.
+    fn server_info(&mut self, node: &Node) {
+        let Some(role) = Role::of(node) else { return };
+        let help = "1 for each o2ib NID of a Lustre server or an LNet router.";
+        self.family("server_info", help);
+        for nid in role::o2ib_nids(node) {
+            self.sample(&[("nid", &nid), ("role", &role.to_string())], 1.0);
+        }
+    }
 }
 
 fn names(peer: &Peer) -> [(&str, &str); 2] {
     [("nid", &peer.local), ("peer", &peer.nid)]
 }
 
+/// Writes the file for node_exporter.
+fn write(path: &Path, text: &str) -> Result<()> {
+    output_file::write(path, text.as_bytes(), Readers::Everyone).map_err(|error| {
+        match error.downcast_ref().map(io::Error::kind) {
+            // Making it would hide the mistake, since nothing would read the file.
+            Some(io::ErrorKind::NotFound) => anyhow!(
+                "cannot write {}: no such directory; name a file in node_exporter's textfile \
+                 directory (for the timer, as O2IBCTL_METRICS in /etc/default/o2ibctl)",
+                path.display()
+            ),
+            _ => error,
+        }
+    })
+}
+
+/// With `--output`, a node that does not run this driver has metrics too, which say so. A driver
+/// that is loaded but cannot be read is an error, and the file is left as it was.
 pub fn metrics(node: &Node, slow: f64, options: &Metrics, out: &Output) -> Result<()> {
     let mut gauges = Gauges::default();
-    let drivers = State::read(node, slow).and_then(|state| {
-        let text = node.read(&format!("{DEBUGFS}/metrics"))?;
+    let loaded = node.implementation() == Some(Implementation::Rust);
+    if loaded || options.output.is_none() {
+        let state = State::read(node, slow)?;
+        gauges.text = node.read(&format!("{DEBUGFS}/metrics"))?;
         gauges.diagnosis(&state, options.worst);
-        Ok(text)
-    });
-    let (loaded, now) = (drivers.is_ok(), SystemTime::UNIX_EPOCH.elapsed()?);
-    gauges.family("loaded", "Whether this driver is loaded and could be read.");
+    }
+    gauges.server_info(node);
+    gauges.family("loaded", "Whether this driver is loaded.");
     gauges.sample(&[], loaded.into());
     gauges.family("read_timestamp_seconds", "When these were read.");
-    gauges.sample(&[], now.as_secs_f64());
-    let ours = gauges.text;
+    gauges.sample(&[], SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64());
+    let text = gauges.text;
 
     if let Some(path) = &options.output {
-        let text = format!("{}{ours}", drivers.as_deref().unwrap_or_default());
-        output_file::write(path, text.as_bytes(), Readers::Everyone)?;
-        drivers?;
+        write(path, &text)?;
         return out.wrote(path, &json!({ "metrics": path }), |_| {});
     }
-    let text = drivers? + &ours;
     if !out.json {
         return Ok(io::stdout().write_all(text.as_bytes())?);
     }

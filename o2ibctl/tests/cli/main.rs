@@ -8,6 +8,7 @@ mod doctor;
 mod faults;
 mod holds;
 mod lnet;
+mod metrics;
 mod migration;
 mod naming;
 mod options;
