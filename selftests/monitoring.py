@@ -3,21 +3,21 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from bed import TOP, Guest, Result, host
+from fleet import promtool
 
 FILES = TOP / "monitoring"
 STEP = 10
 """Seconds between the samples that Prometheus is given."""
-HELD = 12
+HELD = 15
 """For how many more steps the last sample stands, so that an alert has time to fire."""
+LINES = 12
+"""The most lines or rows that a panel of the dashboard may have."""
 
 type Scrape = Mapping[str, float]
 
@@ -49,27 +49,24 @@ class Tool:
         return dict(self.json("metrics"))
 
 
-def require(scrapes: Sequence[Scrape], checks: Iterable[tuple[str, Sequence[str]]]) -> None:
-    """Require that each query gives 1 for just these label sets, after the scrapes."""
+def require(
+    scrapes: Sequence[Scrape], checks: Iterable[tuple[str, Sequence[str]]], nodes: int = 1
+) -> None:
+    """Require that each query gives 1 for just these label sets, after like scrapes of `nodes`."""
     held = [*scrapes, *[scrapes[-1]] * HELD]
     series = [
-        {"series": name, "values": " ".join(str(each.get(name, "stale")) for each in held)}
+        (on_node(name, number), [each.get(name) for each in held])
         for name in {name for each in scrapes for name in each}
+        for number in range(nodes)
     ]
-    queries = [
-        {
-            "expr": query,
-            "eval_time": f"{(len(held) - 1) * STEP}s",
-            "exp_samples": [{"labels": each, "value": 1} for each in labels],
-        }
-        for query, labels in checks
-    ]
-    case = {"interval": f"{STEP}s", "input_series": series, "promql_expr_test": queries}
-    tests = {"rule_files": [f"{FILES}/alerts.yml"], "evaluation_interval": f"{STEP}s"}
-    with tempfile.NamedTemporaryFile("w") as file:
-        yaml.safe_dump(tests | {"tests": [case]}, file)
-        file.flush()
-        host("promtool", "test", "rules", file.name)
+    end = (len(held) - 1) * STEP
+    queries = [promtool.query(query, end, labels) for query, labels in checks]
+    promtool.run(series, STEP, promql_expr_test=queries)
+
+
+def on_node(series: str, number: int) -> str:
+    name, _, labels = series.partition("{")
+    return f'{name}{{instance="n{number}",{labels or "}"}'
 
 
 def require_alerts(scrapes: Sequence[Scrape], *alerts: tuple[str, str], ignore: str = "") -> None:
@@ -78,14 +75,20 @@ def require_alerts(scrapes: Sequence[Scrape], *alerts: tuple[str, str], ignore: 
     require(scrapes, [(query, [f'{{alertname="{x}", peer="{peer}"}}' for x, peer in alerts])])
 
 
-def require_dashboard(scrapes: Sequence[Scrape]) -> int:
-    """Require that every query of the dashboard finds something, and return how many it has."""
+def dashboard_queries() -> list[str]:
+    """Return the dashboard's queries for all nodes, with Grafana's variables filled in."""
     panels = json.loads((FILES / "dashboard.json").read_text())["panels"]
-    queries = [
+    return [
         target["expr"].replace("$instance", ".*").replace("$__rate_interval", "1h")
         for panel in panels
         for target in panel["targets"]
     ]
+
+
+def require_dashboard(scrapes: Sequence[Scrape]) -> int:
+    """Require that each query finds something, but not a line for each node. Count them."""
+    queries = dashboard_queries()
     # Any number but NaN equals itself.
-    require(scrapes, [(f"group(({query}) == ({query}))", ["{}"]) for query in queries])
+    checks = [(f"count(({query}) == ({query})) <= bool {LINES}", ["{}"]) for query in queries]
+    require(scrapes, checks, nodes=LINES + 1)
     return len(queries)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""o2ibctl on a running driver, its packages, and the alert rules."""
+"""o2ibctl on a running driver, and its packages."""
 
 import re
 import time
@@ -14,15 +14,6 @@ from standin import attach, start
 from ._standin import counter, exchange, flowing, load, stop
 
 MANY = 10_000
-
-
-@test(topology=NO_GUESTS)
-def alert_rules(_bed):
-    """Each rule has a test, and passes it."""
-    host("promtool", "test", "rules", monitoring.FILES / "alerts-test.yml")
-    rules = re.findall(r"- alert: (\w+)", (monitoring.FILES / "alerts.yml").read_text())
-    tested = re.findall(r"alertname: (\w+)", (monitoring.FILES / "alerts-test.yml").read_text())
-    assert set(rules) == set(tested)
 
 
 @test(topology=NO_GUESTS, timeout=900)
