@@ -187,7 +187,8 @@ def server_cut_off_from_c_clients(fleet: Fleet) -> list[Alert]:
     keep_c(fleet.clients, fleet)
     server = fleet.servers[0]
     lose([server], fleet.clients, fleet)
-    summary = f"{2 * len(fleet.clients)} peers of s00 are sick: suspect that node or its link"
+    sick = len(server.nids) * len(fleet.clients)
+    summary = f"{sick} peers of s00 are sick: suspect that node or its link"
     return [about_itself(server, "ManySickPeers", "critical", summary)]
 
 

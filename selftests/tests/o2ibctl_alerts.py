@@ -6,12 +6,16 @@ from fleet import promtool
 from fleet.incidents import INCIDENTS
 from fleet.model import Fleet
 
-# Clients, servers, and NIDs of each server. promtool lets a query hold 10,000 samples, which is
-# enough for one report from each of 2,000 clients but not for two.
+# Clients, servers, and NIDs of each server.
 LARGE = 2000, 40, 1
 SMALL = 100, 10, 2
 ALWAYS_LARGE = {"dead_server", "six_dead_clients", "metrics_missing"}
-NEVER_LARGE = {"two_dead_servers", "all_servers_die"}
+# promtool lets a query hold 10,000 samples, where Prometheus allows 50 million. That is too few
+# for two reports from each of 2,000 clients, or for a break counted on every one of them.
+NEVER_LARGE = {
+    *("two_dead_servers", "all_servers_die", "server_cut_off"),
+    *("passing_faults", "flapping_server", "server_breaks_every_minute"),
+}
 
 
 def require(incident, size):
