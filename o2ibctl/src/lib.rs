@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod archive;
+pub mod checksums;
 pub mod features;
 pub mod hardware;
 pub mod hosts;

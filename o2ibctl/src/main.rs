@@ -20,14 +20,28 @@ use std::process::ExitCode;
 /// The status when the driver cannot be examined. With those of `doctor`, it is as Nagios has it.
 const UNKNOWN: u8 = 3;
 
-const LOST_TIME: &str = "this report keeps its time only as its files' dates, which have changed; \
-    ages are too great, and recent faults may be missed. Use the original .tar.gz";
+/// Says so if a report may not give the answers that its node gave.
+fn warn_of_changes(node: &Node, out: &Output) {
+    if node.has_lost_its_time() {
+        out.warn(
+            "this report keeps its time only as its files' dates, which have changed; \
+             ages are too great, and recent faults may be missed. Use the original .tar.gz",
+        );
+    }
+    if let [first, others @ ..] = &o2ibctl::checksums::changed(node)[..] {
+        let others = match others.len() {
+            0 => String::new(),
+            count => format!(", as were {count} other files"),
+        };
+        out.warn(&format!(
+            "{first} was changed or removed after the report was saved{others}"
+        ));
+    }
+}
 
 fn run(cli: &Cli, out: &Output) -> anyhow::Result<ExitCode> {
     let node = Node::open(&cli.root)?;
-    if node.has_lost_its_time() {
-        out.warn(LOST_TIME);
-    }
+    warn_of_changes(&node, out);
     let slow = cli.slow.as_secs_f64();
     match &cli.command {
         Command::Status => return commands::status(&node, slow, out),

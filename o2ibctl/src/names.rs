@@ -42,22 +42,28 @@ pub struct Names<'a> {
 
 impl<'a> Names<'a> {
     pub fn new(node: &'a Node, hosts: Hosts, shows_hosts: bool) -> Self {
-        let mut names = Self {
+        Self {
             node,
             hosts,
             shows_hosts,
             primary: HashMap::new(),
-        };
-        names.ask_lnet();
-        names
+        }
     }
 
-    /// Reads the primary NIDs again. If LNet does not answer, peers are shown without them.
-    pub fn ask_lnet(&mut self) {
-        for peer in lnet::peers(self.node).unwrap_or_default() {
+    /// Reads the primary NIDs. Without LNet, or in a report that lacks them, there are none.
+    pub fn ask_lnet(&mut self) -> Result<()> {
+        let source = match self.node.is_live() {
+            true => lnet::MODULE,
+            false => lnet::PEERS.0,
+        };
+        if !self.node.exists(source) {
+            return Ok(());
+        }
+        for peer in lnet::peers(self.node).context("primary NIDs are not known")? {
             let nids = peer.nis.into_iter();
             (self.primary).extend(nids.map(|ni| (ni.nid, peer.primary_nid.clone())));
         }
+        Ok(())
     }
 
     /// Finds the host names of `nids`, the earlier ones first, unless the resolver is slow.

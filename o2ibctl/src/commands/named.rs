@@ -12,7 +12,11 @@ use serde_json::{json, Value};
 
 /// A slow resolver names different peers on each node, so folded output has no host names.
 pub fn names<'a>(node: &'a Node, out: &Output) -> Names<'a> {
-    Names::new(node, Hosts::of(node), !out.numeric && !out.fold)
+    let mut names = Names::new(node, Hosts::of(node), !out.numeric && !out.fold);
+    if let Err(error) = names.ask_lnet() {
+        out.warn(&format!("{error:#}"));
+    }
+    names
 }
 
 #[derive(Serialize)]

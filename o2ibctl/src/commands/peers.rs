@@ -156,19 +156,15 @@ fn choose<'a>(rows: impl Iterator<Item = Row<'a>>, choice: &Choice, usual: Key) 
     rows
 }
 
-/// Prints a table, after `heading` if there is one.
-fn show(
-    rows: &[Row<'_>],
-    names: &mut Names<'_>,
-    columns: Columns,
-    heading: Option<String>,
-    out: &Output,
-) -> Result<()> {
+fn with_names<'a>(rows: &[Row<'a>], names: &mut Names<'_>) -> Vec<Shown<'a>> {
     let named = Named::all(names, rows.iter().map(|row| row.peer));
     let rows = named.into_iter().zip(rows.iter().map(|row| row.counts));
-    let rows: Vec<_> = rows
-        .map(|(named, counts)| Shown { named, counts })
-        .collect();
+    rows.map(|(named, counts)| Shown { named, counts })
+        .collect()
+}
+
+/// Prints a table, after `heading` if there is one.
+fn show(rows: &[Shown<'_>], columns: Columns, heading: Option<String>, out: &Output) -> Result<()> {
     let table = |text: &mut Text| {
         heading.iter().for_each(|line| text.line(line));
         text.row(columns.headings().split(' '));
@@ -199,7 +195,8 @@ pub fn peers(node: &Node, slow: f64, choice: &Choice, out: &Output) -> Result<()
         counts: Counts::of(peer),
     });
     let rows = choose(rows, choice, Key::State);
-    show(&rows, &mut names, Columns::new(choice, "", out), None, out)
+    let rows = with_names(&rows, &mut names);
+    show(&rows, Columns::new(choice, "", out), None, out)
 }
 
 fn summary(state: &State, out: &Output) -> String {
@@ -225,7 +222,8 @@ pub fn top(node: &Node, slow: f64, options: &Top, out: &Output) -> Result<()> {
             .collect();
         let earlier = |peer: &Peer| earlier.get(&(&peer.nid, &peer.local)).copied();
         if state.peers.iter().any(|peer| earlier(peer).is_none()) {
-            names.ask_lnet();
+            // The screen would wipe a warning.
+            let _ = names.ask_lnet();
         }
         let peers = state.peers.iter();
         let rows = peers.filter(|peer| names.selects(&wanted, &peer.nid));
@@ -235,12 +233,14 @@ pub fn top(node: &Node, slow: f64, options: &Top, out: &Output) -> Result<()> {
             Row { peer, counts }
         });
         let mut rows = choose(rows, choice, Key::Traffic);
-        if let Some((lines, _)) = terminal.size_checked().filter(|_| !out.json) {
-            rows.truncate(lines.saturating_sub(3).into());
+        let screen = terminal.size_checked().filter(|_| !out.json);
+        rows.truncate(screen.map_or(usize::MAX, |(lines, _)| lines.saturating_sub(3).into()));
+        let rows = with_names(&rows, &mut names);
+        if screen.is_some() {
             terminal.clear_screen()?;
         }
         let columns = Columns::new(choice, "/s", out);
-        show(&rows, &mut names, columns, Some(summary(&state, out)), out)?;
+        show(&rows, columns, Some(summary(&state, out)), out)?;
         (before, then) = (state, now);
     }
     Ok(())

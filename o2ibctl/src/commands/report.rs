@@ -12,10 +12,11 @@ use anyhow::{anyhow, ensure, Result};
 use flate2::{write::GzEncoder, Compression};
 use indexmap::IndexMap;
 use o2ibctl::hosts::{self, Hosts};
-use o2ibctl::saved;
+use o2ibctl::{checksums, saved};
 use regex_lite::Regex;
 use serde_json::json;
 use std::collections::BTreeSet;
+use std::io::{self, IsTerminal};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -174,6 +175,8 @@ pub fn report(node: &Node, slow: f64, path: Option<&Path>, out: &Output) -> Resu
         is_root || !node.is_live(),
         "no permission to read debugfs and LNet; be root"
     );
+    let is_shown = path.is_some_and(output_file::is_stdout) && io::stdout().is_terminal();
+    ensure!(!is_shown, "a report is binary; send it to a file or a pipe");
     output_file::probe(path.unwrap_or(Path::new(NAME)))?;
     let mut parts = driver_files(node);
     let since_1970 = Duration::try_from_secs_f64(node.now()?)?;
@@ -187,6 +190,11 @@ pub fn report(node: &Node, slow: f64, path: Option<&Path>, out: &Output) -> Resu
     let missing = errors.map(|(name, error)| printable(&format!("{name}: {error:#}")));
     let missing: Vec<_> = missing.collect();
     parts.insert(saved::MISSING.into(), Ok(missing.join("\n") + "\n"));
+
+    let files = parts
+        .iter()
+        .filter_map(|(name, it)| Some((&**name, it.as_deref().ok()?)));
+    parts.insert(checksums::FILE.into(), Ok(checksums::list(files)));
 
     let top = path.map_or_else(|| default_name(node, &time), |_| NAME.into());
     let path = path.map_or_else(|| format!("{top}.tar.gz").into(), PathBuf::from);

@@ -10,6 +10,7 @@ use crate::state::{self, Event, Peer, State};
 use anyhow::Result;
 use o2ibctl::{nid, pattern};
 use serde_json::json;
+use std::collections::HashMap;
 
 fn verdict(text: &mut Text, peer: &Peer) {
     let Peer { nid, state, .. } = peer;
@@ -132,9 +133,13 @@ pub fn why(node: &Node, slow: f64, typed: &[String], out: &Output) -> Result<()>
         true => json!({ "peers": Vec::from_iter(peers.iter().map(Named::folded)) }),
         false => json!({ "peers": peers, "history": events }),
     };
+    let mut rows = HashMap::<&str, Vec<_>>::new();
+    for named in &peers {
+        rows.entry(&named.peer.nid).or_default().push(named);
+    }
     out.show(&value, |text| {
         for nid in nids {
-            let own: Vec<_> = peers.iter().filter(|it| it.peer.nid == nid).collect();
+            let own = rows.remove(nid).unwrap_or_default();
             if own.is_empty() {
                 let label = named::label(nid, &names.identity(nid));
                 text.line(format!("{label} has no connection, and none is wanted"));

@@ -24,6 +24,7 @@ pub mod workload;
 pub use options::Options;
 
 use crate::output::Output;
+use crate::output_file;
 use anyhow::Result;
 use kernel_log::KernelLog;
 use pair::Pair;
@@ -50,6 +51,11 @@ fn catch_signals() -> Result<Arc<AtomicBool>> {
 }
 
 pub fn check(options: &Options, out: &Output) -> Result<ExitCode> {
+    // A report on standard output must not be mixed with the text.
+    let out = &Output {
+        json: out.json || output_file::is_stdout(&options.report),
+        ..*out
+    };
     let began = std::time::Instant::now();
     let mut pair = Pair::survey(options)?;
     let [here, peer] = pair.nodes();
@@ -72,7 +78,7 @@ pub fn check(options: &Options, out: &Output) -> Result<ExitCode> {
 
     let interrupted = progress.is_interrupted();
     let (report, saved) = progress.finish();
-    out.show(&report, |text| {
+    out.wrote(&options.report, &report, |text| {
         compare::tables(&report, text);
         text.line("");
         if saved.is_ok() {

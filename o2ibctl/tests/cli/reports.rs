@@ -220,3 +220,18 @@ fn an_unpacked_report_cannot_lead_to_other_files() {
     symlink(other.path(&version), site.path(&version)).unwrap();
     assert!(site.run("status").err.contains("a link out of the report"));
 }
+
+#[test]
+fn a_file_that_was_edited_or_lost_is_named() {
+    let (elsewhere, (_site, files)) = (Site::empty(), reported());
+    for (name, bytes) in &files {
+        elsewhere.put(name, &String::from_utf8_lossy(bytes));
+    }
+    elsewhere.put(&format!("o2ibctl-report/{DEBUGFS}/peer_table"), "");
+    let err = elsewhere.run("status").err;
+    assert!(err.ends_with("peer_table was changed or removed after the report was saved\n"));
+    fs::remove_file(elsewhere.path("o2ibctl-report/peer-hosts")).unwrap();
+    elsewhere.put("o2ibctl-report/commands/lnetctl-peer", "peer: [");
+    let err = elsewhere.run("peers").err;
+    assert!(err.contains("as were 2 other files") && err.contains("primary NIDs are not known"));
+}
