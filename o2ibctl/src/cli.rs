@@ -38,9 +38,10 @@ pub struct Cli {
     #[arg(long, global = true)]
     pub numeric: bool,
 
-    /// The least delay in the fabric that makes a peer slow
+    /// The least delay in the fabric that makes a peer slow. With 0 that is 25ms, or 2ms for a
+    /// peer that takes 20 times as long as the median one
     #[arg(long, global = true, env = "O2IBCTL_SLOW", value_name = "TIME")]
-    #[arg(default_value = "25ms", value_parser = units::duration)]
+    #[arg(default_value = "0", value_parser = units::duration)]
     pub slow: Duration,
 
     /// Examine a report in place of this node: its archive, or a directory that it was unpacked in
@@ -96,8 +97,8 @@ pub enum Command {
         #[arg(value_name = "PEER", required = true)]
         peers: Vec<String>,
     },
-    /// Check what sites get wrong, and give remedies
-    Doctor,
+    /// Tell whether this node is at fault, and give remedies
+    Doctor(crate::commands::DoctorOptions),
     /// Save all that a bug report needs, with either driver or none
     ///
     /// The archive holds addresses, the peers' host names, LNet's settings and the kernel's log.

@@ -17,7 +17,14 @@ const SILENT: f64 = 8.0;
 const LATE_SENDS: f64 = 3.0;
 /// How many times the usual figure stands out, and how many peers it takes to have one.
 const OUTLIER: f64 = 5.0;
-const CROWD: usize = 3;
+pub const CROWD: usize = 3;
+/// The delay that makes a peer slow, unless the site gives its own.
+const SLOW: f64 = 0.025;
+/// A shorter delay that also does, if it is so many times the usual one.
+const SLOW_BY_FAR: (f64, f64) = (0.002, 20.0);
+
+pub const CUT_OFF: &str = "no peer answers on this interface: check its cable, switch port, \
+    VLAN or partition, and address";
 
 /// The gravest first.
 #[derive(
@@ -109,6 +116,33 @@ impl Path {
     }
 }
 
+/// How many of an interface's peers have its MTU, and how many another.
+#[derive(Clone, Copy, Default)]
+pub struct MtuTally {
+    same: usize,
+    other: usize,
+}
+
+impl MtuTally {
+    pub fn of<'a>(interface: &Interface, peers: impl Iterator<Item = &'a Peer>) -> Self {
+        let (ours, mut tally) = (interface.port_mtu, Self::default());
+        for peer in peers {
+            let theirs = peer.port_mtu(interface);
+            if theirs.is_some_and(|theirs| theirs != ours) || peer.mtu > Some(ours) {
+                tally.other += 1;
+            } else if theirs.is_some() || peer.connections > 0 {
+                tally.same += 1;
+            }
+        }
+        tally
+    }
+
+    /// Whether this node differs from over three quarters of its peers, and from at least `least`.
+    pub fn is_exception(self, least: usize) -> bool {
+        self.other >= least && self.other > 3 * self.same
+    }
+}
+
 fn recent_loss(peer: &Peer) -> Option<&str> {
     let is_recent = peer.loss_seconds.is_some_and(|age| age < RECENT);
     peer.loss_cause.as_deref().filter(|_| is_recent)
@@ -123,9 +157,12 @@ fn broke_there(peer: &Peer) -> bool {
 /// If the smaller port has dialled since such a failure, the new connection works, but the next
 /// from the other side will fail again. The driver cannot name the cause if the peer's port shrank
 /// during the lost connection, since only a handshake tells of that.
-fn mtu(peer: &Peer, interface: &Interface) -> Option<Fault> {
-    let (ours, theirs) = (interface.port_mtu, peer.its_port_mtu.unwrap_or(0));
+///
+/// The place is the node that differs from the others. Of only two, it is the one with less.
+fn mtu(peer: &Peer, interface: &Interface, tally: MtuTally) -> Option<Fault> {
+    let (ours, theirs) = (interface.port_mtu, peer.port_mtu(interface).unwrap_or(0));
     let largest = match recent_loss(peer) {
+        _ if ours == theirs => peer.mtu,
         Some("mtu_mismatch") => peer.mtu.max(Some(ours.max(theirs))),
         Some("transport_error") => peer.mtu.max(peer.closed_mtu),
         _ if broke_there(peer) => peer.mtu.max(peer.closed_mtu),
@@ -133,10 +170,9 @@ fn mtu(peer: &Peer, interface: &Interface) -> Option<Fault> {
     };
     let exceeds = |port: u64| port > 0 && largest.is_some_and(|path| path > port);
     let remedy = "give both ports, and every switch between them, the same MTU";
-    if exceeds(ours) {
-        return fault(Kind::Mtu, Place::Here, remedy);
-    }
-    fault(Kind::Mtu, Place::Peer, remedy).filter(|_| exceeds(theirs))
+    let is_here = tally.is_exception(if exceeds(ours) { 1 } else { CROWD });
+    let place = if is_here { Place::Here } else { Place::Peer };
+    fault(Kind::Mtu, place, remedy).filter(|_| exceeds(ours) || exceeds(theirs))
 }
 
 fn lost(peer: &Peer) -> Option<Fault> {
@@ -195,11 +231,16 @@ fn stalled(peer: &Peer) -> Option<Fault> {
 
 fn delayed(peer: &Peer, usual: Path, slow: f64) -> Option<Fault> {
     let Path { least, late } = Path::of(peer)?;
+    let (floor, factor) = SLOW_BY_FAR;
+    // A SEND waits for the bulk data before it, which takes milliseconds on a port that is full.
+    let is_by_far = usual.least > 0.0 && least >= floor.max(factor * usual.least);
+    let is_by_far = is_by_far && slow == 0.0 && !peer.is_sending_bulk();
+    let slow = if slow == 0.0 { SLOW } else { slow };
     if least >= slow && usual.least >= slow && least < OUTLIER * usual.least {
         let remedy = "most peers are as slow: check this node's load, link and switch port";
         return fault(Kind::Slow, Place::Here, remedy);
     }
-    if least >= slow.max(OUTLIER * usual.least) {
+    if is_by_far || least >= slow.max(OUTLIER * usual.least) {
         let remedy = "check its link and the switches on the way for congestion or a low rate";
         return fault(Kind::Slow, Place::Fabric, remedy);
     }
@@ -241,21 +282,60 @@ fn unstable(peer: &Peer) -> Option<Fault> {
     fault(Kind::Unstable, place, remedy)
 }
 
-/// Gives each peer its fault, if it has one. `slow` is the least delay that counts.
-pub fn diagnose(peers: &mut [Peer], interfaces: &[Interface], slow: f64) {
+/// Whether a peer has lately shown that packets pass between it and this node.
+fn answers(peer: &Peer) -> bool {
+    match peer.fault.as_ref().map(|fault| fault.kind) {
+        Some(Kind::Dead) => false,
+        Some(Kind::Frozen | Kind::Refused | Kind::Starved | Kind::Busy) => true,
+        _ => {
+            let is_silent = peer.silence_seconds.is_some_and(|time| time >= LONG);
+            let is_heard = peer.latency_age_seconds.is_some_and(|age| age < RECENT);
+            peer.connections > 0 && is_heard && !is_silent
+        }
+    }
+}
+
+/// Counts the nodes to which some NIDs belong, if LNet can tell.
+pub type CountNodes<'a> = &'a dyn Fn(&[&str]) -> Option<usize>;
+
+/// If several nodes are dead and none answers, it is more likely that this one is cut off.
+fn place_silence(peers: &mut [&mut Peer], count_nodes: CountNodes<'_>) {
+    let is_dead = |fault: &Fault| fault.kind == Kind::Dead;
+    let (dead, others): (Vec<&Peer>, Vec<&Peer>) = (peers.iter().map(|peer| &**peer))
+        .partition(|peer| peer.fault.as_ref().is_some_and(is_dead));
+    let connected = others.iter().filter(|peer| peer.connections > 0).count();
+    if dead.len() <= connected.max(1) || others.into_iter().any(answers) {
+        return;
+    }
+    let nids: Vec<_> = dead.iter().map(|peer| &*peer.nid).collect();
+    // One server can have several NIDs.
+    if !count_nodes(&nids).map_or(nids.len() >= CROWD, |nodes| nodes > 1) {
+        return;
+    }
+    for peer in peers {
+        if peer.fault.as_ref().is_some_and(is_dead) {
+            peer.fault = fault(Kind::Dead, Place::Here, CUT_OFF);
+        }
+    }
+}
+
+/// Gives each peer its fault, if it has one. `slow` is the least delay that counts, or 0 for the
+/// default rules.
+pub fn diagnose(peers: &mut [Peer], interfaces: &[Interface], slow: f64, nodes: CountNodes<'_>) {
     let mut nets: HashMap<_, Vec<_>> = HashMap::new();
     for peer in peers {
         nets.entry(peer.local.clone()).or_default().push(peer);
     }
     for interface in interfaces {
-        let peers = nets.remove(&interface.nid).unwrap_or_default();
+        let mut peers = nets.remove(&interface.nid).unwrap_or_default();
         let usual = Path::usual(peers.iter().map(|peer| &**peer));
-        for peer in peers {
+        let tally = MtuTally::of(interface, peers.iter().map(|peer| &**peer));
+        for peer in &mut peers {
             let in_trouble = peer.down || recent_loss(peer).is_some();
             peer.fault = if !interface.is_up() {
                 fault(Kind::Local, Place::Here, "this node's interface is down")
             } else {
-                mtu(peer, interface)
+                mtu(peer, interface, tally)
                     .filter(|_| in_trouble || peer.connections > 0)
                     .or_else(|| lost(peer))
                     .or_else(|| silent(peer))
@@ -265,5 +345,6 @@ pub fn diagnose(peers: &mut [Peer], interfaces: &[Interface], slow: f64) {
                     .or_else(|| unstable(peer))
             };
         }
+        place_silence(&mut peers, nodes);
     }
 }

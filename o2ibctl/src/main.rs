@@ -48,7 +48,7 @@ fn run(cli: &Cli, out: &Output) -> anyhow::Result<ExitCode> {
         Command::Peers(choice) => commands::peers(&node, slow, choice, out)?,
         Command::Top(options) => commands::top(&node, slow, options, out)?,
         Command::Why { peers } => commands::why(&node, slow, peers, out)?,
-        Command::Doctor => return commands::doctor(&node, slow, out),
+        Command::Doctor(options) => return commands::doctor(&node, slow, options, out),
         Command::Report { output } => commands::report(&node, slow, output.as_deref(), out)?,
         Command::Metrics(options) => commands::metrics(&node, slow, options, out)?,
         Command::Check(options) => {

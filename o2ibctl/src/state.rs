@@ -8,10 +8,10 @@ use crate::fault::{self, Fault};
 use crate::node::{Node, DEBUGFS};
 use anyhow::{Context, Result};
 use o2ibctl::features::has_feature;
-use o2ibctl::nid;
+use o2ibctl::{lnet, nid};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 /// For how many seconds a measurement counts.
 const FRESH: f64 = 20.0;
@@ -63,6 +63,7 @@ pub struct Peer {
     pub sends_active: u64,
     pub sends_unconnected: u64,
     pub oldest_seconds: f64,
+    pub oldest_kind: Option<String>,
     pub oldest_waits_for: Option<String>,
     pub credit_wait_seconds: f64,
     pub mtu: Option<u64>,
@@ -115,6 +116,19 @@ impl Peer {
     /// Whether its latency is that of the present.
     pub fn is_measured(&self) -> bool {
         self.connections > 0 && self.latency_age_seconds.is_some_and(|age| age < FRESH)
+    }
+
+    /// Whether its oldest transfer is bulk data that this node's adapter is sending.
+    pub fn is_sending_bulk(&self) -> bool {
+        let kind = self.oldest_kind.as_deref();
+        matches!(kind, Some("put_source" | "get_source" | "pull_source"))
+            && self.oldest_waits_for.as_deref() == Some("completion")
+    }
+
+    /// Its port's MTU, which only a handshake tells. If ours has changed since, then so may its.
+    pub fn port_mtu(&self, ours: &Interface) -> Option<u64> {
+        let is_current = (self.announced_port_mtu).is_none_or(|then| then == ours.port_mtu);
+        self.its_port_mtu.filter(|_| is_current)
     }
 
     pub fn latency(&self) -> f64 {
@@ -218,6 +232,16 @@ fn note_disconnects(node: &Node, peers: &mut [Peer]) -> Result<()> {
     Ok(())
 }
 
+/// How many nodes these NIDs belong to. A NID that LNet does not list is a node of its own.
+fn count_nodes(node: &Node, nids: &[&str]) -> Option<usize> {
+    let peers = lnet::peers(node).ok()?;
+    let primaries: HashMap<&str, &str> = (peers.iter())
+        .flat_map(|peer| peer.nis.iter().map(|ni| (&*ni.nid, &*peer.primary_nid)))
+        .collect();
+    let nodes = nids.iter().map(|nid| *primaries.get(nid).unwrap_or(nid));
+    Some(nodes.collect::<HashSet<_>>().len())
+}
+
 /// The interfaces, and every peer with its fault.
 pub struct State {
     pub interfaces: Vec<Interface>,
@@ -225,7 +249,7 @@ pub struct State {
 }
 
 impl State {
-    /// `slow` is the least delay in the fabric that counts as a fault.
+    /// `slow` is the least delay in the fabric that counts as a fault, or 0 for the default.
     pub fn read(node: &Node, slow: f64) -> Result<Self> {
         node.require_driver()?;
         let interfaces = list(node, "interfaces")?;
@@ -238,7 +262,8 @@ impl State {
             .collect::<Result<_, _>>()
             .context("cannot parse peer_table")?;
         note_disconnects(node, &mut peers)?;
-        fault::diagnose(&mut peers, &interfaces, slow);
+        let nodes = |nids: &[&str]| count_nodes(node, nids);
+        fault::diagnose(&mut peers, &interfaces, slow, &nodes);
         Ok(Self { interfaces, peers })
     }
 

@@ -86,7 +86,7 @@ def doctor(bed):
 
     jobs = load(a, b)
     with link("loss 5%"):
-        wait_for(lambda: "warning: rxe0 port 1 is counting" in problems(), "lost packets")
+        wait_for(lambda: "notice: rxe0 port 1 keeps counting" in problems(), "lost packets")
     stop(jobs)
 
     a.guest.carrier(0, up=False)

@@ -2,25 +2,25 @@
 
 //! With two ports on one subnet, Linux answers ARP for either on both, and peers reach the wrong one.
 
+use super::rails::Rail;
 use super::{Finding, Severity};
 use crate::node::{Node, Query};
-use crate::state::Interface;
 use anyhow::Result;
 use ipnet::Ipv4Net;
 use serde::Deserialize;
 use std::net::Ipv4Addr;
 
-pub const SETTINGS: &str = "proc/sys/net/ipv4/conf";
+const SETTINGS: &str = "proc/sys/net/ipv4/conf";
 /// Each setting, with the values that will do, best first. The greater of the interface's and `all`'s counts.
-pub const WANTED: [(&str, &[u64]); 3] = [
+const WANTED: [(&str, &[u64]); 3] = [
     ("arp_ignore", &[1, 2]),
     ("arp_announce", &[2]),
     ("rp_filter", &[2, 0]),
 ];
 
 #[derive(Deserialize)]
-struct Link {
-    ifname: String,
+pub(super) struct Link {
+    pub(super) ifname: String,
     addr_info: Vec<Address>,
 }
 
@@ -30,7 +30,15 @@ struct Address {
     prefixlen: u8,
 }
 
+pub(super) fn links(node: &Node) -> Result<Vec<Link>> {
+    Ok(serde_json::from_str(&node.ask(Query::ADDRESSES)?)?)
+}
+
 impl Link {
+    pub(super) fn address(&self) -> Option<Ipv4Addr> {
+        Some(self.addr_info.first()?.local)
+    }
+
     fn is_on_subnet_of(&self, other: &Ipv4Addr) -> bool {
         let subnet = |own: &Address| Ipv4Net::new(own.local, own.prefixlen).ok();
         let mut subnets = self.addr_info.iter().filter_map(subnet);
@@ -49,10 +57,15 @@ impl Link {
     }
 }
 
-pub(super) fn check(node: &Node, interfaces: &[Interface]) -> Result<Vec<Finding>> {
-    let links: Vec<Link> = serde_json::from_str(&node.ask(Query::ADDRESSES)?)?;
-    let findings = interfaces.iter().filter_map(|interface| {
-        let address = interface.nid.split('@').next()?.parse().ok()?;
+pub(super) fn files(node: &Node) -> Vec<String> {
+    let of = |scope: String| WANTED.map(|(name, _)| format!("{SETTINGS}/{scope}/{name}"));
+    node.list(SETTINGS).into_iter().flat_map(of).collect()
+}
+
+pub(super) fn check(node: &Node, rails: &[Rail]) -> Result<Vec<Finding>> {
+    let links = links(node)?;
+    let findings = rails.iter().filter_map(|rail| {
+        let address = rail.address?;
         let sharing = links.iter().filter(|link| link.is_on_subnet_of(&address));
         let names: Vec<_> = sharing.clone().map(|link| link.ifname.as_str()).collect();
         let settings: Vec<_> = sharing.flat_map(|link| link.wrong_settings(node)).collect();

@@ -13,7 +13,7 @@ mod status;
 mod status_lnet;
 mod why;
 
-pub use doctor::doctor;
+pub use doctor::{doctor, DoctorOptions};
 pub use manual::manual;
 pub use metrics::metrics;
 pub use peers::{peers, top};

@@ -128,7 +128,7 @@ fn host_names(node: &Node, parts: &Parts) -> Result<String> {
 /// `parts` has the driver's files.
 fn add_the_rest(parts: &mut Parts, node: &Node, slow: f64, out: &Output) {
     let queries = QUERIES.iter().chain(&lnet::QUERIES).chain(checks::QUERIES);
-    for query in queries {
+    for query in queries.chain(&checks::node_queries(node)) {
         parts.entry(query.0.into()).or_insert_with(|| {
             if query.1.starts_with("lnetctl") {
                 lnet::require(node)?;

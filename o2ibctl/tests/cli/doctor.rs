@@ -2,46 +2,45 @@
 
 //! Each finding, and the exit status that it makes.
 
+mod lnet;
+mod module;
+mod ports;
+
 use crate::faults::DOWN;
-use crate::site::{Site, DEBUGFS, DRIVER, INTERFACE};
+use crate::site::{Site, DEBUGFS, INTERFACE};
+use std::process::{Command, Stdio};
+
+const PARAMETERS: &str = "sys/module/ko2iblnd/parameters";
+
+/// What `doctor` says of a site, which it must also say of that site's report.
+fn doctor(site: &Site) -> (i32, String) {
+    let ran = site.run("doctor");
+    let saved = site.run("report -o saved.tar.gz");
+    assert_eq!((saved.status, &*ran.err), (0, ""), "{}", saved.err);
+    let again = site.run("doctor --root saved.tar.gz");
+    assert_eq!((again.status, &again.out), (ran.status, &ran.out));
+    (ran.status, ran.out)
+}
+
+/// Requires `count` findings, one of which has the phrase.
+fn finds_among(site: &Site, count: usize, status: i32, phrase: &str) {
+    let (found, out) = doctor(site);
+    assert!(out.contains(phrase), "{phrase}: {out}");
+    let remedies = out.matches("remedy: ").count();
+    assert_eq!((found, remedies), (status, count), "{out}");
+}
 
 fn finds(site: &Site, status: i32, phrase: &str) {
-    let ran = site.run("doctor");
-    assert!(ran.out.contains(phrase), "{}{}", ran.out, ran.err);
-    assert_eq!(
-        (ran.status, ran.out.matches("remedy: ").count()),
-        (status, 1)
-    );
+    finds_among(site, 1, status, phrase);
+}
+
+fn finds_nothing(site: &Site) {
+    finds_among(site, 0, 0, "no findings\n");
 }
 
 #[test]
 fn a_healthy_node_has_no_findings() {
-    let ran = Site::new(3, &[]).run("doctor");
-    assert_eq!((ran.status, &*ran.out), (0, "no findings\n"));
-}
-
-#[test]
-fn the_installed_module_is_held_against_the_kernel_lustre_and_the_running_one() {
-    for (from, to, status, phrase) in [
-        (
-            "implementation: rust",
-            "",
-            1,
-            "the next load takes the C driver",
-        ),
-        (
-            "srcversion: 11",
-            "srcversion: 12",
-            2,
-            "another build of Lustre (2.17.0)",
-        ),
-        ("vermagic: 6.1", "vermagic: 6.2", 2, "is for 6.2"),
-        ("abc", "def", 0, "commit abc runs, but def is installed"),
-    ] {
-        let site = Site::new(1, &[]);
-        site.put("commands/modinfo-ko2iblnd", &DRIVER.replace(from, to));
-        finds(&site, status, phrase);
-    }
+    finds_nothing(&Site::new(3, &[]));
 }
 
 #[test]
@@ -91,7 +90,7 @@ fn peers_with_one_finding_share_it_and_their_own_faults_fail_no_health_check() {
         ),
         (
             "mtu=1024 its_port_mtu=1024",
-            1,
+            0,
             "MTU is 4096 here, but 1024 on",
         ),
         (
@@ -125,12 +124,91 @@ fn two_ports_on_a_subnet_need_their_arp_settings() {
 }
 
 #[test]
-fn old_errors_on_a_port_in_use_are_a_notice() {
-    let site = Site::new(1, &[]);
-    for device in ["mlx5_0", "mlx5_1"] {
-        let counters = format!("sys/class/infiniband/{device}/ports/1/counters");
-        site.put(&format!("{counters}/symbol_error"), "7\n");
-        site.put(&format!("{counters}/link_downed"), "0\n");
+fn another_mtu_is_a_fault_only_of_the_node_that_has_less_than_the_rest() {
+    let (smaller, larger) = ("mtu=1024 its_port_mtu=1024", "its_port_mtu=8192");
+    finds(&Site::new(41, &[smaller]), 0, "4096 here, but 1024 on");
+    finds(&Site::new(41, &[larger]), 0, "4096 here, but 8192 on");
+    finds(&Site::new(1, &[larger]), 0, "4096 here, but 8192 on");
+    let site = Site::new(40, &[larger; 40]);
+    finds(&site, 1, "4096 here, but 8192 on");
+    // The subnet manager gives each path the lower MTU.
+    let link_layer = "sys/class/infiniband/mlx5_0/ports/1/link_layer";
+    site.put(link_layer, "InfiniBand\n");
+    finds(&site, 0, "4096 here, but 8192 on");
+}
+
+#[test]
+fn what_a_peer_said_before_the_mtu_was_raised_is_not_believed() {
+    let before = "mtu=1024 its_port_mtu=1024 announced_port_mtu=1024";
+    finds_nothing(&Site::new(1, &[before]));
+}
+
+#[test]
+fn a_full_send_queue_is_a_fault_only_if_most_are_full() {
+    let full = "oldest_waits_for=send_queue oldest_seconds=3";
+    finds(&Site::new(1, &[full]), 0, "local (here)");
+    finds(&Site::new(9, &[full; 2]), 0, "local (here)");
+    finds(&Site::new(9, &[full; 8]), 1, "local (here)");
+}
+
+#[test]
+fn harmful_settings_are_named() {
+    for (settings, count, status, phrase) in [
+        (
+            "timeout=1 retry_count=0 keepalive=0 cksum=1",
+            4,
+            1,
+            "keepalive is 0",
+        ),
+        ("timeout=4", 1, 1, "timeout is 4"),
+        ("timeout=9", 1, 0, "timeout is 9"),
+        ("retry_count=0", 1, 1, "one lost packet"),
+        ("retry_count=2", 1, 0, "retry_count is 2"),
+        ("rnr_retry_count=0", 1, 0, "rnr_retry_count is 0"),
+        ("echo_timeout=1", 1, 0, "echo_timeout is 1"),
+        (
+            "require_privileged_port=1 use_privileged_port=0",
+            1,
+            0,
+            "refuse each other",
+        ),
+        (
+            "timeout=0 retry_count=5 echo_timeout=10 ib_mtu=4096 tos=-1",
+            0,
+            0,
+            "no findings",
+        ),
+    ] {
+        let site = Site::new(1, &[]);
+        for (name, value) in settings.split(' ').filter_map(|it| it.split_once('=')) {
+            site.put(&format!("{PARAMETERS}/{name}"), value);
+        }
+        finds_among(&site, count, status, phrase);
     }
-    finds(&site, 0, "mlx5_0 port 1 has counted symbol_error\n");
+}
+
+#[test]
+fn settings_are_held_against_what_is_in_force() {
+    for (from, to, name, value, phrase) in [
+        ("timeout: 50", "timeout: 2", "timeout", "0", "timeout is 2"),
+        ("4096", "1024", "ib_mtu", "2048", "on ib0 is 1024"),
+    ] {
+        let site = Site::new(0, &[]);
+        let interfaces = INTERFACE.replace(from, to);
+        site.put(&format!("{DEBUGFS}/interfaces"), &interfaces);
+        site.put(&format!("{PARAMETERS}/{name}"), value);
+        finds(&site, 1, phrase);
+    }
+}
+
+#[test]
+fn a_closed_pipe_does_not_hide_a_fault() {
+    let site = Site::new(1, &[]);
+    site.put(&format!("{PARAMETERS}/retry_count"), "0");
+    let mut reader = Command::new("true").stdin(Stdio::piped()).spawn().unwrap();
+    let pipe = reader.stdin.take().unwrap();
+    reader.wait().unwrap();
+    let mut doctor = Command::new(env!("CARGO_BIN_EXE_o2ibctl"));
+    doctor.args(["doctor", "--root"]).arg(site.path(""));
+    assert_eq!(doctor.stdout(pipe).status().unwrap().code(), Some(1));
 }

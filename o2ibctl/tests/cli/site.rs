@@ -18,7 +18,7 @@ const HEALTHY: &str = "local=10.0.0.1@o2ib state=connected down=false connection
     attempts=0 held_seconds= closed_mtu= \
     errors=0 last_cause= last_reason= last_remedy= loss_cause= loss_reason= loss_remedy= \
     loss_seconds= queue_depth=8 credits_held=8 sends_queued=0 sends_active=0 sends_unconnected=0 \
-    oldest_seconds=0 oldest_waits_for= credit_wait_seconds=0 mtu=4096 features=echo \
+    oldest_seconds=0 oldest_kind= announced_port_mtu= oldest_waits_for= credit_wait_seconds=0 mtu=4096 features=echo \
     its_port_mtu=4096 its_timeout=50 its_peer_credits=8 silence_seconds=0 rtt_seconds=0.00002 \
     echo_acknowledged=true latency_local_seconds=0 latency_fabric_seconds=0.00001 latency_fabric_min_seconds=0.000005 \
     latency_fabric_max_seconds=0.0001 latency_peer_seconds=0.0001 latency_age_seconds=1 \
