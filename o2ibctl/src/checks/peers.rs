@@ -20,6 +20,8 @@ struct Evidence {
     has_odd_mtu: bool,
     /// Messages to most of the busy ones wait here. One bad path can fill one send queue.
     is_backed_up: bool,
+    /// Bulk data is being sent. On a port that it fills, every message waits behind it.
+    is_sending_bulk: bool,
 }
 
 fn waits_here(peer: &Peer) -> bool {
@@ -38,6 +40,7 @@ impl Evidence {
         Self {
             has_odd_mtu: tally.is_exception(CROWD) && !is_infiniband,
             is_backed_up: waiting > flowing.count().max(1),
+            is_sending_bulk: peers.iter().any(|peer| peer.is_sending_bulk()),
         }
     }
 }
@@ -68,7 +71,11 @@ fn disagreements(peer: &Peer, ours: &Interface, evidence: &Evidence) -> Vec<Shar
 
 fn sickness(peer: &Peer, evidence: &Evidence) -> Option<Shared> {
     let fault = peer.fault.as_ref()?;
-    let is_at_fault = fault.place == Place::Here && (evidence.is_backed_up || !waits_here(peer));
+    let is_at_fault = match fault.kind {
+        _ if fault.place != Place::Here => false,
+        Kind::Slow => !evidence.is_sending_bulk,
+        _ => evidence.is_backed_up || !waits_here(peer),
+    };
     let check = match fault.kind {
         Kind::Mtu => "mtu",
         _ => "peers",

@@ -6,7 +6,7 @@ mod lnet;
 mod module;
 mod ports;
 
-use crate::faults::DOWN;
+use crate::faults::{BULK, DOWN};
 use crate::site::{Site, DEBUGFS, INTERFACE};
 use std::process::{Command, Stdio};
 
@@ -149,6 +149,15 @@ fn a_full_send_queue_is_a_fault_only_if_most_are_full() {
     finds(&Site::new(1, &[full]), 0, "local (here)");
     finds(&Site::new(9, &[full; 2]), 0, "local (here)");
     finds(&Site::new(9, &[full; 8]), 1, "local (here)");
+}
+
+#[test]
+fn delay_to_all_peers_is_a_fault_unless_this_node_fills_its_port() {
+    let mut peers = ["latency_fabric_min_seconds=0.08"; 9];
+    finds(&Site::new(9, &peers), 1, "slow (here)");
+    let writing = format!("{} {BULK}", peers[0]);
+    peers[0] = &writing;
+    finds(&Site::new(9, &peers), 0, "slow (here)");
 }
 
 #[test]

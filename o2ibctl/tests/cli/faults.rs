@@ -9,7 +9,7 @@ pub const HELD: &str = "state=held connections=0 last_cause=transport_error \
     loss_cause=transport_error loss_seconds=1 held_seconds=1";
 const LATE: &str = "latency_fabric_min_seconds=0.1 latency_fabric_max_seconds=0.11";
 const LAGS: &str = "latency_fabric_min_seconds=0.005";
-const BULK: &str = "oldest_kind=put_source oldest_waits_for=completion";
+pub const BULK: &str = "oldest_kind=put_source oldest_waits_for=completion";
 
 pub fn verdict(site: &Site) -> String {
     let first = site.run(&format!("why {} --fold", nid(0))).out;
