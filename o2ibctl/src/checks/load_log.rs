@@ -17,7 +17,7 @@ const REASON: &str = concat!(
 const WORDS: [&str; 3] = ["ko2iblnd", "not loading: ", ": expected "];
 
 /// The last reason and the loader's last line, unless the driver has loaded since.
-pub(super) fn refusal(node: &Node) -> Option<String> {
+pub fn refusal(node: &Node) -> Option<String> {
     let log = node.ask(Query::KERNEL_LOG).ok()?;
     let (loader, reason) = (Regex::new(LOADER).ok()?, Regex::new(REASON).ok()?);
     let text = |pattern: &Regex, line| {

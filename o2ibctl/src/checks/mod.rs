@@ -12,7 +12,7 @@ mod counters;
 mod flow_control;
 mod health;
 mod lnet_conf;
-mod load_log;
+pub mod load_log;
 mod module;
 mod peers;
 mod ports;

@@ -4,8 +4,9 @@
 
 use super::named;
 use super::status::{more, MOST};
+use crate::checks::load_log;
 use crate::lnet;
-use crate::node::{Implementation, Node, Query};
+use crate::node::{Implementation, Node};
 use crate::output::{Output, Text};
 use anyhow::Result;
 use o2ibctl::{names::Identity, nid};
@@ -14,16 +15,6 @@ use std::process::ExitCode;
 
 const DEVICES: &str = "sys/class/infiniband";
 const HEALTHY: i64 = 1000;
-/// What the loader, this driver and the kernel log when the module does not load.
-const LOAD_FAILURES: [&str; 5] = [
-    "ko2iblnd-rust: ",
-    "not loading: built for",
-    "ko2iblnd: disagrees about version",
-    "ko2iblnd: Unknown symbol",
-    "ko2iblnd: version magic",
-];
-/// What this driver logs when it loads.
-const LOADED: &str = " in Rust, commit ";
 
 #[derive(Serialize)]
 struct Port {
@@ -106,16 +97,6 @@ fn ports(node: &Node) -> Vec<Port> {
     ports
 }
 
-/// The log's last word on why this driver did not load, unless it has loaded since.
-fn load_failure(node: &Node) -> Option<String> {
-    let log = node.ask(Query::KERNEL_LOG).ok()?;
-    let mut since = log.lines().rev().take_while(|line| !line.contains(LOADED));
-    since.find_map(|line| {
-        let start = LOAD_FAILURES.iter().find_map(|it| line.find(it))?;
-        Some(line.get(start..)?.trim_end().into())
-    })
-}
-
 fn interfaces(node: &Node, out: &Output) -> Result<Vec<Ni>> {
     let mut interfaces = Vec::new();
     for net in lnet::nets(node)?.iter().filter(|net| net.is_o2ib()) {
@@ -186,7 +167,7 @@ pub(super) fn status(node: &Node, error: &anyhow::Error, out: &Output) -> Result
     let status = Status {
         error: format!("{error:#}"),
         implementation: node.implementation(),
-        load_failure: load_failure(node),
+        load_failure: load_log::refusal(node),
         ports: ports(node),
         lnet_error: lnet.as_ref().err().map(|error| format!("{error:#}")),
         lnet: lnet.ok(),
@@ -196,7 +177,7 @@ pub(super) fn status(node: &Node, error: &anyhow::Error, out: &Output) -> Result
     }
     out.show(&status, |text| {
         if let Some(line) = &status.load_failure {
-            text.line(format!("the kernel logged: {line}"));
+            text.line(format!("the last load logged: {line}"));
         }
         for it in status.ports.iter().take(MOST) {
             let name = format!("{} port {}", it.adapter, it.port);

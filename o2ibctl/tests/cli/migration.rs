@@ -16,7 +16,7 @@ const PEERS: &str = "peer:
         - {nid: 10.2.0.8@tcp, state: down}
 ";
 const FALLBACK: &str =
-    "ko2iblnd-rust: using Lustre's C driver, not the Rust driver: it was built for another LNet";
+    "using Lustre's C driver, not the Rust driver: it was built for another LNet";
 
 /// A node whose module has the name `module`.
 fn site(module: &str) -> Site {
@@ -31,7 +31,10 @@ fn site(module: &str) -> Site {
     ] {
         site.put(&format!("sys/class/infiniband/mlx5_0/ports/1/{name}"), text);
     }
-    site.put("commands/dmesg", &format!("[ 9.1] {FALLBACK}\n[ 9.2] x\n"));
+    site.put(
+        "commands/dmesg",
+        &format!("[ 9.1] ko2iblnd-rust: {FALLBACK}\n[ 9.2] x\n"),
+    );
     site.put("commands/lnetctl-net", NETS_2_15);
     site.put("commands/lnetctl-peer", PEERS);
     site.put("commands/lnetctl-peer-health", PEERS);
@@ -49,7 +52,7 @@ fn beside_the_c_driver_status_shows_what_lnet_knows() {
         assert_eq!(
             Vec::from_iter(ran.out.lines().map(words)),
             [
-                &format!("the kernel logged: {FALLBACK}"),
+                &format!("the last load logged: {FALLBACK}"),
                 "mlx5_0 port 1 active InfiniBand 100 Gb/sec (4X EDR)",
                 "o2ib1 on ib0 down 32 credits health 900",
                 "peers: 3 known to LNet, 2 unhealthy",
@@ -66,7 +69,7 @@ fn beside_the_c_driver_status_shows_what_lnet_knows() {
 #[test]
 fn a_failure_to_load_is_not_shown_once_the_driver_has_loaded() {
     let site = site("ko2iblnd");
-    let log = format!("{FALLBACK}\nLNet: version 0.1.0 in Rust, commit abc\n");
+    let log = format!("ko2iblnd-rust: {FALLBACK}\nLNet: version 0.1.0 in Rust, commit abc\n");
     site.put("commands/dmesg", &log);
     assert!(site.json("status")["load_failure"].is_null());
 }
