@@ -84,10 +84,22 @@ def doctor(bed):
     assert "warning: eth0 and eth1 share a subnet" in problems()
     a.guest.sh("ip address flush dev eth1")
 
+    counters = "/sys/class/infiniband/rxe0/ports/1/hw_counters"
     jobs = load(a, b)
     with link("loss 5%"):
-        wait_for(lambda: "notice: rxe0 port 1 keeps counting" in problems(), "lost packets")
+        before = a.guest.read(f"{counters}/completer_retry_err")
+        wait_for(lambda: a.guest.read(f"{counters}/completer_retry_err") != before, "lost packets")
+        assert "warning" not in problems()
     stop(jobs)
+
+    # Soft-RoCE has no counter for a bad cable.
+    a.guest.sh(f"mount -t tmpfs none {counters}")
+    count = f"for ((n = 1; ; n++)); do echo $n 1<>{counters}/symbol_error; done"
+    counting = a.guest.sh(f"({count}) &>/dev/null & echo $!").strip()
+    wait_for(lambda: "warning: rxe0 port 1 keeps counting symbol_error" in problems(), "errors")
+    a.guest.sh(f"kill {counting}")
+    assert "notice: rxe0 port 1 has counted symbol_error" in problems()
+    a.guest.sh(f"umount {counters}")
 
     a.guest.carrier(0, up=False)
     wait_for(lambda: tool.run("doctor").status == 2, "the link to be down")
