@@ -2,21 +2,32 @@
 
 //! Carrying a plan out, and undoing it from wherever it stopped.
 
-use super::config::{read_nets, read_routes, Config, Net};
+use super::config::{read_nets, read_peers, read_routes, Config, Net, Peer};
 use super::host::{Command, Host};
 use super::lnetctl;
 use super::module::{Driver, Loaded, Parameters};
 use super::plan::{Load, Plan, Restart};
 use anyhow::{bail, ensure, Context, Result};
+use std::collections::HashSet;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 const RESTORE_ATTEMPTS: u32 = 3;
+/// A `--timeout` that was too short for the switch must not fail its undoing too.
+const LEAST_RESTORE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A reader of the Rust driver's files in debugfs holds the module for a moment.
 const UNLOAD_ATTEMPTS: u32 = 10;
 const PAUSE: Duration = Duration::from_millis(100);
 /// How many differences an error names. The log has all.
 const NAMED_DIFFERENCES: usize = 8;
+
+/// The primary NIDs that are locked as Lustre locks them.
+fn locked_nids(peers: &[Peer]) -> HashSet<&str> {
+    let locked = peers
+        .iter()
+        .filter(|it| it.is_locked() && !it.is_configured());
+    locked.map(|it| it.primary.as_str()).collect()
+}
 
 pub struct Change<'a> {
     host: &'a Host,
@@ -53,6 +64,8 @@ impl<'a> Change<'a> {
 
     pub fn restore(&mut self) -> Result<()> {
         self.is_stopped = None;
+        let timeout = &self.host.timeout;
+        timeout.set(timeout.get().max(LEAST_RESTORE_TIMEOUT));
         let plan = self.plan;
         if (self.compare(plan.from, &plan.parameters_before, &plan.before)).is_ok() {
             return Ok(());
@@ -108,6 +121,7 @@ impl<'a> Change<'a> {
             }
         }
         let _ = self.run_all(&plan.add_peers);
+        let _ = self.lock_peers();
         let nets = self.restarted_nets().unwrap_or_default();
         let is_there = |nid: &str| nets.iter().flat_map(|it| &it.nis).any(|it| it.nid == nid);
         for Restart { net, add, .. } in &plan.restarts {
@@ -128,7 +142,8 @@ impl<'a> Change<'a> {
 
     fn run(&self, command: &Command) -> Result<()> {
         self.go_on()?;
-        self.host.run(command).map(drop)
+        let output = self.host.run(command)?;
+        self.run_all(&lnetctl::skipped_lines(command, &output))
     }
 
     fn run_all<'c>(&self, commands: impl IntoIterator<Item = &'c Command>) -> Result<()> {
@@ -167,6 +182,7 @@ impl<'a> Change<'a> {
     fn add(&mut self, restarts: &[Restart]) -> Result<()> {
         // Peers come first, so that the first message from each is known to be from it.
         self.run_all(&self.plan.add_peers)?;
+        self.lock_peers()?;
         self.run_all(restarts.iter().flat_map(|it| &it.add))?;
         // A gateway that had a NID on a deleted net has lost its routes through other nets too.
         let routes = &self.plan.before.routes;
@@ -181,10 +197,26 @@ impl<'a> Change<'a> {
         Ok(())
     }
 
+    fn lock_peers(&self) -> Result<()> {
+        if self.plan.locked_peers().next().is_none() {
+            return Ok(());
+        }
+        let peers = read_peers(self.host)?;
+        let locked = locked_nids(&peers);
+        let missing = (self.plan.locked_peers()).filter(|it| !locked.contains(&*it.primary));
+        self.run_all(&lnetctl::lock_peers(missing))
+    }
+
     fn compare(&self, driver: Driver, parameters: &Parameters, config: &Config) -> Result<()> {
         let now = Loaded::read(self.host)?.context("no driver is loaded")?;
         ensure!(now.driver == driver, "the {} driver is loaded", now.driver);
-        let (mut wanted, mut found) = (config.settings(), Config::read(self.host)?.settings());
+        let current = Config::read(self.host)?;
+        let (mut wanted, mut found) = (config.settings(), current.settings());
+        // Lustre may lock more peers at any time, and discovery may merge those with one NID.
+        let locked = locked_nids(&current.peers);
+        let unlocked = (self.plan.locked_peers())
+            .filter(|it| !it.others.is_empty() && !locked.contains(&*it.primary));
+        wanted.extend(unlocked.map(|it| format!("the lock on primary NID {}", it.primary)));
         // A value from modprobe.d may be spelled otherwise in sysfs, so only carried ones count.
         let carried = |(name, _): &(&String, _)| self.plan.parameters_before.contains_key(*name);
         for (name, value) in parameters.iter().filter(carried) {
@@ -217,7 +249,7 @@ impl<'a> Change<'a> {
             if (self.host.run(ping)).is_ok_and(|it| it.contains("nid:") && !it.contains("errno")) {
                 break;
             }
-            if began.elapsed() > self.host.timeout {
+            if began.elapsed() > self.host.timeout.get() {
                 bail!("no peer on {} answers the new driver", restart.net.name);
             }
             sleep(PAUSE);

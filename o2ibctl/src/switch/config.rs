@@ -10,7 +10,9 @@ use serde_norway::Value;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Bits of a peer's state.
+const MULTI_RAIL: u32 = 1 << 0;
 const CONFIGURED: u32 = 1 << 3;
+const DISCOVERED: u32 = 1 << 4;
 const LOCK_PRIMARY: u32 = 1 << 20;
 
 pub type Tunables = BTreeMap<String, i64>;
@@ -41,13 +43,40 @@ pub struct Route {
     pub health_sensitivity: Option<i64>,
 }
 
-/// A peer that `lnetctl peer add` made. LNet finds the others again by itself.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Peer {
     pub primary: String,
     pub others: Vec<String>,
-    pub multi_rail: bool,
-    pub locked: bool,
+    state: u32,
+}
+
+impl Peer {
+    /// Whether `lnetctl peer add` made it.
+    pub fn is_configured(&self) -> bool {
+        self.state & CONFIGURED != 0
+    }
+
+    pub fn is_multi_rail(&self) -> bool {
+        self.state & MULTI_RAIL != 0
+    }
+
+    pub fn is_locked(&self) -> bool {
+        self.state & LOCK_PRIMARY != 0
+    }
+
+    /// Whether Lustre has locked its primary NID, which discovery alone might not choose again.
+    ///
+    /// Lustre locks the NID by which it first knew a server, and matches replies by that NID. If
+    /// LNet comes to know the server by another, the mount hangs for good.
+    pub fn needs_lock(&self) -> bool {
+        let has_one_nid = self.others.is_empty() && self.state & DISCOVERED != 0;
+        self.is_locked() && !self.is_configured() && !has_one_nid
+    }
+
+    /// The state that Lustre gave it, before discovery.
+    pub fn initial_state(&self) -> u32 {
+        self.state & (MULTI_RAIL | LOCK_PRIMARY)
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -84,8 +113,6 @@ struct ShownNi {
 struct ShownPeer {
     #[serde(rename = "primary nid")]
     primary: String,
-    #[serde(rename = "Multi-Rail", default)]
-    multi_rail: bool,
     #[serde(rename = "peer state")]
     state: u32,
     #[serde(rename = "peer ni")]
@@ -149,18 +176,18 @@ pub fn read_routes(host: &Host) -> Result<Vec<Route>> {
     show(host, "route", "-v")
 }
 
-fn read_peers(host: &Host) -> Result<Vec<Peer>> {
+/// The peers that are configured or locked. LNet finds the others again by itself.
+pub fn read_peers(host: &Host) -> Result<Vec<Peer>> {
     let shown: Vec<ShownPeer> = show(host, "peer", "-v 3")?;
     let peer = |peer: ShownPeer| Peer {
         others: (peer.nis.into_iter().map(|ni| ni.nid))
             .filter(|nid| *nid != peer.primary)
             .collect(),
         primary: peer.primary,
-        multi_rail: peer.multi_rail,
-        locked: peer.state & LOCK_PRIMARY != 0,
+        state: peer.state,
     };
-    let configured = shown.into_iter().filter(|it| it.state & CONFIGURED != 0);
-    Ok(configured.map(peer).collect())
+    let matters = |peer: &Peer| peer.is_configured() || peer.is_locked();
+    Ok(shown.into_iter().map(peer).filter(matters).collect())
 }
 
 fn read_lasting(host: &Host) -> Result<Vec<String>> {
@@ -199,11 +226,10 @@ impl Config {
         lines.extend(
             self.routes
                 .iter()
-                .map(|it| format!("route {}", it.options())),
+                .map(|it| format!("route ({})", it.fields().join(", "))),
         );
-        // Lustre locks a peer's primary NID whenever it likes, so that is not compared.
-        for peer in &self.peers {
-            let kind = if peer.multi_rail {
+        for peer in self.peers.iter().filter(|it| it.is_configured()) {
+            let kind = if peer.is_multi_rail() {
                 "peer"
             } else {
                 "non-MR peer"
@@ -216,16 +242,16 @@ impl Config {
 }
 
 impl Route {
-    /// The options of `lnetctl route add` that make it.
-    pub fn options(&self) -> String {
-        let mut text = format!("--net {} --gateway {}", self.net, self.gateway);
-        if self.hop > 0 {
-            text += &format!(" --hop-count {}", self.hop);
-        }
-        text += &format!(" --priority {}", self.priority);
-        if let Some(sensitivity) = self.health_sensitivity {
-            text += &format!(" --health_sensitivity {sensitivity}");
-        }
-        text
+    /// Its keys and values, as `lnetctl import` takes them.
+    pub fn fields(&self) -> Vec<String> {
+        let mut fields = vec![
+            format!("net: {}", self.net),
+            format!("gateway: {}", self.gateway),
+            format!("hop: {}", self.hop),
+            format!("priority: {}", self.priority),
+        ];
+        let sensitivity = self.health_sensitivity;
+        fields.extend(sensitivity.map(|it| format!("health_sensitivity: {it}")));
+        fields
     }
 }

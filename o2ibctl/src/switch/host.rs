@@ -8,6 +8,7 @@ use super::options::Options;
 use anyhow::{bail, ensure, Context, Result};
 use rustix::process::{kill_process, Pid, Signal};
 use serde::{Deserialize, Serialize};
+use std::cell::Cell;
 use std::env;
 use std::fmt;
 use std::fs::{self, File};
@@ -58,7 +59,7 @@ pub struct Host {
     sysroot: PathBuf,
     pub mounts: Mounts,
     pub log: Log,
-    pub timeout: Duration,
+    pub timeout: Cell<Duration>,
     /// Told of a command that cannot be killed, before the wait for it goes on.
     pub on_stuck: Box<dyn Fn(&str)>,
     /// The caller's `PATH` and `LD_LIBRARY_PATH`, without their directories on Lustre.
@@ -80,7 +81,7 @@ impl Host {
             programs: local("PATH", &["usr/sbin", "sbin", "usr/bin", "bin"]),
             libraries: local("LD_LIBRARY_PATH", &[]),
             log: Log::default(),
-            timeout: options.timeout,
+            timeout: options.timeout.into(),
             on_stuck: Box::new(|_| ()),
             sysroot,
             mounts,
@@ -199,7 +200,7 @@ impl Host {
         let pid = Pid::from_child(&child);
         let (sender, ended) = mpsc::channel();
         std::thread::Builder::new().spawn(move || sender.send(child.wait()))?;
-        if let Ok(status) = ended.recv_timeout(self.timeout) {
+        if let Ok(status) = ended.recv_timeout(self.timeout.get()) {
             return Ok(status?);
         }
         let _ = kill_process(pid, Signal::KILL);
@@ -210,6 +211,9 @@ impl Host {
             (self.on_stuck)(&stuck);
             let _ = ended.recv();
         }
-        bail!("no end after {}", humantime::format_duration(self.timeout))
+        bail!(
+            "no end after {}",
+            humantime::format_duration(self.timeout.get())
+        )
     }
 }

@@ -4,6 +4,7 @@
 
 use super::config::Ni;
 use super::host::{Command, Host};
+use super::lnetctl::require_plain;
 use anyhow::{ensure, Context, Result};
 use serde::Deserialize;
 use std::net::IpAddr;
@@ -26,12 +27,6 @@ struct Address {
 /// The links of this network namespace.
 pub struct Links(Vec<Link>);
 
-pub struct Attachment {
-    /// Whether the interface's name alone gives the NID.
-    pub is_first_address: bool,
-    pub has_carrier: bool,
-}
-
 impl Links {
     pub fn read(host: &Host) -> Result<Self> {
         let text = host.run(&Command::new("ip -json address show"))?;
@@ -39,12 +34,16 @@ impl Links {
         Ok(Self(links.context("cannot understand the output of ip")?))
     }
 
-    pub fn attachment(&self, ni: &Ni) -> Result<Attachment> {
+    /// An interface is added by its name, since `--nid` fails in the C driver of Lustre 2.17.0.
+    pub fn check(&self, ni: &Ni, force: bool) -> Result<()> {
         let (nid, name) = (&ni.nid, &ni.interface);
+        require_plain(name)?;
         let wanted: Option<IpAddr> = nid.split('@').next().and_then(|it| it.parse().ok());
+        let family = |address: Option<IpAddr>| address.map(|it| it.is_ipv4());
         let addresses = (self.0.iter())
             .flat_map(|link| link.addr_info.iter().map(move |address| (link, address)))
-            .filter(|(link, address)| address.label.as_ref().unwrap_or(&link.ifname) == name);
+            .filter(|(link, address)| address.label.as_ref().unwrap_or(&link.ifname) == name)
+            .filter(|(_, address)| family(address.local) == family(wanted));
         let (place, (link, _)) = (addresses.enumerate())
             .find(|(_, (_, address))| address.local == wanted)
             .with_context(|| {
@@ -53,11 +52,16 @@ impl Links {
                      is in another network namespace"
                 )
             })?;
+        ensure!(
+            place == 0,
+            "{nid} is not the first address of {name}, so it could not be put back"
+        );
         let has = |flag| link.flags.iter().any(|it| it == flag);
         ensure!(has("UP"), "{name} is down, so {nid} could not be put back");
-        Ok(Attachment {
-            is_first_address: place == 0 && wanted.is_some_and(|it| it.is_ipv4()),
-            has_carrier: has("LOWER_UP"),
-        })
+        ensure!(
+            has("LOWER_UP") || force,
+            "{name} has no link, so {nid} might not come back (--force goes on regardless)"
+        );
+        Ok(())
     }
 }

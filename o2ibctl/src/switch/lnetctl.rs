@@ -47,12 +47,11 @@ impl Release {
         }
     }
 
-    /// `by_address` is for an interface that has other addresses, and needs 2.17.
-    pub fn add_ni(self, net: &str, ni: &Ni, by_address: bool, module: &Parameters) -> Command {
+    pub fn add_ni(self, net: &str, ni: &Ni, module: &Parameters) -> Command {
         match self {
             Self::V2_15 => Command::new("lnetctl import").input(yaml_2_15(net, ni, module)),
             Self::V2_16 => Command::new("lnetctl import").input(yaml_2_16(net, ni)),
-            Self::V2_17 => net_add(net, ni, by_address),
+            Self::V2_17 => net_add(net, ni),
         }
     }
 }
@@ -109,11 +108,8 @@ fn yaml_2_16(net: &str, ni: &Ni) -> String {
         + &cpts.unwrap_or_default()
 }
 
-fn net_add(net: &str, ni: &Ni, by_address: bool) -> Command {
-    let mut command = match by_address {
-        true => Command::new("lnetctl net add --skip-mr-route-setup --nid").arg(&ni.nid),
-        false => add_untuned(net, ni),
-    };
+fn net_add(net: &str, ni: &Ni) -> Command {
+    let mut command = add_untuned(net, ni);
     let per_ni = |(key, _): &(&String, _)| ["conns_per_peer", "tos"].contains(&key.as_str());
     for (key, value) in ni
         .tunables
@@ -142,14 +138,29 @@ pub fn delete_net(net: &str) -> Command {
     Command::new("lnetctl net del --net").arg(net)
 }
 
+pub fn add_routes<'a>(routes: impl Iterator<Item = &'a Route>) -> Option<Command> {
+    let entry = |route: &Route| format!("    - {}\n", route.fields().join("\n      "));
+    let entries: String = routes.map(entry).collect();
+    (!entries.is_empty())
+        .then(|| Command::new("lnetctl import").input(format!("route:\n{entries}")))
+}
+
 /// One lnetctl runs all the lines, since a server may have thousands. It stops at a failure.
 fn script(lines: impl Iterator<Item = String>) -> Option<Command> {
     let text: String = lines.map(|line| line + "\n").collect();
     (!text.is_empty()).then(|| Command::new("lnetctl").input(text))
 }
 
-pub fn add_routes<'a>(routes: impl Iterator<Item = &'a Route>) -> Option<Command> {
-    script(routes.map(|route| format!("route add {}", route.options())))
+/// The lines of a script as separate commands, if its output shows that lnetctl skipped some.
+///
+/// Since 2.16, each line overwrites part of lnetctl's table of commands. A later line whose command
+/// has gone gets a usage message, and counts as a success. `peer` survives in 2.16 and 2.17.
+pub fn skipped_lines(command: &Command, output: &str) -> Vec<Command> {
+    let is_skipped = command.words == ["lnetctl"] && output.contains("usage: ");
+    let lines = command.input.lines().filter(|_| is_skipped);
+    lines
+        .map(|line| Command::new(&format!("lnetctl {line}")))
+        .collect()
 }
 
 /// Adding a peer that is there, or partly there, is no error.
@@ -159,13 +170,22 @@ pub fn add_peers<'a>(peers: impl Iterator<Item = &'a Peer>) -> Option<Command> {
         if !peer.others.is_empty() {
             line += &format!(" --nid {}", peer.others.join(","));
         }
-        if !peer.multi_rail {
+        if !peer.is_multi_rail() {
             line += " --non_mr";
         }
-        if peer.locked {
+        if peer.is_locked() {
             line += " --lock_prim";
         }
         line
+    }))
+}
+
+/// Only a configured peer can be given a locked primary NID. Setting its state then hands it back
+/// to discovery. This fails for a peer that is already locked.
+pub fn lock_peers<'a>(peers: impl Iterator<Item = &'a Peer>) -> Option<Command> {
+    script(peers.map(|peer| {
+        let (nid, state) = (&peer.primary, peer.initial_state());
+        format!("peer add --prim_nid {nid} --lock_prim\npeer set --nid {nid} --state {state}")
     }))
 }
 

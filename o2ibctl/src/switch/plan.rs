@@ -2,10 +2,10 @@
 
 //! What a switch will do, and how it is undone. Making a plan changes nothing.
 
-use super::config::{net_of, Config, Net, Ni};
+use super::config::{net_of, Config, Net, Ni, Peer};
 use super::host::{Command, Host};
 use super::interfaces::Links;
-use super::lnetctl::{self, require_plain, Release};
+use super::lnetctl::{self, Release};
 use super::module::{Driver, Loaded, Module, Parameters};
 use super::options::Options;
 use super::parameters;
@@ -103,21 +103,20 @@ impl Plan {
         let links = Links::read(host)?;
         let mut restarts = Vec::new();
         for net in &nets {
-            let add = |ni| {
-                let by_address = needs_address(&links, ni, release, options.force)?;
-                Ok(release.add_ni(&net.name, ni, by_address, &running))
-            };
+            (net.nis.iter()).try_for_each(|ni| links.check(ni, options.force))?;
+            let add = |ni| release.add_ni(&net.name, ni, &running);
             restarts.push(Restart {
                 net: (*net).clone(),
-                add: net.nis.iter().map(add).collect::<Result<_>>()?,
+                add: net.nis.iter().map(add).collect(),
                 pings: pings(host, net)?,
             });
         }
 
         // A peer goes with the net of its primary NID, and otherwise loses its NIDs on that net.
         let goes = |nid: &String| nets.iter().any(|net| net.name == net_of(nid));
-        let peers =
-            (before.peers.iter()).filter(|it| goes(&it.primary) || it.others.iter().any(goes));
+        let peers = (before.peers.iter())
+            .filter(|it| it.is_configured())
+            .filter(|it| goes(&it.primary) || it.others.iter().any(goes));
         let site = parameters::configured(host)?;
         let load = |driver, module: &Module| {
             Load::new(
@@ -160,6 +159,15 @@ impl Plan {
         self.restarts.iter().any(|it| it.net.name == name)
     }
 
+    /// The peers whose locked primary NID goes with a net.
+    pub fn locked_peers(&self) -> impl Iterator<Item = &Peer> {
+        // Lustre reaches the node's own targets through the loopback NID.
+        let nis = || self.before.nets.iter().flat_map(|net| &net.nis);
+        (self.before.peers.iter())
+            .filter(|it| it.needs_lock() && self.restarts_net(net_of(&it.primary)))
+            .filter(move |it| nis().all(|ni| ni.nid != it.primary))
+    }
+
     /// The configuration once the nets have been added again, which puts them last.
     pub fn after(&self) -> Config {
         let mut after = self.before.clone();
@@ -177,6 +185,7 @@ impl Plan {
             self.new.insmod(),
         ]);
         all.extend(self.add_peers.clone());
+        all.extend(lnetctl::lock_peers(self.locked_peers()));
         all.extend(restarts().flat_map(|it| it.add.clone()));
         let routes = self.before.routes.iter();
         all.extend(lnetctl::add_routes(
@@ -252,22 +261,6 @@ fn nets_to_restart<'a>(
         });
     }
     Ok(restarted)
-}
-
-/// Checks that `ni` can be added again, and says whether that must be by its address.
-fn needs_address(links: &Links, ni: &Ni, release: Release, force: bool) -> Result<bool> {
-    let (nid, name) = (&ni.nid, &ni.interface);
-    require_plain(name)?;
-    let attachment = links.attachment(ni)?;
-    ensure!(
-        attachment.has_carrier || force,
-        "{name} has no link, so {nid} might not come back (--force goes on regardless)"
-    );
-    ensure!(
-        attachment.is_first_address || release == Release::V2_17,
-        "{nid} is not the first IPv4 address of {name}, so it could not be put back"
-    );
-    Ok(!attachment.is_first_address)
 }
 
 fn pings(host: &Host, net: &Net) -> Result<Vec<Command>> {

@@ -18,7 +18,7 @@ fn steps(release: &str) -> Vec<usize> {
         .zip(commands.lines())
         .filter(|(_, it)| !it.contains(" show"));
     let steps: Vec<_> = steps.map(|(step, _)| step).collect();
-    assert_eq!(steps.len(), 10, "{commands}");
+    assert_eq!(steps.len(), 11, "{commands}");
     steps
 }
 
@@ -145,7 +145,11 @@ fn a_setting_that_comes_back_wrong_is_named() {
             "echo 9 >$module/parameters/timeout",
             "gained parameter timeout=9",
         ),
-        ("sed -i 's/ 2 5/ 2 0/' routes", "lost route --net o2ib7"),
+        (
+            "sed -i s/1048577/1/ peers",
+            "lost the lock on primary NID 198.51.100.30@o2ib1",
+        ),
+        ("sed -i 's/ 2 5/ 2 0/' routes", "lost route (net: o2ib7"),
         ("echo 'routing: off'; exit", "gained routing: off"),
     ] {
         let node = Node::c();
@@ -214,7 +218,7 @@ fn a_node_whose_old_driver_will_not_load_again_keeps_its_nets_on_the_new_one() {
     let (lnet, state) = (node.lnet(), node.state());
     node.hook(
         "before",
-        "$step == 6 || $line == insmod*/C-*",
+        "$step == 4 || $line == insmod*/C-*",
         "die 'no luck'",
     );
     let ran = node.run("rust");

@@ -29,7 +29,9 @@ const O2IB: &str = "\
 /// The second goes with o2ib too, because its gateway has a NID there.
 const ROUTES: &str =
     "o2ib7 192.0.2.9@o2ib 2 5\ntcp7 203.0.113.8@tcp -1 0\ntcp8 203.0.113.9@tcp 1 0\n";
-const PEERS: &str = "192.0.2.20@o2ib 1048585 192.0.2.20@o2ib,198.51.100.20@o2ib1\n\
+/// The first is a server that Lustre has locked, and the others are configured.
+const PEERS: &str = "198.51.100.30@o2ib1 1048577 198.51.100.30@o2ib1,192.0.2.30@o2ib\n\
+    192.0.2.20@o2ib 1048585 192.0.2.20@o2ib,198.51.100.20@o2ib1\n\
     192.0.2.21@o2ib 8 192.0.2.21@o2ib\n\
     203.0.113.8@tcp 9 203.0.113.8@tcp,192.0.2.8@o2ib\n";
 /// With each parameter's default in the place of its description.

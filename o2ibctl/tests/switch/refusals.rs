@@ -56,6 +56,12 @@ fn each_misfit_of_a_module_or_an_interface_is_named() {
             "another network namespace",
         ),
         ("mock/links", "\"UP\",", "", "ib0 is down"),
+        (
+            "mock/links",
+            "\"192.0.2.2\"",
+            "\"192.0.2.3\"},{\"label\":\"ib1\",\"local\":\"192.0.2.2\"",
+            "not the first address of ib1",
+        ),
         ("mock/links", ",\"LOWER_UP\"", "", "ib0 has no link"),
         (
             "mock/links",

@@ -29,10 +29,7 @@ fn a_dry_run_changes_nothing_and_shows_what_a_switch_runs() {
     let node = Node::c();
     node.edit(RUST, "lnet,ib_core", "lnet,rdma_cm");
     let state = node.state();
-    node.run("rust -n").expect(
-        0,
-        "route add --net o2ib7 --gateway 192.0.2.9@o2ib --hop-count 2",
-    );
+    node.run("rust -n").expect(0, "gateway: 192.0.2.9@o2ib");
     let plan = node.run("rust --dry-run --json").json();
     assert_eq!((node.state(), &plan["outcome"]), (state, &"planned".into()));
     assert!(!node.path("var/log/o2ibctl-switch.log").exists());
@@ -122,6 +119,19 @@ fn the_primary_nid_changes_only_on_request() {
     node.run("c --allow-new-primary")
         .expect(0, "primary NID moves to tcp");
     assert_eq!(node.lnet(), (tcp_first, others));
+}
+
+#[test]
+fn a_script_whose_lines_lnetctl_skips_is_run_line_by_line() {
+    let node = Node::c();
+    let lnet = node.lnet();
+    node.hook(
+        "before",
+        "$line == lnetctl",
+        "echo 'usage: lnetctl [COMMAND]'; exit 0",
+    );
+    node.run("rust").expect(0, "switched");
+    assert_eq!(node.lnet(), lnet);
 }
 
 #[test]
