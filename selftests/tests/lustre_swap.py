@@ -1,60 +1,40 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Changing the driver under a mounted, busy file system, as Documentation/install.md says."""
+"""Changing the driver under a mounted, busy file system, as Documentation/switch.md says."""
 
-import re
-import time
+from bed import TOP, Bed, Guest, test
+from lustre import Node, filesystem
+from lustre.switch import Files, Switch
 
-from bed import TOP, test
-from lustre import filesystem, start
-
-# Counts the rounds in which a file, partly written and wholly read past the cache, was right.
-WORK = f"""
-set -e
-for ((round = 1; ; round++)); do
-    head -c 2M /dev/urandom >/run/data
-    dd if=/run/data of={filesystem.MOUNT}/file bs=1M count=1 conv=fsync status=none
-    dd if=/run/data of={filesystem.MOUNT}/file bs=16k skip=64 seek=64 oflag=direct status=none
-    dd if={filesystem.MOUNT}/file bs=1M iflag=direct status=none | cmp - /run/data
-    echo $round >/run/round.new && mv /run/round.new /run/round
-    [ ! -e /run/enough ] || break
-done
-"""
+TUNED = "--peer-credits 32 --credits 1024 --conns-per-peer 2"
 
 
-def procedure():
-    manual = (TOP / "Documentation/install.md").read_text()
-    return re.findall(r"## Change the driver while mounted.*?```sh\n(.*?)```", manual, re.S)[
-        0
-    ].replace("ib0", "eth0")
+def installed(guest: Guest) -> Node:
+    """Return a node that runs the C driver, and on which ours has just been installed."""
+    node = Node(guest, "c")
+    node.load()
+    node.add_net(arguments=TUNED)
+    node.lnetctl("route add --net o2ib7 --gateway 10.0.9.9@o2ib --hop-count 2")
+    guest.sh(f"{TOP}/scripts/install-module install {guest.module('rust')}", 300)
+    return node
 
 
-@test(lustre=True, kernel="plain", timeout=1500)
-def while_mounted(bed):
+@test(lustre=True, kernel="plain", timeout=1500, spoils=True)
+@test(foreign_peer=True, timeout=1500, spoils=True, suffix="other-release")
+def while_mounted(bed: Bed) -> None:
     """Each node goes from C to ours and back. No call fails, and nobody is evicted."""
-    client, server = start(bed, ("c", "c"))
+    client, server = bed.each(installed)
     filesystem.serve(server)
-    filesystem.mount(client, server)
-    client.guest.write("/run/round", "0")
-    work = client.guest.spawn(WORK)
+    work = Files(client, server)
+    switches = {"client": Switch(client, installed=True), "server": Switch(server, installed=True)}
+    for role, switch in [*switches.items()] * 2:
+        bed.note(f"{role} {switch.under(work)}")
 
-    def progress():
-        goal = "$(($(</run/round) + 2))"
-        client.guest.sh(f"goal={goal}; until (($(</run/round) >= goal)); do sleep 0.5; done", 300)
-
-    progress()
-    for node, driver in (client, "rust"), (server, "rust"), (client, "c"), (server, "c"):
-        # That stands for installing or removing the package.
-        node.guest.use(driver)
-        node.driver = driver
-        began = time.monotonic()
-        node.guest.sh(f"set -e\n{procedure()}", 300)
-        changed = time.monotonic() - began
-        node.prove_driver()
-        node.guest.use(driver)  # A strict adapter need forgive the C driver no longer.
-        progress()
-        role = "client" if node is client else "server"
-        bed.note(f"{role} to {driver}: {changed:.0f} s, {time.monotonic() - began:.0f} s to go on")
-    client.guest.write("/run/enough", "")
-    work.wait(300)
-    assert "evict" not in (client.guest.dmesg() + server.guest.dmesg()).lower()
-    filesystem.stop(client, server)
+    # The working directory, the program, its PATH and both modules are on Lustre.
+    switch, there = Switch(client), f"{filesystem.MOUNT}/tools"
+    client.guest.sh(f"mkdir {there} && cp $(which o2ibctl lnetctl insmod rmmod) {there}", 600)
+    for driver, path in switch.modules.items():
+        client.guest.sh(f"cp {path} {there}/{driver}.ko", 600)
+        switch.modules[driver] = f"{driver}.ko"
+    filesystem.drop_caches(client)
+    bed.note(f"client, from Lustre, {switch.under(work, f'cd {there} && PATH={there}:$PATH ')}")
+    work.stop()
