@@ -30,6 +30,8 @@ def packages(bed):
         "/usr/share/bash-completion/completions/o2ibctl",
         "/usr/lib/systemd/system/o2ibctl-metrics.timer",
         "/usr/share/o2ibctl/dashboard.json",
+        "/usr/share/o2ibctl/health-check/slurm-health-check",
+        "/usr/share/doc/o2ibctl/doctor.md",
     }
     assert "NEEDED" not in host("readelf", "-d", root / "usr/bin/o2ibctl")
     version = re.findall(r'^version = "(.*)"', (TOP / "Cargo.toml").read_text(), re.M)[0]

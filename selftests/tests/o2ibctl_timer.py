@@ -13,6 +13,8 @@ from ._lustre import routed
 
 SERVICE = "o2ibctl-metrics.service"
 DIRECTORY = "/var/lib/prometheus/node-exporter"
+PATIENCE = 300
+"""Seconds for each step, which an emulated guest on a busy host may need."""
 TARGET = """\
 [Unit]
 Wants=systemd-journald.service
@@ -31,21 +33,25 @@ class Systemd:
         guest.sh(f"rm -rf {units}/{{sysinit,sockets,timers}}.target.wants /etc/systemd/system/*")
         start = "/usr/lib/systemd/systemd --unit=bed.target"
         guest.spawn(f"container=bed exec unshare --pid --fork --mount-proc {start}")
-        self.pid = wait_for(lambda: guest.run("pgrep -x systemd", check=False).out.strip())
-        wait_for(lambda: self.show("systemd-journald", "ActiveState") == "active", "systemd", 200)
+        find = "pgrep --oldest --exact systemd"
+        self.pid = wait_for(lambda: guest.run(find, check=False).out.strip(), "systemd's process")
+        ready = "test -S /run/systemd/journal/stdout"
+        wait_for(lambda: not guest.run(ready, check=False).status, "systemd", PATIENCE, 2)
+        self.run("systemctl start systemd-journald.service")
 
     def run(self, command, check=True):
         enter = f"nsenter --target {self.pid} --pid --mount"
-        return self.guest.run(f"{enter} {command}", 200, check=check).out.strip()
+        return self.guest.run(f"{enter} {command}", PATIENCE, check=check).out.strip()
 
     def show(self, unit, name):
-        return self.run(f"systemctl show --value --property={name} {unit}", check=False)
+        return self.run(f"systemctl show --value --property={name} {unit}")
 
     def journal(self):
         return self.run(f"journalctl --quiet --output=cat --unit={SERVICE}")
 
 
-@test(kernel="plain", spoils=True, timeout=900, on_request=True)
+# Only the stock kernel has PID namespaces.
+@test(kernel="stock", spoils=True, timeout=1800, on_request=True)
 def under_systemd(bed):
     """The service fails just when it leaves no fresh file, says why, and recovers by itself."""
     guest = bed[0]
@@ -54,13 +60,13 @@ def under_systemd(bed):
     bed.note(systemd.run("systemctl --version").splitlines()[0])
 
     def fails(reason):
-        wait_for(lambda: reason in systemd.journal(), f"'{reason}' in the journal", 100, 1)
-        wait_for(lambda: systemd.show(SERVICE, "ActiveState") == "failed", "a failed unit")
+        wait_for(lambda: reason in systemd.journal(), f"'{reason}' in the journal", PATIENCE, 2)
+        wait_for(lambda: systemd.show(SERVICE, "ActiveState") == "failed", "failure", PATIENCE)
 
     def writes(path, loaded):
         line = f"grep -qx 'ko2iblnd_loaded {loaded}' '{path}'"
-        wait_for(lambda: not guest.run(line, check=False).status, path, 100, 1)
-        wait_for(lambda: systemd.show(SERVICE, "ActiveState") == "inactive", "a good run")
+        wait_for(lambda: not guest.run(line, check=False).status, path, PATIENCE, 2)
+        wait_for(lambda: systemd.show(SERVICE, "ActiveState") == "inactive", "success", PATIENCE)
 
     systemd.run("dpkg --install /share/o2ibctl_*.deb")
     systemd.run("systemctl enable --now o2ibctl-metrics.timer")
