@@ -46,7 +46,7 @@ def _tools_environment(tree: Path) -> dict[str, str]:
     # The programs in .libs, not libtool's wrappers, which take seconds when emulated.
     path = [f"{tree}/{tools}{sub}" for sub in ("/.libs", "") for tools in TOOLS]
     return {
-        "PATH": ":".join([*path, "/usr/sbin", "/usr/bin"]),
+        "PATH": ":".join([*path, "/usr/local/bin", "/usr/sbin", "/usr/bin"]),
         "LD_LIBRARY_PATH": ":".join(f"{tree}/{library}/.libs" for library in LIBRARIES),
         "LUSTRE": f"{tree}/lustre",
     }

@@ -4,8 +4,9 @@
 import re
 import time
 
+import lustre
 import monitoring
-from bed import NO_GUESTS, TOP, host, release, test, wait_for
+from bed import NO_GUESTS, RAILS, TOP, host, release, test, wait_for
 from install import scratch
 from lustre.network import Shaper
 from peer import listing
@@ -14,6 +15,26 @@ from standin import attach, start
 from ._standin import counter, exchange, flowing, load, stop
 
 MANY = 10_000
+
+
+def name_hosts(bed, guest, table):
+    """Give a guest this /etc/hosts, and no other source of names, until the test ends."""
+    for path, text in ("/etc/hosts", table), ("/etc/nsswitch.conf", "hosts: files\n"):
+        before = guest.run(f"cat {path}", check=False).out
+        bed.defer(lambda p=path, t=before: guest.write(p, t))
+        guest.write(path, text)
+
+
+def check_report(tool, *commands):
+    """Save a report. On the host, it must give the answers that the node gives."""
+    tool.guest.sh("o2ibctl report --output /share/report.tar.gz", 300)
+    script = '"$0" --root "$1" $2 2>&1; echo $?'
+    for command in commands:
+        there = host(
+            "sh", "-c", script, monitoring.program(), tool.guest.share / "report.tar.gz", command
+        )
+        here = tool.guest.run(f"o2ibctl {command} 2>&1; echo $?").out
+        assert there == here, (there, here)
 
 
 @test(topology=NO_GUESTS, timeout=900)
@@ -44,6 +65,7 @@ def commands(bed):
     tool = monitoring.Tool(bed[0])
     assert tool.run("status").err == "o2ibctl: no ko2iblnd is loaded\n"
     a, b = start(bed)
+    name_hosts(bed, a.guest, f"{b.guest.ip} oss1.example.org oss1\n")
     jobs = load(a, b)
 
     build = tool.json("status")["driver"]
@@ -52,18 +74,124 @@ def commands(bed):
     (peer,) = tool.json("top --count 1 --interval 1s")
     assert (peer["nid"], peer["traffic"] > 0) == (b.nid, True)
     wait_for(lambda: listing(a, "peers")[0]["rtt_seconds"], "an echo")
-    assert "in the fabric" in tool.run(f"why {b.guest.ip}").out
+    assert "in the fabric" in tool.run("why OSS1").out
+    assert (peer["host"], peer["its_gid"]) == ("oss1.example.org", f"::ffff:{b.guest.ip}")
+    assert f"lqpn {peer['qp']} rqpn {peer['its_qp']} " in a.guest.sh("rdma resource show qp")
     a.guest.sh("o2ibctl metrics --output /share/ko2iblnd.prom")
     host("sh", "-c", 'promtool check metrics <"$0"', a.guest.share / "ko2iblnd.prom")
     stop(jobs)
 
     a.guest.sh("cd /tmp && o2ibctl report -o - | tar -xz")
-    assert tool.json("peers --root /tmp/o2ibctl-report")[0]["nid"] == b.nid
+    assert tool.json("peers oss1 --root /tmp/o2ibctl-report")[0]["nid"] == b.nid
     assert "in Rust" in a.guest.read("/tmp/o2ibctl-report/commands/dmesg")
     assert "ko2iblnd/cut" not in a.guest.read("/tmp/o2ibctl-report/missing")
 
+    a.guest.sh("mknod /tmp/null c 1 3 && o2ibctl metrics -o /tmp/null && test -c /tmp/null")
+    # No driver has this number.
+    a.guest.sh("mknod /tmp/disk b 60 0")
+    assert "it is a block device" in tool.run("report -o /tmp/disk").err
+    a.guest.sh("rm /tmp/null /tmp/disk")
+    hidden = "unshare --mount sh -c 'umount --lazy /sys/kernel/debug && o2ibctl peers'"
+    assert "debugfs is not mounted" in a.guest.run(hidden, check=False).err
+
     denied = a.guest.run("setpriv --reuid 65534 o2ibctl doctor", check=False)
     assert (denied.status, denied.err) == (3, "o2ibctl: no permission to read debugfs; be root\n")
+
+
+@test(timeout=900, on_request=True)
+def slow_resolver(bed):
+    """Names come from getent too, but one that hangs holds nothing up."""
+    tool = monitoring.Tool(bed[0])
+    a, b = start(bed)
+    exchange(a, b)
+    name_hosts(bed, a.guest, "")
+    a.guest.write("/tmp/getent", "#!/bin/sh\nexec sleep 600\n")
+    a.guest.sh("chmod +x /tmp/getent")
+
+    def with_mock(arguments):
+        script = f"mount --bind /tmp/getent /usr/bin/getent && o2ibctl {arguments}"
+        began = time.monotonic()
+        ran = a.guest.run(f"unshare --mount sh -c '{script}'", check=False)
+        bed.note(f"{arguments}: {time.monotonic() - began:.1f} s")
+        return ran
+
+    assert with_mock("peers --numeric").ok
+    assert re.search(f"{b.nid} +- +connected", with_mock("peers").out)
+    assert "the resolver has not answered within 5s" in with_mock("why oss1").err
+    assert "is not a NID, an address or a known host name" in tool.run("why oss1").err
+
+    # The real getent, reading a file that o2ibctl does not see.
+    a.guest.write("/tmp/hosts", f"{b.guest.ip} oss1\n")
+    inner = 'mount --bind /tmp/hosts /etc/hosts && exec /tmp/real-getent "$@"'
+    a.guest.write("/tmp/getent", f"#!/bin/sh\nexec unshare --mount sh -c '{inner}' sh \"$@\"\n")
+    a.guest.sh("cp /usr/bin/getent /tmp/real-getent")
+    assert with_mock("why oss1").out.startswith(f"{b.nid} is connected")
+    assert with_mock("why oss\\*").out.startswith(f"{b.nid} is connected")
+
+
+def rails(bed, driver):
+    """Return a node with `driver` and a multi-rail peer that it has discovered, and their tool."""
+    tool = monitoring.Tool(bed[0])
+    a, b = lustre.Node(bed[0], driver), lustre.Node(bed[1], "rust")
+    for node in a, b:
+        node.load()
+        node.add_net("o2ib")
+        second = node.add_net("o2ib1", 1)
+    name_hosts(bed, a.guest, f"{b.guest.ip} oss1\n{b.guest.address(1)} oss1-ib1\n")
+    return tool, a, b, second
+
+
+@test(topology=RAILS, lustre=True, timeout=900)
+def primary_nids(bed):
+    """Real LNet gives the primary NID, which selects both rails, here and in a report."""
+    tool, a, b, second = rails(bed, "rust")
+    a.lnetctl(f"discover {b.nid}")
+    wait_for(lambda: a.reaches(second) and len(tool.json("peers")) == 2, "both rails to be used")
+    peers = tool.json(f"why 12345-{b.nid}:")["peers"]
+    assert [(x["nid"], x["host"], x["primary_nid"]) for x in peers] == [
+        (b.nid, "oss1", b.nid),
+        (second, "oss1-ib1", b.nid),
+    ]
+    # On a busy host, a peer can be slow when the report is saved, and no longer after it.
+    commands = "status", "peers --fabric", "peers --fabric oss1-ib1"
+    check_report(tool, *(f"{command} --slow 1h" for command in commands))
+
+
+@test(topology=RAILS, lustre=True, timeout=900)
+def beside_the_c_driver(bed):
+    """status and report show what LNet knows, from before it is loaded to an unhealthy peer."""
+    tool = monitoring.Tool(bed[0])
+    assert "LNet is not loaded" in tool.run("status").out
+    check_report(tool, "status", "peers")
+
+    tool, a, b, second = rails(bed, "c")
+    assert "peers: 0 known to LNet, 0 unhealthy" in tool.run("status").out
+    a.lnetctl(f"discover {b.nid}")
+    # LNet would otherwise ping the peer, and give it its health back.
+    b.guest.carrier(1, up=False)
+    bed.defer(lambda: b.guest.carrier(1, up=True))
+    a.lnetctl(f"peer set --nid {second} --health 0")
+    status = tool.json("status")
+    assert (status["implementation"], status["ports"][0]["state"]) == ("c", "active"), status
+    interfaces = [(x["net"], x["interface"], x["state"]) for x in status["lnet"]["interfaces"]]
+    assert interfaces == [("o2ib", "eth0", "up"), ("o2ib1", "eth1", "up")]
+    (peer,) = status["lnet"]["unhealthy"]
+    assert (peer["nid"], peer["host"], peer["primary_nid"]) == (second, "oss1-ib1", b.nid)
+    check_report(tool, "peers")
+    assert tool.json("status --root /share/report.tar.gz")["lnet"]["unhealthy"] == [peer]
+
+
+@test(lustre=True, timeout=900)
+def report_of_a_failed_load(bed):
+    """With a module that will not load, status gives the reason, and a report the evidence."""
+    tool, node = monitoring.Tool(bed[0]), lustre.Node(bed[0], "rust")
+    node.options(ko2iblnd="use_srq=x")
+    assert not node.guest.run("modprobe ko2iblnd", check=False).ok
+    assert "for parameter `use_srq'" in tool.run("status").out
+    check_report(tool, "status")
+    saved = host("tar", "-xOf", node.guest.share / "report.tar.gz")
+    assert "options ko2iblnd use_srq=x" in saved
+    assert re.search(r"^implementation: +rust$", saved, re.M)
 
 
 @test(timeout=900)
@@ -230,8 +358,6 @@ def many_peers(bed):
     assert outcome.slowest < 0.5
 
     a.guest.sh("o2ibctl report --output /share/report.tar.gz", 300)
-    out = scratch(bed)
-    host("tar", "-xf", a.guest.share / "report.tar.gz", "-C", out)
     for command in "status", "peers", "doctor", "metrics":
         began = time.monotonic()
         host(
@@ -239,7 +365,7 @@ def many_peers(bed):
             "-c",
             f'"$0" --root "$1" {command} || :',
             monitoring.program(),
-            out / "o2ibctl-report",
+            a.guest.share / "report.tar.gz",
         )
         took = time.monotonic() - began
         bed.note(f"{command}: {took:.2f} s on the host")
