@@ -46,6 +46,7 @@ struct o2ib_param_values o2ib_params = {
 	.max_peer_handshakes = 512,
 	.features = 0x1ef,
 	.max_eager = 36864,
+	.resume_timeout = -1,
 	.version = O2IB_VERSION,
 	.commit = O2IB_COMMIT,
 };

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from .util import Skip, host
 
-PACKAGES = "ovmf shim-signed grub-efi-amd64-signed python3-virt-firmware"
 CODE = Path("/usr/share/OVMF/OVMF_CODE_4M.secboot.fd")
 VARIABLES = CODE.with_name("OVMF_VARS_4M.ms.fd")
 SHIM = Path("/usr/lib/shim/shimx64.efi.signed")
@@ -22,7 +21,7 @@ def secure_boot(direct: Sequence[str], certificate: Path, work: Path) -> list[st
     made in `work`.
     """
     if not (all(path.exists() for path in (CODE, SHIM, GRUB)) and shutil.which("virt-fw-vars")):
-        raise Skip(f"needs `scripts/buildroot install {PACKAGES}`")
+        raise Skip("needs OVMF, shim and GRUB, which `make test-install` installs")
     arguments = list(direct)
 
     def take(option: str) -> str:

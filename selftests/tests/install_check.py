@@ -57,7 +57,7 @@ def hardware_check_leaves_a_running_lnet_alone(bed):
 @test(**SLOW)
 def hardware_check(bed):
     """Every part passes, and every pairing is measured."""
-    check = f"{check_site(bed)} --options 'peer_credits=32 resume_timeout=-1'"
+    check = f"{check_site(bed)} --options peer_credits=32"
     done = bed[0].run(f"{check} --rounds 1 --json report.json", 6000, check=False)
     bed.note(done.out + done.err)
     assert done.ok
@@ -97,8 +97,8 @@ def hardware_check_by_default(bed):
 
 
 @test(**SLOW, cases={"off": ("resume_timeout=0", "it is off")})
-@test(**SLOW, cases={"masked": ("resume_timeout=-1 features=239", "features turns it off")})
-@test(**SLOW, cases={"siw": ("resume_timeout=-1", "not offered on iWARP")}, fabric="siw")
+@test(**SLOW, cases={"masked": ("features=239", "features turns it off")})
+@test(**SLOW, cases={"siw": ("peer_credits=32", "not offered on iWARP")}, fabric="siw")
 def hardware_check_without_resuming(bed, case):
     """The step is skipped, with the reason."""
     options, reason = case

@@ -8,7 +8,7 @@ from lustre.network import silenced
 
 KIB = 1 << 10
 MIB = 1 << 20
-EVERYTHING = {"rust": "features=255"}
+EVERYTHING = {"rust": "features=511"}
 
 
 @test(lustre=True, cases={"c": "c", "rust": "rust"})

@@ -20,7 +20,7 @@ KINDS = {
 @test(lustre=True, topology=ROUTER, cases=KINDS, timeout=release.TIMEOUT)
 def router(bed, kinds):
     """Verified traffic passes between two nets, with extensions only where both have them."""
-    a, middle, c = nodes = routed(bed, kinds, "features=255")
+    a, middle, c = nodes = routed(bed, kinds, "features=511")
     with Session(a, c) as session:
         moved = session.run(both_ways(a, c, (KIB, 16 * KIB, 64 * KIB, MIB), loops=1))
     assert middle.counters().routed_bytes >= moved

@@ -34,7 +34,10 @@ class Plan:
             "rust": ours,
             "rust-srq": End(driver, f"{ours.options} use_srq=1"),
             "rust-rq": End(driver, f"{ours.options} use_srq=0"),
-            "rust-1000": End(driver, f"{ours.options} {UNPRIVILEGED}", 1000),
+            # All 1,000 come from one address, and on a busy host their handshakes overlap.
+            "rust-1000": End(
+                driver, f"{ours.options} {UNPRIVILEGED} max_peer_handshakes=1024", 1000
+            ),
         }
         if system.lustre:
             c, tuned = End("c", both), End("c", setting("C_TUNED", C_TUNED))
@@ -60,8 +63,7 @@ class Plan:
         self.operations = choices("OPERATIONS", OPERATIONS)
         self.profile = setting("PROFILE", "0", ("0", "1")) == "1"
         # Stalls are measured at each driver's default depth.
-        stalling = {"rust": End("rust", f"resume_timeout=-1 {setting('RUST_OPTIONS', '')}".strip())}
-        stalling["c"] = End("c", "")
+        stalling = {"rust": End("rust", setting("RUST_OPTIONS", "")), "c": End("c", "")}
         possible = [f"{name}-{scene}" for name in stalling for scene in SCENES]
         wanted = choices("STALLS", possible if files and adapters.fits(system.kernel) else [])
         self.stalls = [

@@ -60,7 +60,7 @@ class OverStandin:
         self.ours: Sequence[Guest] = bed.guests
         self.links: Sequence[Shaper] = bed.each(PromptShaper)
         self.timeout = DRIVER_TIMEOUT
-        self._nodes = standin.start(bed, timeout=DRIVER_TIMEOUT, resume_timeout=-1)
+        self._nodes = standin.start(bed, timeout=DRIVER_TIMEOUT)
         self._seed = seed
         self._moved = 0
         self._traffic = [self._send(guest) for guest in bed]
@@ -103,7 +103,7 @@ class OverStandin:
 
     def load(self, guest: Guest) -> None:
         node = self._nodes[guest.index]
-        node.load(timeout=DRIVER_TIMEOUT, resume_timeout=-1, features=EVERY_FEATURE)
+        node.load(timeout=DRIVER_TIMEOUT, features=EVERY_FEATURE)
 
     def recover(self) -> None:
         for node, jobs in zip(self._nodes, self._traffic, strict=True):
