@@ -107,7 +107,8 @@ def frozen(guest):
 def noticed(bed, fault):
     """With work outstanding a peer is given up within echo_timeout, if the site sets that."""
     afflicted = fault(bed[1])
-    a, b = start(bed)
+    # If the adapter gave up first, a hold would add its own time.
+    a, b = start(bed, resume_timeout=0)
     for limit in 5, 1:
         a.tune(echo_timeout=limit)
         exchange(a, b)

@@ -18,7 +18,7 @@ UNACKED = {"ack": False, "greedy": True}
 def without_the_last_wqe_event(bed):
     """Busy connections that fail together wait for that event together, not 100 ms each."""
     count = 100
-    a, b = start(bed, use_srq=1, conns_per_peer=count)
+    a, b = start(bed, use_srq=1, conns_per_peer=count, resume_timeout=0)
     a.reach(b.nid)
     wait_connections(a, count)
     adapter = Adapter(bed[0])

@@ -68,6 +68,7 @@ def dead_clients(bed, case):
     """Connections that die after a message's first packet keep no buffer from another node."""
     addresses, each, lacks = case
     dying, server, healthy = (attach(bed, guest).load(ib_mtu=1024, retry_count=7) for guest in bed)
+    dying.tune(resume_timeout=0)
     if lacks == "event":
         Adapter(server.guest).fail("modify_srq")
     server.up()

@@ -135,6 +135,8 @@ def dead_adapter(bed, parameters):
     held = held_gets(a, b, count=2)
     jobs = load(a, b, size=16384, depth=2)
     with adapter.masked():
+        # A dead adapter has no running queue pair, so none may be made after the flush.
+        adapter.fail("create_qp")
         adapter.flush()
         for verb in adapter.state().calls:
             if verb != "poll_cq":
