@@ -85,7 +85,7 @@ PARAM(tos, int, 0444, "type of service of outgoing connections (-1: none, or 0 t
 PARAM(persistent_peers, charp, 0444, "NIDs to stay connected to, separated by commas");
 PARAM(use_srq, int, 0444, "share receive queues (-1: on adapters known to work, 0 or 1)");
 PARAM(busy_poll, uint, 0644, "microseconds a scheduler polls before it sleeps (0 to 1000)");
-PARAM(direct_get, int, 0644, "send GET_REQ to C peers (-1: for bulk data, 0: never, 1: always)");
+PARAM(direct_get, int, 0644, "GET_REQ to C peers (-1: bulk data, 0: never, 1: all but pings)");
 PARAM(max_connections, uint, 0644, "connections per interface past which requests are rejected");
 PARAM(max_handshakes, uint, 0644,
       "incoming handshakes per interface past which requests are rejected");

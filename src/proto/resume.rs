@@ -35,7 +35,7 @@ const QUICK_ATTEMPTS: u8 = 8;
 const FIRST_INTERVAL: Duration = Duration::millis(125);
 
 /// The longest hold, given the parameter `resume_timeout` and the driver's `timeout`. By default it
-/// ends before Lustre's shortest RPC timeout, even after the adapter's own retries.
+/// ends at about Lustre's shortest RPC timeout, if the adapter's own retries take 3 to 4 s.
 pub fn hold_limit(parameter: i32, timeout: Duration) -> Duration {
     let wanted = match u64::try_from(parameter) {
         Ok(seconds) => Duration::secs(seconds),
