@@ -118,7 +118,7 @@ def test[F: Callable[..., None]](
     cases: Mapping[str, object] | None = None,
     suffix: str = "",
 ) -> Callable[[F], F]:
-    """Declare a test, which is called with a Bed. Documentation/developer/testing.md has the arguments."""
+    """Declare a test, which is called with a Bed. See Documentation/developer/testing.md."""
 
     def declare(function: F) -> F:
         base = f"{function.__module__.removeprefix('tests.')}.{function.__name__}"
