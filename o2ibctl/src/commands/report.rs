@@ -177,7 +177,9 @@ pub fn report(node: &Node, slow: f64, path: Option<&Path>, out: &Output) -> Resu
     );
     let is_shown = path.is_some_and(output_file::is_stdout) && io::stdout().is_terminal();
     ensure!(!is_shown, "a report is binary; send it to a file or a pipe");
-    output_file::probe(path.unwrap_or(Path::new(NAME)))?;
+    // The default name needs the report's time, which is read after the driver's files.
+    let untimed = PathBuf::from(format!("{}.tar.gz", default_name(node, "")));
+    output_file::probe(path.unwrap_or(&untimed))?;
     let mut parts = driver_files(node);
     let since_1970 = Duration::try_from_secs_f64(node.now()?)?;
     // humantime cannot write a year after 9999.

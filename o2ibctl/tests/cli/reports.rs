@@ -92,6 +92,7 @@ fn the_archive_gives_the_answers_of_the_node() {
 fn the_default_name_has_the_host_and_the_time() {
     let (site, _) = reported();
     site.put("proc/sys/kernel/hostname", "oss/1.example\n");
+    site.put("o2ibctl-report/time", "an earlier report, unpacked");
     let name = "o2ibctl-report-oss_1.example-20270101T000000Z";
     assert_eq!(site.run("report").out, format!("wrote {name}.tar.gz\n"));
     let file = fs::File::open(site.path(&format!("{name}.tar.gz"))).unwrap();
