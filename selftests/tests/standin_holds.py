@@ -3,6 +3,7 @@
 
 import re
 import time
+from contextlib import suppress
 from contextlib import contextmanager, suppress
 
 from bed import test, wait_for
@@ -174,7 +175,9 @@ def credits_for_healthy_peers(bed):
     bed.defer(lambda: neighbours("delete {}"))
     jobs = [a.send(nid, "put", 10, count=8, depth=8, ack=False) for nid in dead]
     for nid in dead:
-        a.cut(nid)
+        # On a busy host the adapter may have given the connection up already.
+        with suppress(FileNotFoundError):
+            a.cut(nid)
     wait_count(a, "holds_expired", 2)
     a.guest.wait_log("gave up resuming .* other peers need")
     healthy.progress(8).stop().check()
