@@ -3,7 +3,6 @@
 
 import re
 import time
-from contextlib import suppress
 from contextlib import contextmanager, suppress
 
 from bed import test, wait_for
