@@ -90,7 +90,6 @@ ALSO_ON_DEBUG = [
         "standin_faults.device_removed",
         "standin_faults.module_reloads",
         "standin_extensions.eager",
-        "standin_resume.cuts:srq",
         "peer_misbehave.malformed",
         "peer_misbehave.out_of_turn",
         "strict_self.queue_events:srq",

@@ -61,7 +61,8 @@ def congested_source(bed, driver):
 @test(cases=DRIVERS, topology=TRIO, **STRICT)
 def dead_clients(bed, driver):
     """66 connections that die after a message's first packet keep no buffer from another node."""
-    options = ("ib_mtu=1024 retry_count=7 conns_per_peer=66 peer_credits=72", "", "")
+    for_good = " resume_timeout=0" if driver == "rust" else ""
+    options = (f"ib_mtu=1024 retry_count=7 conns_per_peer=66 peer_credits=72{for_good}", "", "")
     nodes = [Node(guest, driver) for guest in bed]
     parallel(lambda n: (n[0].load(n[1]), n[0].add_net()), zip(nodes, options, strict=True))
     dying, server, healthy = parallel(Exerciser, nodes)
