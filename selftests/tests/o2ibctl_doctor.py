@@ -2,10 +2,12 @@
 """The verdict of `o2ibctl doctor` on running nodes: it must blame only the one at fault."""
 
 import time
+from collections import Counter
 
 import lustre
 import monitoring
-from bed import ROUTER, test, wait_for
+from bed import RAILS, ROUTER, TRIO, test, wait_for
+from bed.util import number
 from lustre.network import Shaper
 from standin import attach, start
 
@@ -101,6 +103,20 @@ def cut_off(bed):
     stop(jobs)
 
 
+@test(topology=RAILS, timeout=600, on_request=True)
+def slow_rail(bed):
+    doctor, node = Doctor(bed[0]), attach(bed, bed[0]).load()
+    bed.defer(lambda: bed[0].sh("for n in 0 1; do ethtool -s eth$n speed 4294967295; done"))
+    for link in "eth0", "eth1":
+        node.guest.sh(f"ethtool -s {link} speed 100000 duplex full")
+        node.up(link)
+    assert doctor.verdict() == (0, "")
+    assert doctor.verdict("--link-rate 200")[0] == 1
+    node.guest.sh("ethtool -s eth1 speed 25000")
+    doctor.finds(1, "rate: rxe1 port 1 runs at 25 Gb/s, but rxe0 port 1, on the same net, at 100")
+    doctor.agrees_with_report()
+
+
 @test(timeout=600, on_request=True)
 def hung_command(bed):
     """A command that never ends costs only its own check."""
@@ -162,3 +178,56 @@ def module_that_will_not_load(bed):
     doctor.finds(2, "error: port: LNet has no o2ib interface", 0)
     node.lnetctl("lnet configure")
     doctor.finds(2, "error: port: LNet has no o2ib interface", 0)
+
+
+@test(
+    topology=TRIO,
+    lustre=True,
+    timeout=900,
+    spoils=True,
+    on_request=True,
+    cases={"rust": "rust", "c": "c"},
+)
+def cut_off_with_lnet(bed, driver):
+    """One dead server of two drains no client, but losing both does."""
+    links, doctor = [Shaper(guest) for guest in bed], Doctor(bed[0])
+    client, *servers = lustre.start(bed, (driver, "rust", "rust"))
+    for server in servers:
+        client.ping(server.nid)
+        client.guest.spawn(f"while :; do lctl ping {server.nid} 5; sleep 1; done &>/dev/null")
+    with links[1]("loss 100%"):
+        doctor.finds(0, servers[0].nid, 180)
+        for _ in range(20):
+            assert (found := doctor.verdict())[0] == 0, found
+            time.sleep(1)
+        with links[0]("loss 100%"):
+            doctor.finds(1, "dead (here)" if driver == "rust" else "every peer", 240)
+
+
+def duration():
+    return number("DURATION", 3600)
+
+
+@test(topology=TRIO, lustre=True, timeout=duration() + 900, on_request=True)
+def healthy_load(bed):
+    """While a server moves verified data with a client of each driver, no node finds anything."""
+    doctors = [Doctor(guest) for guest in bed]
+    server, *clients = nodes = lustre.start(bed, ("rust", "rust", "c"))
+    flows = [flow for client in clients for flow in lustre.both_ways(client, server, loops=None)]
+    found, runs = Counter(), 0
+    with lustre.Session(*nodes) as session:
+        session.start(flows)
+        end = time.monotonic() + duration()
+        while time.monotonic() < end:
+            for node, doctor in zip(nodes, doctors, strict=True):
+                session.progress(node, 1 << 20)
+                status, text = doctor.verdict()
+                lines = [x for x in text.splitlines() if "C driver is loaded" not in x]
+                found.update(f"{node}: {line}" for line in lines)
+                assert status == 0, (node, text)
+                runs += 1
+        session.stop()
+        session.check()
+    moved = sum(node.counters().received_bytes for node in nodes) >> 20
+    bed.note(f"{runs} runs of doctor in {duration()} s, while {moved} MiB were moved")
+    assert not found, found
