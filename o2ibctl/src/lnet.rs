@@ -5,10 +5,12 @@
 //! It is the same with either driver, and with Lustre 2.15 to 2.17. Each function fails if LNet
 //! is not loaded or not configured, or if a report was saved without the answer.
 
+use crate::nid;
 use crate::node::{Node, Query};
 use anyhow::{ensure, Context, Result};
 use serde::de::DeserializeOwned;
 use serde::Deserialize;
+use std::collections::BTreeMap;
 
 pub const MODULE: &str = "sys/module/lnet";
 
@@ -30,7 +32,7 @@ pub struct Net {
 
 impl Net {
     pub fn is_o2ib(&self) -> bool {
-        self.name.starts_with("o2ib")
+        nid::is_o2ib(&self.name)
     }
 }
 
@@ -105,29 +107,30 @@ pub fn require(node: &Node) -> Result<()> {
     Ok(())
 }
 
-/// Parses an answer of `lnetctl`. With nothing to list, that is empty, which gives the default.
-pub fn ask<T: DeserializeOwned + Default>(node: &Node, query: Query) -> Result<T> {
-    require(node)?;
-    let answer: Option<T> = serde_norway::from_str(&node.ask(query)?)
-        .with_context(|| format!("cannot parse the answer of {}", query.1))?;
-    Ok(answer.unwrap_or_default())
+/// Parses what `lnetctl <what> show` printed: a list under the key `what`, or nothing.
+pub fn parse<T: DeserializeOwned>(text: &str, what: &str) -> Result<Vec<T>> {
+    let lists: Option<BTreeMap<String, Option<Vec<T>>>> = serde_norway::from_str(text)?;
+    let mut lists = lists.unwrap_or_default();
+    let list = lists.remove(what).flatten().unwrap_or_default();
+    ensure!(lists.is_empty(), "it has more than a list named {what}");
+    Ok(list)
 }
 
-#[derive(Default, Deserialize)]
-struct Lists {
-    net: Option<Vec<Net>>,
-    peer: Option<Vec<Peer>>,
+pub fn ask<T: DeserializeOwned>(node: &Node, query: Query, what: &str) -> Result<Vec<T>> {
+    require(node)?;
+    parse(&node.ask(query)?, what)
+        .with_context(|| format!("cannot parse the answer of {}", query.1))
 }
 
 pub fn nets(node: &Node) -> Result<Vec<Net>> {
-    Ok(ask::<Lists>(node, NETS)?.net.unwrap_or_default())
+    ask(node, NETS, "net")
 }
 
 pub fn peers(node: &Node) -> Result<Vec<Peer>> {
-    Ok(ask::<Lists>(node, PEERS)?.peer.unwrap_or_default())
+    ask(node, PEERS, "peer")
 }
 
 /// As `peers`, at about ten times the cost.
 pub fn peers_with_health(node: &Node) -> Result<Vec<Peer>> {
-    Ok(ask::<Lists>(node, PEER_HEALTH)?.peer.unwrap_or_default())
+    ask(node, PEER_HEALTH, "peer")
 }

@@ -14,6 +14,14 @@ pub fn split(nid: &str) -> (&str, &str) {
     nid.split_once('@').unwrap_or((nid, ""))
 }
 
+pub fn net_of(nid: &str) -> &str {
+    split(nid).1
+}
+
+pub fn is_o2ib(net: &str) -> bool {
+    net.starts_with("o2ib")
+}
+
 pub fn ipv4(nid: &str) -> Option<Ipv4Addr> {
     split(nid).0.parse().ok()
 }
@@ -36,5 +44,5 @@ pub fn net(net: &str) -> Option<(&'static str, u16)> {
 
 /// A key that sorts NIDs by net and then by address, as numbers.
 pub fn order(nid: &str) -> impl Ord + '_ {
-    (net(split(nid).1), ipv4(nid), nid)
+    (net(net_of(nid)), ipv4(nid), nid)
 }

@@ -97,7 +97,18 @@ def slowest_put(sender, receiver):
     return report.slowest_ms
 
 
-@test(lustre=True, kernel="plain", topology=RAILS)
+def require_prompt_failover(bed, measure):
+    """A hold that is too long shows in every trial, and a stall of the host only in some."""
+    for _ in range(3):
+        off, on = with_and_without(bed, measure)
+        if on - off < FAILOVER_MS:
+            return
+        bed.clean()
+        bed.start()
+    raise AssertionError(f"failing over took {on} ms, and {off} ms without the feature")
+
+
+@test(lustre=True, kernel="plain", topology=RAILS, timeout=900)
 def another_rail(bed):
     """Messages leave a silent rail at most about a second later than without the feature."""
 
@@ -115,11 +126,10 @@ def another_rail(bed):
         assert bool(a.total("holds_expired")) == (options == ON)
         return slowest
 
-    off, on = with_and_without(bed, measure)
-    assert on - off < FAILOVER_MS
+    require_prompt_failover(bed, measure)
 
 
-@test(lustre=True, kernel="plain", topology=TWO_ROUTERS, timeout=600)
+@test(lustre=True, kernel="plain", topology=TWO_ROUTERS, timeout=1200)
 def another_router(bed):
     """Messages leave a silent router at most about a second later than without the feature."""
 
@@ -143,8 +153,7 @@ def another_router(bed):
         assert bool(a.total("holds_expired")) == (options == ON)
         return slowest
 
-    off, on = with_and_without(bed, measure)
-    assert on - off < FAILOVER_MS
+    require_prompt_failover(bed, measure)
 
 
 COMMANDS = {

@@ -102,7 +102,7 @@ pub(super) fn check(facts: &Facts, routes: Option<&[Route]>) -> Result<Vec<Findi
         let Some(net) = wanted["net type"]
             .as_str()
             .and_then(net_name)
-            .filter(|it| it.starts_with("o2ib"))
+            .filter(|it| nid::is_o2ib(it))
         else {
             continue;
         };
@@ -124,7 +124,7 @@ pub(super) fn check(facts: &Facts, routes: Option<&[Route]>) -> Result<Vec<Findi
     let is_local = |net: &str| facts.nets().iter().any(|own| own.name == net);
     for wanted in conf.items("route") {
         let gateway = wanted["gateway"].as_str().unwrap_or_default();
-        let near = net_name(nid::split(gateway).1).unwrap_or_default();
+        let near = net_name(nid::net_of(gateway)).unwrap_or_default();
         let Some((net, routes)) = wanted["net"].as_str().and_then(net_name).zip(routes) else {
             continue;
         };

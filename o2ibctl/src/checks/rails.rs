@@ -128,7 +128,7 @@ impl Rail {
     }
 
     pub(super) fn net(&self) -> Option<&str> {
-        Some(nid::split(self.nid.as_ref()?).1)
+        Some(nid::net_of(self.nid.as_ref()?))
     }
 }
 

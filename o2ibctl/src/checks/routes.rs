@@ -20,13 +20,8 @@ pub(super) struct Route {
     state: String,
 }
 
-#[derive(Default, Deserialize)]
-struct Answer {
-    route: Option<Vec<Route>>,
-}
-
 pub(super) fn read(node: &Node) -> Result<Vec<Route>> {
-    Ok(lnet::ask::<Answer>(node, ROUTES)?.route.unwrap_or_default())
+    lnet::ask(node, ROUTES, "route")
 }
 
 pub(super) fn check(routes: &[Route]) -> Vec<Finding> {

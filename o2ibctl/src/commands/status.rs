@@ -24,7 +24,7 @@ pub(super) fn more(text: &mut Text, count: usize, where_to_look: &str) {
 fn folded(interface: &Interface) -> Value {
     json!({
         "interface": interface.interface,
-        "net": o2ibctl::nid::split(&interface.nid).1,
+        "net": o2ibctl::nid::net_of(&interface.nid),
         "state": interface.state,
         "adapter": interface.adapter,
         "port_mtu": interface.port_mtu,

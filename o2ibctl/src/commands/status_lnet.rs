@@ -116,7 +116,7 @@ fn ask_lnet(node: &Node, out: &Output) -> Result<Lnet> {
     let interfaces = interfaces(node, out)?;
     let peers = lnet::peers_with_health(node)?.into_iter();
     let mut nis: Vec<_> = peers.flat_map(|peer| peer.nis).collect();
-    nis.retain(|ni| nid::split(&ni.nid).1.starts_with("o2ib"));
+    nis.retain(|ni| nid::is_o2ib(nid::net_of(&ni.nid)));
     let peers = nis.len();
     nis.retain(|ni| ni.state == "down" || ni.health.as_ref().is_some_and(|it| it.value < HEALTHY));
     nis.sort_by(|one, other| nid::order(&one.nid).cmp(&nid::order(&other.nid)));

@@ -3,7 +3,8 @@
 //! LNet's configuration, as `lnetctl` shows it in Lustre 2.15 and later.
 
 use super::host::{Command, Host};
-use anyhow::{ensure, Context, Result};
+use crate::lnet;
+use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_norway::Value;
@@ -124,24 +125,12 @@ struct ShownPeerNi {
     nid: String,
 }
 
-pub fn net_of(nid: &str) -> &str {
-    nid.rsplit('@').next().unwrap_or_default()
-}
-
 /// The list that `lnetctl <what> show` prints under the key `what`. It may print nothing.
 fn show<T: DeserializeOwned>(host: &Host, what: &str, verbosity: &str) -> Result<Vec<T>> {
     let command = Command::new(&format!("lnetctl {what} show {verbosity}"));
     // A peer that discovery merges meanwhile fails the listing.
     let text = host.run(&command).or_else(|_| host.run(&command))?;
-    let lists: Option<BTreeMap<String, Option<Vec<T>>>> = serde_norway::from_str(&text)
-        .with_context(|| format!("cannot understand the output of {command}"))?;
-    let mut lists = lists.unwrap_or_default();
-    let list = lists.remove(what).flatten().unwrap_or_default();
-    ensure!(
-        lists.is_empty(),
-        "cannot understand the output of {command}"
-    );
-    Ok(list)
+    lnet::parse(&text, what).with_context(|| format!("cannot understand the output of {command}"))
 }
 
 pub fn read_nets(host: &Host) -> Result<Vec<Net>> {

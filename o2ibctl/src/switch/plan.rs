@@ -2,13 +2,14 @@
 
 //! What a switch will do, and how it is undone. Making a plan changes nothing.
 
-use super::config::{net_of, Config, Net, Ni, Peer};
+use super::config::{Config, Net, Ni, Peer};
 use super::host::{Command, Host};
 use super::interfaces::Links;
 use super::lnetctl::{self, Release};
 use super::module::{Driver, Loaded, Module, Parameters};
 use super::options::Options;
 use super::parameters;
+use crate::nid::{is_o2ib, net_of};
 use anyhow::{bail, ensure, Context, Result};
 use serde::{Deserialize, Serialize};
 use std::fs;
@@ -53,10 +54,6 @@ pub struct Plan {
     pub notes: Vec<String>,
 }
 
-fn is_o2ib(net: &Net) -> bool {
-    net.name.starts_with("o2ib")
-}
-
 impl Load {
     fn new(host: &Host, driver: Driver, module: &Module, parameters: Parameters) -> Self {
         // The name tells insmod how the file is compressed.
@@ -92,7 +89,11 @@ impl Plan {
         let (release, before) = (Release::read(host)?, Config::read(host)?);
         let nets = nets_to_restart(&before, options, &mut notes)?;
 
-        let nis: Vec<_> = (nets.iter().filter(|it| is_o2ib(it)).flat_map(|it| &it.nis)).collect();
+        let nis: Vec<_> = (nets
+            .iter()
+            .filter(|it| is_o2ib(&it.name))
+            .flat_map(|it| &it.nis))
+        .collect();
         let mut running = now.parameters.clone();
         for (name, value) in parameters::for_tunables(release, &nis, &running)? {
             notes.push(format!(
@@ -240,11 +241,11 @@ fn nets_to_restart<'a>(
     notes: &mut Vec<String>,
 ) -> Result<Vec<&'a Net>> {
     let (restarted, passed): (Vec<_>, Vec<_>) = (config.nets.iter())
-        .skip_while(|net| !is_o2ib(net))
-        .partition(|net| is_o2ib(net) || options.restart_tcp && net.name.starts_with("tcp"));
+        .skip_while(|net| !is_o2ib(&net.name))
+        .partition(|net| is_o2ib(&net.name) || options.restart_tcp && net.name.starts_with("tcp"));
     if let Some(next) = passed.first() {
         let name = &next.name;
-        let has_primary = config.nets.first().is_some_and(is_o2ib);
+        let has_primary = config.nets.first().is_some_and(|net| is_o2ib(&net.name));
         ensure!(
             !has_primary || options.allow_new_primary,
             "the node's primary NID would move to {name}, because a net that is added again comes \
@@ -264,7 +265,7 @@ fn nets_to_restart<'a>(
 }
 
 fn pings(host: &Host, net: &Net) -> Result<Vec<Command>> {
-    let Some(first) = net.nis.first().filter(|_| is_o2ib(net)) else {
+    let Some(first) = net.nis.first().filter(|_| is_o2ib(&net.name)) else {
         return Ok(Vec::new());
     };
     let listed = host.run(&Command::new("lctl --net").arg(&net.name).arg("conn_list"))?;
