@@ -12,6 +12,7 @@ from lustre import Node, filesystem, start
 from lustre.network import add_dummy
 from lustre.routing import PROMPT_ROUTER
 from lustre.switch import Files, Messages, Switch, load
+from strict import Adapter
 
 from ._lustre import routed
 
@@ -67,6 +68,8 @@ def keeps_every_setting(bed: Bed) -> None:
     addresses = (f"10.0.{100 + peer // 200}.{1 + peer % 200}" for peer in range(PEERS))
     lines = (f"peer add --prim_nid {each}@o2ib --nid {each}@o2ib2\n" for each in addresses)
     node.lnetctl("", stdin="".join(lines))
+
+    wait_for(lambda: "enable: 1" in node.lnetctl("routing show").out, "forwarding to start")
 
     switch = Switch(node)
     assert (len(switch.before["peers"]), len(switch.before["routes"])) == (PEERS + 3, 3)
@@ -255,3 +258,17 @@ def killed(bed: Bed, driver: Driver) -> None:
     switch.check()
     work.progress()
     work.stop()
+
+
+@test(**SWITCH, adapter="mlx5")
+def stuck_in_the_kernel(bed: Bed) -> None:
+    """If the adapter hangs in `net del`, the command says so, and the switch is undone later."""
+    node, peer = start(bed, ("rust", "rust"))
+    guest, switch = node.guest, Switch(node)
+    node.ping(peer.nid)
+    with Adapter(guest).stuck("destroy_qp"):
+        done = guest.run(switch.command("--timeout 20s"), 300, check=False)
+        assert done.status == 2 and "is stuck in the kernel" in done.out + done.err, done
+    guest.sh(f"flock {STATE}/lock true && test ! -e {STATE}/unfinished.json", 300)
+    switch.check()
+    node.wait_reachable(peer.nid)

@@ -184,7 +184,10 @@ fn read_lasting(host: &Host) -> Result<Vec<String>> {
     let routing = host.run(&Command::new("lnetctl routing show"))?;
     // The counts of free buffers change with the traffic.
     let settings = routing.lines().filter(|line| !line.contains("credits"));
-    let routing = words(&settings.collect::<Vec<_>>().join(" "));
+    // Since 2.17, forwarding takes some seconds to start (3) or to stop (2).
+    let routing = words(&settings.collect::<Vec<_>>().join(" "))
+        .replace("enable: 3", "enable: 1")
+        .replace("enable: 2", "enable: 0");
     let policies = words(&host.run(&Command::new("lnetctl udsp show"))?);
     Ok(vec![routing, policies])
 }

@@ -192,3 +192,14 @@ fn nothing_on_lustre_is_used_while_the_net_is_down() {
     assert!(!worker.contains("home/bin"), "{worker}");
     assert!(node.get("run/o2ibctl-switch/log").contains("switched"));
 }
+
+#[test]
+fn forwarding_that_starts_or_stops_meanwhile_is_no_change() {
+    for (before, after, status) in [(3, 1, 0), (2, 0, 0), (1, 0, 2)] {
+        let node = Node::new(C, "2.17");
+        node.put("mock/routing", &format!("routing:\n  enable: {before}"));
+        let change = format!("sed -i s/{before}/{after}/ routing");
+        node.hook("after", "$line == rmmod*", &change);
+        node.run("rust").expect(status, "driver");
+    }
+}
