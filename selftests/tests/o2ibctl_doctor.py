@@ -3,11 +3,13 @@
 
 import time
 from collections import Counter
+from itertools import cycle
 
 import lustre
 import monitoring
-from bed import RAILS, ROUTER, TRIO, test, wait_for
+from bed import RAILS, ROUTER, TRIO, parallel, test, wait_for
 from bed.util import number
+from lustre.exerciser import Exerciser
 from lustre.network import Shaper
 from standin import attach, start
 
@@ -212,22 +214,23 @@ def duration():
 def healthy_load(bed):
     """While a server moves verified data with a client of each driver, no node finds anything."""
     doctors = [Doctor(guest) for guest in bed]
-    server, *clients = nodes = lustre.start(bed, ("rust", "rust", "c"))
-    flows = [flow for client in clients for flow in lustre.both_ways(client, server, loops=None)]
+    server, *clients = ends = parallel(Exerciser, lustre.start(bed, ("rust", "rust", "c")))
+    for near, far in (server, clients[0]), *((client, server) for client in clients):
+        near.pace(0.2)
+        near.start(far.node.nid, "mix", (1, 1 << 20), depth=2)
     found, runs = Counter(), 0
-    with lustre.Session(*nodes) as session:
-        session.start(flows)
-        end = time.monotonic() + duration()
-        while time.monotonic() < end:
-            for node, doctor in zip(nodes, doctors, strict=True):
-                session.progress(node, 1 << 20)
-                status, text = doctor.verdict()
-                lines = [x for x in text.splitlines() if "C driver is loaded" not in x]
-                found.update(f"{node}: {line}" for line in lines)
-                assert status == 0, (node, text)
-                runs += 1
-        session.stop()
-        session.check()
-    moved = sum(node.counters().received_bytes for node in nodes) >> 20
-    bed.note(f"{runs} runs of doctor in {duration()} s, while {moved} MiB were moved")
+    deadline = time.monotonic() + duration()
+    for end, doctor in cycle(zip(ends, doctors, strict=True)):
+        if time.monotonic() > deadline:
+            break
+        end.progress(100)
+        status, text = doctor.verdict()
+        lines = [line for line in text.splitlines() if "C driver is loaded" not in line]
+        found.update(f"{end.node}, status {status}: {line}" for line in lines)
+        assert status == 0, found
+        runs += 1
+    reports = [end.stop() for end in ends]
+    assert not any(end.check().lost for end in ends)
+    count, size = sum(each.good for each in reports), sum(each.bytes for each in reports) >> 20
+    bed.note(f"{runs} runs of doctor in {duration()} s, during {count} operations of {size} MiB")
     assert not found, found

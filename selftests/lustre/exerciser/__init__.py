@@ -91,6 +91,10 @@ class Exerciser:
         """For so long, keep inside LNet each of the driver's schedulers that reports an event."""
         self._guest.write(f"{PARAMETERS}/stall_ms", str(round(seconds * 1000)))
 
+    def pace(self, seconds: float) -> None:
+        """Pause for so long after each operation, so that a job leaves the CPU partly idle."""
+        self._guest.write(f"{PARAMETERS}/pause_ms", str(round(seconds * 1000)))
+
     def start(
         self, nid: str, kind: Kind, size: Size, count: int = 0, **options: Unpack[Options]
     ) -> None:

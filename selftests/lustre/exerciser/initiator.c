@@ -14,6 +14,9 @@
 #define MAX_ERRNO_COUNTED	150
 #define PAUSE_AFTER_ERROR_MS	200
 
+static unsigned int pause_ms;	/* after each operation */
+module_param(pause_ms, uint, 0600);
+
 struct job {
 	lnet_nid_t peer;
 	unsigned int get_percent;
@@ -197,6 +200,8 @@ static void send_all(struct work_struct *work)
 		record(sender, &op, rc, jiffies_to_msecs(jiffies - start));
 		if (rc)
 			msleep(PAUSE_AFTER_ERROR_MS);
+		else if (pause_ms)
+			msleep(pause_ms);
 		cond_resched();
 	}
 }
