@@ -47,12 +47,14 @@ def keeps_every_setting(bed: Bed) -> None:
     node.set_parameter("keepalive", 33)
     for rail in 1, 2:
         add_dummy(guest, f"ib{rail}", f"10.9.{rail}.1", f"rxe1{rail}")
-    node.lnetctl("net add --net tcp --if eth0 --skip-mr-route-setup")
+    # Beside a tcp net, lnetctl would otherwise run a script that only packages install.
+    add = "net add --skip-mr-route-setup --net"
+    node.lnetctl(f"{add} tcp --if eth0")
     # The lnetctl of 2.16 crashes after it has added the interface.
-    node.lnetctl(f"net add --net o2ib --if eth0 {TUNED} --cpt [1]", check=False)
-    node.lnetctl("net add --net o2ib --if ib1 --conns-per-peer 3")
-    node.lnetctl("net add --net o2ib1 --if ib2" + " --tos 106" * node.since("2.16"))
-    node.lnetctl("net add --net o2ib2 --if eth0 --peer-credits 16")
+    node.lnetctl(f"{add} o2ib --if eth0 {TUNED} --cpt [1]", check=False)
+    node.lnetctl(f"{add} o2ib --if ib1 --conns-per-peer 3")
+    node.lnetctl(f"{add} o2ib1 --if ib2" + " --tos 106" * node.since("2.16"))
+    node.lnetctl(f"{add} o2ib2 --if eth0 --peer-credits 16")
     for command in (
         "set routing 1",
         "set small_buffers 5000",
@@ -188,7 +190,8 @@ def faulty(bed: Bed, driver: Driver) -> tuple[Switch, Files | Messages, int]:
     client.load()
     client.add_net(arguments=TUNED)
     client.lnetctl("peer add --prim_nid 10.0.8.2@o2ib --nid 10.0.8.3@o2ib")
-    client.lnetctl(f"route add --net o2ib7 --gateway {server.nid} --hop-count 1")
+    # A gateway that is also the server, and no router, can make discovery loop for ever.
+    client.lnetctl("route add --net o2ib7 --gateway 10.0.9.9@o2ib --hop-count 1")
     client.guest.sh("mkdir -p /run/faults")
     for program in "lnetctl", "rmmod", "insmod":
         client.guest.write(f"/run/faults/{program}", WRAPPER)
