@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bed import TOP, Guest, Result, host
+from bed.util import untimed
 from fleet import promtool
 
 FILES = TOP / "monitoring"
@@ -24,7 +25,8 @@ type Scrape = Mapping[str, float]
 
 @cache
 def program() -> Path:
-    return Path(host(TOP / "scripts/build-o2ibctl").strip())
+    with untimed():
+        return Path(host(TOP / "scripts/build-o2ibctl").strip())
 
 
 class Tool:

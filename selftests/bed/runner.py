@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 """Runs guest tests, booting as few guests as it can."""
 
-import signal
 import time
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,24 +16,11 @@ from .kernels import System
 from .ktap import Outcome, note
 from .registry import Test
 from .reports import KERNEL_REPORT, lustres_locking
-from .util import BedError, Skip, Timeout, parallel, say, setting
+from .util import BedError, Skip, Timeout, parallel, say, setting, time_limit
 
 CONSOLE_LINES = 40
 BATCH = 40
 """The most tests that share a boot, when several jobs are to share the work."""
-
-
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    def expire(*_: object) -> None:
-        raise Timeout(f"the test took more than {seconds:g} s")
-
-    signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, seconds, 5)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _describe(error: Exception) -> str:
@@ -114,7 +100,7 @@ def _attempt(test: Test, bed: Bed) -> Outcome:
     skipped = ""
     try:
         try:
-            with _time_limit(test.timeout):
+            with time_limit(test.timeout):
                 test.function(bed, *test.arguments)
         except Skip as reason:
             skipped = str(reason) or "no reason given"

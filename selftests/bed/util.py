@@ -4,6 +4,7 @@
 import fcntl
 import fnmatch
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -70,6 +71,32 @@ def host(*command: str | Path, cwd: Path | None = None) -> str:
 
 # What the `make` that started us would otherwise pass on to a module build.
 _MAKE_VARIABLES = {"MAKEFLAGS", "MFLAGS", "MAKELEVEL", "LUSTRE", "OFED", "FAULTS", "KDIR"}
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raise Timeout in the main thread after `seconds`."""
+
+    def expire(*_: object) -> None:
+        raise Timeout(f"the test took more than {seconds:g} s")
+
+    signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, seconds, 5)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+@contextmanager
+def untimed() -> Iterator[None]:
+    """Pause the test's time limit for a build, whose time depends on the cache and on other runs."""
+    left, interval = signal.setitimer(signal.ITIMER_REAL, 0)
+    try:
+        yield
+    finally:
+        if left:
+            signal.setitimer(signal.ITIMER_REAL, left, interval)
 
 
 @contextmanager

@@ -1,7 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0
 """The test bed itself: what the other tests take for granted."""
 
+import time
+
 from bed import BOND, NO_GUESTS, RAILS, ROUTER, Timeout, reports, test, wait_for
+from bed.util import time_limit, untimed
 
 
 def reaches(guest, address):
@@ -34,6 +37,23 @@ def kernel_reports_are_noticed(bed):
     a.wait_log("made up")
     assert len(a.reports()) == 1
     a.allow("made up by this test")
+
+
+@test(topology=NO_GUESTS)
+def builds_are_not_timed(_bed):
+    """A time limit stands still during a build, also a nested one, and then runs out as usual."""
+    reached = []
+    try:
+        with time_limit(1):
+            with untimed():
+                with untimed():
+                    reached.append("inner")
+                time.sleep(1.5)
+                reached.append("outer")
+            time.sleep(30)
+    except Timeout:
+        reached.append("timeout")
+    assert reached == ["inner", "outer", "timeout"]
 
 
 @test(topology=NO_GUESTS)
