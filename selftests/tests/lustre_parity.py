@@ -94,10 +94,16 @@ def starved_scheduler(bed, case):
     assert (report.lost, report.wrong) == (0, 0), report
 
 
-@test(cases=DRIVERS, topology=RAILS, **STRICT)
-def failing_rail(bed, driver):
-    """PUTs that a failing rail has delivered and acknowledged are not sent again on the other."""
-    nodes = start(bed, (driver, driver), "peer_credits=32", lnet="lnet_health_sensitivity=1")
+RAIL_CASES = {"resuming": ("rust", ""), "rust": ("rust", "resume_timeout=0"), "c": ("c", "")}
+
+
+@test(cases=RAIL_CASES, topology=RAILS, **STRICT)
+def failing_rail(bed, case):
+    """PUTs that a failing rail has delivered and acknowledged are not sent again on either rail."""
+    driver, options = case
+    nodes = start(
+        bed, (driver, driver), f"peer_credits=32 {options}", lnet="lnet_health_sensitivity=1"
+    )
     parallel(lambda node: node.add_net("o2ib1", 1), nodes)
     a, b = parallel(lambda node: Exerciser(node, 64), nodes)
     a.node.lnetctl(f"discover {b.node.nid}")
@@ -124,7 +130,7 @@ def failing_rail(bed, driver):
     time.sleep(3)
     received = b.received()
     bed.note(f"{resends} resends; {report.good} sent, {report.lost} lost, {received.good} arrived")
-    assert resends
+    assert a.node.total("breaks_resumed") if case == RAIL_CASES["resuming"] else resends
     # The C driver makes no duplicates either, but loses some PUTs.
     assert received.good + received.wrong <= report.good
 
