@@ -8,7 +8,7 @@ use anyhow::{anyhow, bail, Context, Result};
 use serde::Serialize;
 use std::collections::HashSet;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
@@ -68,6 +68,12 @@ fn text(bytes: &[u8]) -> String {
     encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n")
 }
 
+/// LNet's tables in debugfs refuse a read that has no room for a whole row, and `fs::read` begins
+/// with a small one.
+fn read_in_blocks(path: &Path) -> io::Result<Vec<u8>> {
+    BufReader::new(fs::File::open(path)?).bytes().collect()
+}
+
 impl Node {
     /// This node if `root` is `/`, and otherwise the report in that archive or directory.
     pub fn open(root: &Path) -> Result<Self> {
@@ -101,7 +107,7 @@ impl Node {
     pub fn read(&self, name: &str) -> Result<String> {
         let Some(report) = &self.report else {
             let path = self.root.join(name);
-            let bytes = fs::read(&path).with_context(|| format!("cannot read /{name}"))?;
+            let bytes = read_in_blocks(&path).with_context(|| format!("cannot read /{name}"))?;
             return Ok(text(&bytes));
         };
         let bytes = report.bytes(name);
