@@ -105,10 +105,9 @@ def cut_off(bed):
     stop(jobs)
 
 
-@test(topology=RAILS, timeout=600, on_request=True)
+@test(topology=RAILS, timeout=600, spoils=True, on_request=True)
 def slow_rail(bed):
     doctor, node = Doctor(bed[0]), attach(bed, bed[0]).load()
-    bed.defer(lambda: bed[0].sh("for n in 0 1; do ethtool -s eth$n speed 4294967295; done"))
     for link in "eth0", "eth1":
         node.guest.sh(f"ethtool -s {link} speed 100000 duplex full")
         node.up(link)

@@ -3,6 +3,7 @@
 //! LNet's health values. LNet also charges a dead peer to the local interface, so a low value
 //! alone does not show that this node is at fault.
 
+use super::neighbours::Neighbours;
 use super::{some_of, Facts, Finding, Severity};
 use crate::fault::CUT_OFF;
 use crate::lnet::{self, Health, Net, Peer, PeerNi};
@@ -57,19 +58,26 @@ fn interfaces(facts: &Facts, net: &Net) -> Result<Vec<Finding>> {
     Ok(found)
 }
 
-/// All that can be told of the peers beside the C driver.
-fn peers(net: &Net, all: &[Peer]) -> Option<Finding> {
+/// All that can be told of the peers beside the C driver. LNet never lowers the health of a peer
+/// that has one NID and is no router, so only ARP shows that such a peer is gone.
+fn peers(net: &Net, all: &[Peer], neighbours: &Neighbours) -> Option<Finding> {
     let suffix = format!("@{}", net.name);
     let is_own = |ni: &PeerNi| net.nis.iter().any(|own| own.nid == ni.nid);
     let is_peer = |ni: &&PeerNi| ni.nid.ends_with(&suffix) && !is_own(ni);
-    let nodes = (all.iter()).filter(|peer| peer.nis.iter().any(|ni| is_peer(&ni)));
+    let several_nodes = |have: &dyn Fn(&PeerNi) -> bool| {
+        let counts = |peer: &&Peer| peer.nis.iter().filter(is_peer).any(have);
+        all.iter().filter(counts).count() > 1
+    };
     let nis = || all.iter().flat_map(|peer| &peer.nis).filter(is_peer);
-    let failing = nis().filter(|ni| is_failing(ni));
+    let failing = nis().filter(|ni| is_failing(ni) || neighbours.is_silent(&ni.nid));
     let failing: BTreeSet<_> = failing.map(|ni| &*ni.nid).collect();
     // Peers that only refuse a connection leave this node's own health alone.
-    let is_cut_off = nodes.count() > 1
+    let by_health = several_nodes(&is_failing)
         && nis().all(is_failing)
         && net.nis.iter().all(|ni| value(&ni.health) < HEALTHY);
+    let by_arp = several_nodes(&|ni| neighbours.is_silent(&ni.nid))
+        && nis().all(|ni| neighbours.is_unresolved(&ni.nid));
+    let is_cut_off = by_health || by_arp;
     let (which, remedy) = match is_cut_off {
         true => ("every peer", CUT_OFF),
         false => ("some peers", "try them with lnetctl ping"),
@@ -93,8 +101,9 @@ pub(super) fn check(facts: &Facts) -> Result<Vec<Finding>> {
         found.extend(interfaces(facts, net)?);
     }
     if facts.state.is_none() && !facts.nets().is_empty() {
-        let all = lnet::peers_with_health(node)?;
-        found.extend(facts.nets().iter().filter_map(|net| peers(net, &all)));
+        let (all, neighbours) = (lnet::peers_with_health(node)?, Neighbours::read(node)?);
+        let of = |net| peers(net, &all, &neighbours);
+        found.extend(facts.nets().iter().filter_map(of));
     }
     Ok(found)
 }

@@ -14,6 +14,7 @@ mod health;
 mod lnet_conf;
 pub mod load_log;
 mod module;
+mod neighbours;
 mod peers;
 mod ports;
 mod rails;
@@ -38,6 +39,7 @@ pub const QUERIES: &[Query] = &[
     Query::LNET,
     Query::ADDRESSES,
     Query::KERNEL_LOG,
+    neighbours::QUERY,
     routes::ROUTES,
 ];
 

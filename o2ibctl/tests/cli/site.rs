@@ -73,6 +73,7 @@ impl Site {
         site.put("commands/modinfo-ko2iblnd", DRIVER);
         site.put("commands/modinfo-lnet", "srcversion: 11\n");
         site.put("commands/ip-address", "[]");
+        site.put("commands/ip-neigh", "[]");
         site
     }
 

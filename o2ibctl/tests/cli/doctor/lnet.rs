@@ -6,6 +6,7 @@ use super::ports::add_port;
 use super::{finds, finds_among, finds_nothing, PARAMETERS};
 use crate::faults::DOWN;
 use crate::site::{nid, Site};
+use serde_json::json;
 use std::fs;
 
 const NETS: &str = "commands/lnetctl-net";
@@ -145,6 +146,43 @@ fn beside_the_c_driver_health_tells_a_cut_off_node_from_dead_peers() {
             text += &format!("    health stats: {health}\n");
         }
         site.put("commands/lnetctl-peer-health", &text);
+        finds_among(&site, count, status, phrase);
+    }
+}
+
+#[test]
+fn beside_the_c_driver_arp_tells_of_peers_that_lnet_does_not_rate() {
+    let (failed, stale) = (("FAILED", 20), ("STALE", 20));
+    let (asking, just_asked) = (("INCOMPLETE", 2), ("INCOMPLETE", 0));
+    // Each host has a list of entries, each with its state and its age.
+    for (hosts, count, status, phrase) in [
+        (&[&[failed][..], &[asking]][..], 2, 1, "every peer"),
+        (&[&[failed], &[failed], &[just_asked]], 2, 1, "every peer"),
+        (&[&[failed]], 2, 0, "some peers"),
+        (&[&[failed], &[just_asked]], 2, 0, "some peers"),
+        (&[&[failed], &[failed], &[stale]], 2, 0, "some peers"),
+        (&[&[failed], &[failed], &[]], 2, 0, "some peers"),
+        (
+            &[&[failed], &[failed, stale]],
+            2,
+            0,
+            "o2ib: 10.1.0.0@o2ib\n",
+        ),
+        (&[&[just_asked], &[just_asked]], 1, 0, "C driver"),
+        (&[&[("FAILED", 600)], &[("FAILED", 600)]], 1, 0, "C driver"),
+    ] {
+        let site = beside_c();
+        let (mut peers, mut table) = ("peer:\n".to_owned(), Vec::new());
+        for (index, entries) in hosts.iter().enumerate() {
+            let nid = nid(index);
+            peers += &format!("- primary nid: {nid}\n  peer ni:\n  - nid: {nid}\n");
+            let host = nid.trim_end_matches("@o2ib");
+            for (state, age) in *entries {
+                table.push(json!({"dst": host, "state": [state], "updated": age}));
+            }
+        }
+        site.put("commands/lnetctl-peer-health", &peers);
+        site.put("commands/ip-neigh", &json!(table).to_string());
         finds_among(&site, count, status, phrase);
     }
 }
