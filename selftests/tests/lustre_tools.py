@@ -2,6 +2,7 @@
 """Lustre's administrative tools and fault hooks, used on our driver."""
 
 import re
+import time
 
 from bed import test, wait_for
 from lustre import Flow, Node, Session, start, verify
@@ -86,10 +87,13 @@ def console_is_spared(bed):
     (a,) = start([bed[0]], ["rust"])
     a.lctl("set_param debug=+neterror printk=+neterror")
     peer = start_peer(bed, bed[1], bed[0])
+    began = time.monotonic()
     for _ in range(100):
         peer.refusal(b"")
     assert sum(entry["count"] for entry in a.state("history")["history"]) == 100
-    assert 1 < a.guest.dmesg().count("bad magic") < 25
+    # After a burst, the driver allows one line every 6 s.
+    lines, most = a.guest.dmesg().count("bad magic"), 25 + (time.monotonic() - began) / 6
+    assert 1 < lines < most
 
 
 @test(lustre=True)
