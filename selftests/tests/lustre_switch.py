@@ -135,6 +135,10 @@ def multi_rail_server(bed: Bed) -> None:
     work, switch = load(client, server), Switch(server)
     for _ in range(2):
         bed.note(switch.under(work))
+        # The client learns of the second rail when the server discovers it. Lustre's first reply
+        # makes the server do that, but the exerciser's server starts no message.
+        if isinstance(work, Messages):
+            server.lnetctl(f"discover {client.nid}")
 
         def uses_both_rails() -> bool:
             return all(ni["statistics"]["recv_count"] > 20 for ni in server.interfaces().values())
