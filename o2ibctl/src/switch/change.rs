@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 const RESTORE_ATTEMPTS: u32 = 3;
 /// A `--timeout` that was too short for the switch must not fail its undoing too.
-const LEAST_RESTORE_TIMEOUT: Duration = Duration::from_secs(90);
+const LEAST_RESTORE_TIMEOUT: Duration = Duration::from_secs(120);
 /// A reader of the Rust driver's files in debugfs holds the module for a moment.
 const UNLOAD_ATTEMPTS: u32 = 10;
 const PAUSE: Duration = Duration::from_millis(100);

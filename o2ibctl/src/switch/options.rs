@@ -45,7 +45,7 @@ pub struct Options {
     pub force: bool,
 
     /// How long one command may take, and how long a peer has to answer the new driver
-    #[arg(long, value_name = "TIME", default_value = "90s")]
+    #[arg(long, value_name = "TIME", default_value = "2m")]
     #[arg(value_parser = crate::units::duration)]
     pub timeout: Duration,
 
