@@ -90,7 +90,7 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 @contextmanager
 def untimed() -> Iterator[None]:
-    """Pause the test's time limit for a build, whose time depends on the cache and on other runs."""
+    """Pause the test's time limit for a build, whose time depends on the cache."""
     left, interval = signal.setitimer(signal.ITIMER_REAL, 0)
     try:
         yield
