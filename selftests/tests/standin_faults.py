@@ -8,6 +8,7 @@ from bed import RAILS, parallel, test, wait_for
 from lustre.network import Shaper
 from standin import Health, Node, attach, nid, start
 
+from ._lustre import on_rhel_8
 from ._standin import (
     SMP,
     causes,
@@ -149,7 +150,11 @@ def link_flaps(bed, parameters):
     assert (report.failed, report.errors) == (3, {(EHOSTUNREACH, Health.NETWORK_TIMEOUT)})
     a.guest.wait_log("ADDR ERROR")
     a.guest.sh("ip link set eth0 up")
-    if a.guest.revive_soft_roce():
+    if on_rhel_8(a.guest):
+        # There the management queue pair still looks ready when it has stopped receiving.
+        a.guest.delete_rdma()
+        a.guest.add_rdma()
+    elif a.guest.revive_soft_roce():
         bed.note("soft-RoCE had to be restarted")
     wait_fatal(a, False)
     stop(flowing([job]))
