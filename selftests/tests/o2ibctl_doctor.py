@@ -17,6 +17,7 @@ from ._lustre import routed
 from ._standin import counter, exchange, load, reset, stop
 
 PROGRAM = "/usr/local/bin/o2ibctl"
+LATE_MS = 200
 LNET_SERVICE = "/etc/systemd/system/multi-user.target.wants/lnet.service"
 
 
@@ -232,4 +233,9 @@ def healthy_load(bed):
     assert not any(end.check().lost for end in ends)
     count, size = sum(each.good for each in reports), sum(each.bytes for each in reports) >> 20
     bed.note(f"{runs} runs of doctor in {duration()} s, during {count} operations of {size} MiB")
+    # A busy host can stall a guest, whose messages are then really as late as lost ones would be.
+    if (slowest := max(each.slowest_ms for each in reports)) >= LATE_MS:
+        late = [line for line in found if "notice: peers: lossy" in line]
+        count = sum(found.pop(line) for line in late)
+        bed.note(f"an operation took {slowest} ms; {count} notices of lossy peers are excused")
     assert not found, found
