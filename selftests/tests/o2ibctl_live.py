@@ -177,8 +177,15 @@ def beside_the_c_driver(bed):
     assert interfaces == [("o2ib", "eth0", "up"), ("o2ib1", "eth1", "up")]
     (peer,) = status["lnet"]["unhealthy"]
     assert (peer["nid"], peer["host"], peer["primary_nid"]) == (second, "oss1-ib1", b.nid)
-    check_report(tool, "peers")
-    assert tool.json("status --root /share/report.tar.gz")["lnet"]["unhealthy"] == [peer]
+
+    # The peer's news of its link can change the health value at any moment.
+    def report_agrees():
+        a.lnetctl(f"peer set --nid {second} --health 0")
+        check_report(tool, "peers")
+        saved = tool.json("status --root /share/report.tar.gz")["lnet"]["unhealthy"]
+        return saved == [peer | {"health": 0}]
+
+    wait_for(report_agrees, "a report with the unhealthy peer", 120)
 
 
 @test(lustre=True, timeout=900)
