@@ -231,13 +231,13 @@ class Guest:
         fabric = self._network[0]
         self.sh(f"rdma link add {fabric}{link} type {fabric} netdev {interface or f'eth{link}'}")
 
-    def revive_soft_roce(self, interface: str = "eth0") -> bool:
-        """Make the first RDMA device again if it has lost its management queue pair.
+    def revive_soft_roce(self, interface: str = "eth0", *, force: bool = False) -> bool:
+        """Make the first RDMA device again if it has lost its management queue pair, or `force`.
 
         Soft-RoCE loses it for good when it cannot queue a packet: while the link is down, or
         while its queueing discipline is being replaced.
         """
-        dead = "state ERR" in self.sh("rdma resource show qp lqpn 1")
+        dead = force or "state ERR" in self.sh("rdma resource show qp lqpn 1")
         if dead:
             self.delete_rdma()
             self.add_rdma(interface=interface)

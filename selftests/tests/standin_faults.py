@@ -150,11 +150,8 @@ def link_flaps(bed, parameters):
     assert (report.failed, report.errors) == (3, {(EHOSTUNREACH, Health.NETWORK_TIMEOUT)})
     a.guest.wait_log("ADDR ERROR")
     a.guest.sh("ip link set eth0 up")
-    if on_rhel_8(a.guest):
-        # There the management queue pair still looks ready when it has stopped receiving.
-        a.guest.delete_rdma()
-        a.guest.add_rdma()
-    elif a.guest.revive_soft_roce():
+    # On RHEL 8 the management queue pair still looks ready when it has stopped receiving.
+    if a.guest.revive_soft_roce(force=on_rhel_8(a.guest)):
         bed.note("soft-RoCE had to be restarted")
     wait_fatal(a, False)
     stop(flowing([job]))
